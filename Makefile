@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test lint test-engines test-clients test-deploy test-cluster soak bench-policy bench-proxy
+
+demo: .venv/installed
+	$(BIN)/loadgen demo
+
+test: lint
+	$(PYTEST) -q -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A slow suite lives in tests/suites/NAME. Its install.sh puts the programs that it needs in .tools.
+test-engines test-clients test-deploy test-cluster: test-%: .venv/installed-dev
+	bash tests/suites/$*/install.sh
+	$(PYTEST) -q tests/suites/$* $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m bench.soak $(ARGS)
+
+bench-policy: .venv/installed-dev
+	$(BIN)/python -m bench.policy $(if $(TRACES),--traces $(TRACES)) $(ARGS)
+
+bench-proxy: .venv/installed-dev
+	$(BIN)/python -m bench.proxy $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ .venv/installed

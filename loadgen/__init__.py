@@ -1,0 +1,1 @@
+"""The workbench: traces, a simulated fleet, replays and studies."""

@@ -1,0 +1,1 @@
+"""One module for each `loadgen` command: options in, a table or JSON out."""

@@ -1,0 +1,1 @@
+"""Routing decisions, with no I/O, protocol, clock or global randomness."""

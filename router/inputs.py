@@ -1,0 +1,61 @@
+"""Turns what is wrong with a user's files and options into one message that says what to change."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+
+class InputError(Exception):
+    """Bad usage or input. Commands print the message and exit with status 2."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A hint to append to a message about an unknown name."""
+    names = sorted(known)
+    close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML; save it as UTF-8 text ({error})") from None
+    if not isinstance(document, dict | None):
+        raise InputError(f"{path}: expected `key: value` lines")
+    return {str(key): value for key, value in (document or {}).items()}
+
+
+@contextmanager
+def validated(model: type[BaseModel], source: str) -> Iterator[None]:
+    """Reports a failure to build `model` by key, without echoing values, which may be secrets."""
+    try:
+        yield
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+                message = f"unknown key; {nearest(str(problem['loc'][-1]), _keys_beside(model, problem['loc']))}"
+            problems.append(f"{key}: {message}" if key else message)
+        raise InputError(f"{source}: " + "\n  ".join(problems)) from None
+
+
+def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    root = schema = model.model_json_schema()
+    for step in location[:-1]:
+        schema = schema["items"] if isinstance(step, int) else schema["properties"][step]
+        schema = schema.get("anyOf", [schema])[0]
+        if "$ref" in schema:
+            schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
+    return list(schema["properties"])

@@ -1,0 +1,23 @@
+"""Profiles as files: the ones that ship in this folder, and those that `loadgen calibrate` writes."""
+
+from pathlib import Path
+
+import yaml
+
+from router.core.profile import Profile
+from router.inputs import InputError, read_yaml, validated
+
+DEFAULT_PROFILE = "h20-qwen3-coder-30b"
+
+
+def load_profile(name_or_file: str = DEFAULT_PROFILE) -> Profile:
+    shipped = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
+    path = shipped.get(name_or_file.lower(), Path(name_or_file))
+    if not path.exists():
+        raise InputError(f"no profile {name_or_file!r}: give a file, or one of {', '.join(sorted(shipped))}")
+    with validated(Profile, str(path)):
+        return Profile.model_validate(read_yaml(path))
+
+
+def save_profile(profile: Profile, path: Path) -> None:
+    path.write_text(yaml.safe_dump(profile.model_dump(), sort_keys=False), encoding="utf-8")
