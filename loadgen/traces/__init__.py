@@ -1,0 +1,1 @@
+"""Readers of request traces, the built-in workload, and the workloads made from either."""

@@ -1,0 +1,81 @@
+"""Sessions and their turns: what a reader returns, and what replay and the simulator send."""
+
+from typing import TypeAlias
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Ids: TypeAlias = NDArray[np.uint64]
+
+
+class Turn(Struct, frozen=True, eq=False, gc=False):
+    offset_s: float  # as recorded, from the session's start
+    think_s: float | None  # from the end of the previous reply
+    input_tokens: int
+    output_tokens: int
+    # One id for each block, the partial last one included. Two prompts have an equal id only where they are equal
+    # up to that block. A block that the trace gave no id has a unique one. Read them with `Trace.block_hashes`.
+    block_ids: Ids
+    shared_blocks: int = 0  # leading blocks that other conversations have too, which `Session.salt` leaves alone
+
+
+class Session(Struct, frozen=True, eq=False, gc=False):
+    id: str
+    named: bool  # whether the client tells the router this id
+    start_s: float
+    turns: tuple[Turn, ...]
+    parent: str | None = None  # for a sub-agent, the id of the main agent's session
+    salt: int = 0  # makes the session's own blocks differ from those of every other draw of it
+
+    def due_s(self, index: int, previous_end_s: float = 0.0) -> float:
+        """When turn `index` is due, given when the reply before it ended. A first turn never waits for the system."""
+        turn = self.turns[index]
+        if index == 0:
+            return self.start_s
+        if turn.think_s is not None:
+            return previous_end_s + turn.think_s
+        return max(self.start_s + turn.offset_s, previous_end_s)
+
+
+class Trace(Struct, frozen=True, eq=False):
+    """A recording, or a workload made from one. A workload always has a clock, and its sessions are in start order."""
+
+    name: str
+    sessions: tuple[Session, ...]
+    block_size: int
+    time_unit: str = "s"  # of the file; times here are in seconds
+    has_clock: bool = True  # without one, `start_s` counts from the start of each conversation
+    inferred: bool = False  # the sessions are our guess, so no request may wait for the one before it
+    notes: tuple[str, ...] = ()  # what was worked out or left out, for the user to read
+
+    @property
+    def requests(self) -> int:
+        return sum(len(session.turns) for session in self.sessions)
+
+    def block_hashes(self, session: Session, turn: Turn, block_size: int, *, partial: bool = False) -> list[int]:
+        """The prompt's whole blocks of any size, as prefix-chained hashes below 2**63.
+
+        `partial` adds the unfinished last block. Its hash may be that of a whole block in a longer prompt, in which
+        case it is the beginning of that block.
+        """
+        count = -(-turn.input_tokens // block_size) if partial else turn.input_tokens // block_size
+        ends = np.arange(1, count + 1) * block_size
+        # A chained id stands for its whole prefix, so the block that holds a new block's last token identifies it.
+        sources = np.minimum((ends - 1) // self.block_size, len(turn.block_ids) - 1)
+        ids = turn.block_ids[sources]
+        if session.salt:
+            ids[sources >= turn.shared_blocks] ^= np.uint64(session.salt)
+        hashes: list[int] = (scramble(scramble(ids) + ends.astype(np.uint64)) >> np.uint64(1)).tolist()
+        return hashes
+
+
+def scramble(ids: Ids) -> Ids:
+    """A one-to-one mix of 64-bit values: SplitMix64's output function (Steele, Lea and Flood, 2014)."""
+    ids = ids + np.uint64(0x9E3779B97F4A7C15)
+    ids ^= ids >> np.uint64(30)
+    ids *= np.uint64(0xBF58476D1CE4E5B9)
+    ids ^= ids >> np.uint64(27)
+    ids *= np.uint64(0x94D049BB133111EB)
+    ids ^= ids >> np.uint64(31)
+    return ids
