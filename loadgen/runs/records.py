@@ -1,0 +1,46 @@
+"""What happened to one request. Live and simulated runs keep the same raw record, and every figure derives from it."""
+
+import msgspec
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """Times are the trace's seconds since the run began, whatever the clock's speed. None is unknown, never zero."""
+
+    session: str
+    turn: int  # from 0
+    due_s: float
+    sent_s: float
+    first_token_s: float | None = None
+    end_s: float
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int | None = None
+    ideal_cached_tokens: int = 0
+    ideal_prefill_s: float
+    ideal_latency_s: float
+    worker: str | None = None
+    prefill_worker: str | None = None  # only after a handoff
+    reason: str | None = None
+    error: str | None = None
+
+    @property
+    def ttft_s(self) -> float | None:
+        return None if self.first_token_s is None else self.first_token_s - self.due_s
+
+    @property
+    def tpot_s(self) -> float | None:
+        if self.first_token_s is None or self.output_tokens < 2:
+            return None
+        return (self.end_s - self.first_token_s) / (self.output_tokens - 1)
+
+    @property
+    def latency_s(self) -> float:
+        return self.end_s - self.due_s
+
+    @property
+    def hit_tokens(self) -> int | None:
+        """Prompt tokens that nobody computed again."""
+        if self.cached_tokens is None or self.prefill_worker is None:
+            return self.cached_tokens
+        # After a handoff some engines count the transferred tokens as cached.
+        return min(self.cached_tokens, self.ideal_cached_tokens)
