@@ -1,0 +1,31 @@
+"""Simulated time: what is due and when. Nothing here reads a clock; a driver says how far to run."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self._due: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+
+    @property
+    def next_s(self) -> float:
+        return self._due[0][0] if self._due else math.inf
+
+    def at(self, time_s: float, action: Callable[..., object], *args: Any) -> None:
+        """Calls `action(*args)` at `time_s`, or now if that has passed. Equal times run in the order given."""
+        heapq.heappush(self._due, (max(time_s, self.now_s), next(self._order), action, args))
+
+    def run(self, until_s: float = math.inf) -> None:
+        """Runs all that is due by `until_s`; by default, until nothing is left."""
+        due = self._due
+        while due and due[0][0] <= until_s:
+            self.now_s, _, action, args = heapq.heappop(due)
+            action(*args)
+        if self.now_s < until_s < math.inf:
+            self.now_s = until_s

@@ -1,0 +1,179 @@
+import random
+
+import pytest
+from pytest import approx
+
+from loadgen.fleet.cache import Tier
+from loadgen.fleet.engine import Engine, Job
+from loadgen.fleet.timeline import Timeline
+from router.core.profile import Profile
+
+# A prefill token costs 0.1 s, a step 1 s, a transfer 2 s + 0.01 s a token, and a reload 0.001 s a token.
+SMALL = Profile(
+    name="small", prefill_token_s=0.1, prefill_pair_s=0, step_base_s=1, step_experts_s=0, step_expert_share=1,
+    step_token_s=0, transfer_base_s=2, kv_token_bytes=1, link_bytes_per_s=100, cross_node_bytes_per_s=10,
+    host_bytes_per_s=1000, kv_tokens=100, block_size=10, step_budget=50, context=100,
+)  # fmt: skip
+
+
+def engines(count=1, store=None, **changes):
+    timeline = Timeline()
+    return timeline, *(Engine(SMALL.model_copy(update=changes), timeline, store) for _ in range(count))
+
+
+def send(engine, name, prompt, output=1, at=0.0, **options):
+    """Returns the job, and a list that gets the time of its end."""
+    ends = []
+    job = Job(prompt, output, [(name, i) for i in range((prompt + output) // 10)], **options)
+    job.on_end = lambda _: ends.append(engine.timeline.now_s)
+    engine.timeline.at(at, engine.submit, job)
+    return job, ends
+
+
+def test_a_prefill_is_chunked_and_stalls_its_neighbour():
+    timeline, engine = engines()
+    _, short_end = send(engine, "a", 10, 6)
+    long, _ = send(engine, "b", 70, at=3.5)  # joins at 4: chunks of 49 and 21 beside one decode
+    timeline.run()
+    assert long.first_token_s == approx(4 + 5.9 + 3.1)
+    assert short_end == [approx(14)]
+    assert engine.counters.stall_s == approx(7)
+
+
+def test_the_last_prompt_token_is_always_computed():
+    timeline, engine = engines()
+    send(engine, "a", 30)
+    same, _ = send(engine, "a", 30, at=10)
+    longer, _ = send(engine, "a", 31, at=20)
+    timeline.run()
+    assert (same.cached_tokens, longer.cached_tokens) == (20, 30)
+
+
+def test_eviction_takes_the_oldest_tail_and_is_reported():
+    timeline, engine = engines()
+    removed = []
+    engine.on_removed = lambda blocks, _: removed.extend(blocks)
+    for at, name in enumerate("abc"):
+        send(engine, name, 39, at=at * 10)
+    timeline.run()
+    assert removed == [("a", 3), ("a", 2)]
+
+
+def test_a_queued_request_loses_its_prefix():
+    timeline, engine = engines()
+    send(engine, "a", 39)
+    send(engine, "b", 70, 10, at=10)
+    again, _ = send(engine, "a", 45, at=10)
+    timeline.run()
+    assert again.cached_tokens == 20
+
+
+@pytest.mark.parametrize(("cross_node", "transfer_s"), [(False, 2.3), (True, 5)])
+def test_decode_legs_pull_what_they_lack_in_turn(cross_node, transfer_s):
+    timeline, sender, first, second = engines(3)
+    send(first, "a", 10)
+    legs = [send(sender, name, prompt, lease_s=30)[0] for name, prompt in (("a", 40), ("b", 30))]
+    one, _ = send(first, "a", 40, at=20, source=legs[0], cross_node=cross_node)
+    two, _ = send(second, "b", 30, at=20, source=legs[1], cross_node=cross_node)
+    timeline.run(19)
+    assert len(sender.pinned) == 2
+    timeline.run()
+    assert (one.cached_tokens, one.pulled_tokens) == (10, 29)
+    assert (one.first_token_s, two.first_token_s) == approx((20 + transfer_s + 1.1, 20 + 2 * transfer_s + 1.1))
+    assert sender.kv_usage == sender.counters.expired_leases == 0
+
+
+@pytest.mark.parametrize(("recompute", "outcome", "computed"), [(True, "finished", 40), (False, "transfer_failed", 0)])
+def test_an_ended_lease_follows_the_failure_policy(recompute, outcome, computed):
+    timeline, sender, home = engines(2)
+    home.recompute_failed_transfers = recompute
+    job, _ = send(home, "a", 40, at=36, source=send(sender, "a", 40, lease_s=30)[0])
+    timeline.run()
+    assert (job.outcome, home.counters.computed_tokens) == (outcome, computed)
+    assert sender.counters.expired_leases == home.counters.failed_transfers == 1
+
+
+def test_pinned_blocks_keep_others_waiting():
+    timeline, engine = engines()
+    send(engine, "a", 49, lease_s=30)
+    job, _ = send(engine, "b", 50, at=1)
+    timeline.run()
+    assert job.first_token_s == approx(5.9 + 30 + 6)
+
+
+def test_evicted_blocks_come_back_from_host_memory():
+    timeline, engine = engines(host_kv_tokens=200)
+    send(engine, "a", 40)
+    send(engine, "b", 99, at=10)
+    job, _ = send(engine, "a", 45, at=30)
+    timeline.run()
+    assert (job.cached_tokens, job.reloaded_tokens, job.first_token_s) == (0, 40, approx(30 + 0.04 + 1.5))
+
+
+def test_a_shared_store_carries_whole_blocks():
+    timeline, first, second = engines(2, store=Tier(100))
+    send(first, "a", 45)
+    job, _ = send(second, "a", 45, at=10)
+    timeline.run()
+    assert (job.pulled_tokens, job.first_token_s) == (40, approx(10 + 2.4 + 1.5))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_aborts_anywhere_leave_no_block_in_use(seed):
+    rng = random.Random(seed)
+    timeline, sender, home = engines(2, host_kv_tokens=50)
+    ends = []
+
+    def decode(leg, at):
+        job, ended = send(home, leg.blocks[0][0], leg.prompt_tokens, rng.randint(1, 30), at=at, source=leg)
+        timeline.at(at + rng.uniform(0, 60), home.abort, job)
+        ends.append(ended)
+
+    for at in range(0, 300, 6):
+        decode(send(sender, rng.choice("abc"), rng.randint(10, 90), at=at, lease_s=9)[0], at + rng.uniform(0, 30))
+    timeline.run()
+    assert all(len(ended) == 1 for ended in ends)
+    for engine in (sender, home):
+        assert (engine.cache.private, engine.cache.shared, engine.running) == (0, {}, 0)
+        assert len(engine.cache.resting) <= 10
+
+
+def step_by_step(profile, arrivals):
+    """The same rules with no shortcut, for prompts that share nothing. Returns (first token, end) times."""
+    queue = [{"at": at, "prompt": prompt, "out": out, "done": 0, "made": 0} for at, prompt, out in arrivals]
+    jobs, running, now = list(queue), [], 0.0
+    while queue or running:
+        now = now if running else max(now, queue[0]["at"])
+        while queue and queue[0]["at"] <= now:
+            blocks = sum(-(-(job["prompt"] + job["out"]) // 10) for job in [*running, queue[0]])
+            if blocks * 10 > profile.kv_tokens:
+                break
+            running.append(queue.pop(0))
+        decoding = [job for job in running if job["made"]]
+        now += profile.step_s(len(decoding), sum(job["prompt"] + job["made"] for job in decoding))
+        budget = profile.step_budget - len(decoding)
+        for job in running:
+            chunk = min(budget, job["prompt"] - job["done"])
+            now += profile.prefill_s(chunk, job["done"])
+            job["done"], budget = job["done"] + chunk, budget - chunk
+        for job in running:
+            if job["done"] == job["prompt"]:
+                job["made"] += 1
+                job.setdefault("first", now)
+                job["end"] = now
+        running = [job for job in running if job["made"] < job["out"]]
+    return [time for job in jobs for time in (job["first"], job["end"])]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_closed_form_runs_equal_single_steps(seed):
+    rng = random.Random(seed)
+    timeline, engine = engines(
+        kv_tokens=400, step_token_s=0.003, prefill_pair_s=0.001, step_experts_s=2, step_expert_share=0.1
+    )
+    engine.longest_run_s = rng.choice([0, 7, 1e9])
+    arrivals = sorted((rng.uniform(0, 2500), rng.randint(1, 150), rng.randint(1, 90)) for _ in range(40))
+    sent = [send(engine, i, prompt, out, at) for i, (at, prompt, out) in enumerate(arrivals)]
+    timeline.run()
+    assert [t for job, end in sent for t in (job.first_token_s, *end)] == approx(step_by_step(engine.profile, arrivals))
+    assert engine.counters.generated_tokens == sum(out for _, _, out in arrivals)
