@@ -1,0 +1,9 @@
+"""The policies that a config can name. A new one is a file here and an entry below."""
+
+from router.core.policies.round_robin import round_robin
+from router.core.policies.sticky import sticky
+from router.core.policies.threshold import threshold
+from router.core.view import Policy
+
+POLICIES: dict[str, Policy] = {"threshold": threshold, "sticky": sticky, "round-robin": round_robin}
+DEFAULT_POLICY = "threshold"

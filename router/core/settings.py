@@ -1,0 +1,39 @@
+"""The part of the configuration that the scheduler reads."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from router.core.tuner import DEFAULT_TABLE, BatchTuner
+
+
+class TunerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    window: PositiveInt = Field(128, description="Requests in the moving means of input and output length")
+    table: list[tuple[PositiveInt, PositiveInt]] = Field(
+        list(DEFAULT_TABLE),
+        description="Rising `[limit, batch size]` rows; a capacity takes the first that it is under",
+    )
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        BatchTuner(self.window, self.table)
+        return self
+
+
+class SchedulerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    heavy_threshold: PositiveInt = Field(20_000, description="New tokens that make a prefill heavy")
+    block_size: PositiveInt = Field(512, description="Tokens in a block of the prefix index")
+    max_wait_s: float = Field(120, ge=0, description="Longest that a request is held in the router; 0 never holds")
+    max_queue: int = Field(1024, ge=0, description="Most requests held at once")
+    max_active: PositiveInt | Literal["auto"] | None = Field(
+        None, description="Most requests on one worker at once; `auto` follows the batch tuner"
+    )
+    max_sessions: PositiveInt = Field(10_000, description="Most sessions remembered")
+    session_ttl_s: float = Field(3600, gt=0, description="How long an idle session is remembered")
+    drain_moves_per_s: float = Field(0.2, gt=0, description="Sessions that leave a draining worker each second")
+    warmup_s: float = Field(30, ge=0, description="Time over which a returning worker's share of requests grows")
+    tuner: TunerSettings = TunerSettings()

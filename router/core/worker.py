@@ -1,0 +1,139 @@
+"""One KV cache: what is known of it, and the ledger of what has been sent to it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from router.core.index import PrefixIndex
+
+if TYPE_CHECKING:
+    from router.core.job import Job
+
+
+class Load(NamedTuple):
+    active: int = 0
+    tokens: int = 0
+    decoding: int = 0
+    backlog_tokens: int = 0
+    backlog_s: float = 0.0
+
+
+class Observation(NamedTuple):
+    """What an engine says of itself. None where it says nothing."""
+
+    models: frozenset[str]
+    context: int | None = None
+    kv_tokens: int | None = None
+    host_kv_tokens: int | None = None
+    requests: int | None = None
+    kv_usage: float | None = None
+
+
+class Prefill(NamedTuple):
+    tokens: int
+    seconds: float
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    id: str
+    aggregator: bool
+    node: str | None
+    index: PrefixIndex
+    host_index: PrefixIndex
+    context: float = math.inf
+    models: frozenset[str] = frozenset()
+    up: bool = False
+    returned_at: float = -math.inf
+    draining: bool = False
+    next_move_at: float = -math.inf
+    """While it drains, when the next session may leave."""
+    barred: set[str] = field(default_factory=set)
+    """Aggregators that may not hand off to it."""
+
+    jobs: set[Job] = field(default_factory=set)
+    own_tokens: int = 0
+    own_decoding: int = 0
+    prefills: dict[Job, Prefill] = field(default_factory=dict)
+    """Outstanding, in the order in which they were sent."""
+    prefill_since: float = 0.0
+    """When the first of `prefills` came to the front."""
+    peak: Load = Load()
+    """Our highest load since the engine was last observed."""
+    replicas: Load = Load()
+    """What other routers say that they have sent."""
+    foreign: Load = Load()
+    """What the engine reports beyond what any router has sent."""
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.index.capacity_tokens
+
+    @property
+    def active(self) -> int:
+        return len(self.jobs) + self.replicas.active + self.foreign.active
+
+    @property
+    def active_tokens(self) -> int:
+        return self.own_tokens + self.replicas.tokens + self.foreign.tokens
+
+    @property
+    def decoding(self) -> int:
+        return self.own_decoding + self.replicas.decoding + self.foreign.decoding
+
+    @property
+    def backlog_tokens(self) -> int:
+        return sum(prefill.tokens for prefill in self.prefills.values()) + self.replicas.backlog_tokens
+
+    def backlog_s(self, now: float) -> float:
+        """Predicted time until the outstanding prefills are done."""
+        return self._own_backlog_s(now) + self.replicas.backlog_s
+
+    def own_load(self, now: float) -> Load:
+        backlog_tokens = self.backlog_tokens - self.replicas.backlog_tokens
+        return Load(len(self.jobs), self.own_tokens, self.own_decoding, backlog_tokens, self._own_backlog_s(now))
+
+    def _own_backlog_s(self, now: float) -> float:
+        if not self.prefills:
+            return 0.0
+        first, *rest = (prefill.seconds for prefill in self.prefills.values())
+        return max(0.0, first - (now - self.prefill_since)) + sum(rest)
+
+    def take(self, job: Job) -> None:
+        self.jobs.add(job)
+        self.own_tokens += job.request.tokens
+        self.peak = Load(max(self.peak.active, len(self.jobs)), max(self.peak.tokens, self.own_tokens))
+
+    def release(self, job: Job, now: float) -> None:
+        self.end_prefill(job, now)
+        self.jobs.remove(job)
+        self.own_tokens -= job.request.tokens
+
+    def start_prefill(self, job: Job, prefill: Prefill, now: float) -> None:
+        if not self.prefills:
+            self.prefill_since = now
+        self.prefills[job] = prefill
+
+    def end_prefill(self, job: Job, now: float) -> None:
+        if job in self.prefills:
+            if next(iter(self.prefills)) is job:
+                self.prefill_since = now
+            del self.prefills[job]
+
+    def observe(self, seen: Observation) -> None:
+        self.models = seen.models
+        self.context = seen.context or math.inf
+        self.index.capacity_tokens = seen.kv_tokens or self.index.capacity_tokens
+        if seen.host_kv_tokens is not None:
+            self.host_index.capacity_tokens = seen.host_kv_tokens
+        # The engine's figures are a moment old, so only what exceeds our peak can be someone else's.
+        extra = max(0, (seen.requests or 0) - self.peak.active - self.replicas.active)
+        extra_tokens = round((seen.kv_usage or 0) * self.kv_tokens) - self.peak.tokens - self.replicas.tokens
+        self.foreign = Load(extra, max(0, extra_tokens), extra) if extra else Load()
+        self.peak = Load(len(self.jobs), self.own_tokens)
+
+    def clear_cache(self) -> None:
+        self.index.clear()
+        self.host_index.clear()
