@@ -20,6 +20,9 @@ class Load(NamedTuple):
     backlog_s: float = 0.0
 
 
+NO_LOAD = Load()
+
+
 class Observation(NamedTuple):
     """What an engine says of itself. None where it says nothing."""
 
@@ -60,11 +63,11 @@ class Worker:
     """Outstanding, in the order in which they were sent."""
     prefill_since: float = 0.0
     """When the first of `prefills` came to the front."""
-    peak: Load = Load()
+    peak: Load = NO_LOAD
     """Our highest load since the engine was last observed."""
-    replicas: Load = Load()
+    replicas: Load = NO_LOAD
     """What other routers say that they have sent."""
-    foreign: Load = Load()
+    foreign: Load = NO_LOAD
     """What the engine reports beyond what any router has sent."""
 
     @property
@@ -131,7 +134,7 @@ class Worker:
         # The engine's figures are a moment old, so only what exceeds our peak can be someone else's.
         extra = max(0, (seen.requests or 0) - self.peak.active - self.replicas.active)
         extra_tokens = round((seen.kv_usage or 0) * self.kv_tokens) - self.peak.tokens - self.replicas.tokens
-        self.foreign = Load(extra, max(0, extra_tokens), extra) if extra else Load()
+        self.foreign = Load(extra, max(0, extra_tokens), extra) if extra else NO_LOAD
         self.peak = Load(len(self.jobs), self.own_tokens)
 
     def clear_cache(self) -> None:
