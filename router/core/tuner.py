@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+DEFAULT_WINDOW = 128
 # Rows of (limit, batch size): the first row whose limit exceeds the capacity gives the size.
 DEFAULT_TABLE = ((144, 128), (336, 256), (672, 512), (832, 768), (1280, 1024), (1664, 1536))
 
@@ -24,7 +25,7 @@ class Advice:
 
 
 class BatchTuner:
-    def __init__(self, window: int = 128, table: Sequence[tuple[int, int]] = DEFAULT_TABLE) -> None:
+    def __init__(self, window: int = DEFAULT_WINDOW, table: Sequence[tuple[int, int]] = DEFAULT_TABLE) -> None:
         if window < 1:
             raise ValueError("the tuner's window must be at least 1 request")
         if not table:

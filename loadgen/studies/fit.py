@@ -1,0 +1,102 @@
+"""Fits a profile's three curves to timed samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_Floats = NDArray[np.float64]
+
+# A profile needs some of its times above zero, even where a fit finds none.
+_LEAST_S = 1e-9
+# Shares of the experts to try, 1% apart. The smallest are nearly linear in the batch, as a CPU's steps are.
+_EXPERT_SHARES = np.geomspace(1 / 1024, 1 / 2, 626)
+
+
+class Sample(NamedTuple):
+    tokens: int
+    seconds: float
+    batch: int = 1
+
+
+@dataclass(frozen=True)
+class Point:
+    batch: int
+    tokens: int
+    measured_s: float
+    fitted_s: float
+
+
+@dataclass(frozen=True)
+class Fit:
+    constants: dict[str, float]  # by their names in the profile
+    points: list[Point]
+    mean_error: float  # relative to the measured times
+    worst_error: float
+
+
+def fit_steps(samples: Sequence[Sample]) -> Fit:
+    """Each sample is the time of one step of `batch` decoding requests that hold `tokens` in all."""
+    tokens, seconds, batch = np.array(samples, dtype=float).T
+    tries = [(share, *_solve([1, 1 - (1 - share) ** batch, tokens], seconds)) for share in _EXPERT_SHARES]
+    share, (base_s, experts_s, token_s), fitted = min(tries, key=lambda tried: _misfit(tried[2], seconds))
+    constants = {
+        "step_base_s": max(base_s, _LEAST_S),
+        "step_experts_s": experts_s,
+        "step_expert_share": share if experts_s else 1,
+        "step_token_s": token_s,
+    }
+    return _fit(constants, samples, fitted)
+
+
+def fit_prefill(samples: Sequence[Sample], step_base_s: float, step_budget: int) -> Fit:
+    """Each sample is the time to the first token of a cold prompt."""
+    tokens, seconds, _ = np.array(samples, dtype=float).T
+    # The engine pays a step for each chunk. The first goes into the fixed term, with the trip over HTTP.
+    later_steps_s = (np.ceil(tokens / step_budget) - 1) * step_base_s
+    (_, token_s, pair_s), fitted = _solve([1, tokens, tokens**2 / 2], seconds, later_steps_s)
+    return _fit({"prefill_token_s": max(token_s, _LEAST_S), "prefill_pair_s": pair_s}, samples, fitted)
+
+
+def fit_transfer(samples: Sequence[Sample], kv_token_bytes: int) -> Fit:
+    """Each sample is the time to move a prompt's KV. Only the time for a token is seen, so its size must be given."""
+    tokens, seconds, _ = np.array(samples, dtype=float).T
+    (base_s, token_s), fitted = _solve([1, tokens], seconds)
+    if token_s * tokens.max() < seconds.min() / 100:
+        # Noise hid the slope. Charging it all to the tokens errs on the slow side; an endless link would not.
+        (token_s,), fitted = _solve([tokens], seconds)
+        base_s = 0
+    return _fit({"transfer_base_s": base_s, "link_bytes_per_s": kv_token_bytes / token_s}, samples, fitted)
+
+
+def _solve(terms: Sequence[ArrayLike], seconds: _Floats, known_s: _Floats | float = 0) -> tuple[_Floats, _Floats]:
+    """Weights for `terms`, none negative, with the least squared relative error; and the times that they give.
+
+    With three terms at most, trying each subset is the whole of non-negative least squares.
+    """
+    columns = np.column_stack([np.broadcast_to(term, seconds.shape) for term in terms])
+    relative = columns / seconds[:, None]
+    scale = relative.max(axis=0)
+    tries = [np.zeros(len(terms))]
+    for count in range(1, len(terms) + 1):
+        for subset in map(list, combinations(range(len(terms)), count)):
+            weights = np.zeros(len(terms))
+            weights[subset] = np.linalg.lstsq((relative / scale)[:, subset], 1 - known_s / seconds)[0]
+            if weights.min() >= 0:
+                tries.append(weights / scale)
+    best = min(tries, key=lambda weights: _misfit(columns @ weights + known_s, seconds))
+    return best, columns @ best + known_s
+
+
+def _misfit(fitted: _Floats, seconds: _Floats) -> float:
+    return float(np.sum((fitted / seconds - 1) ** 2))
+
+
+def _fit(constants: dict[str, float], samples: Sequence[Sample], fitted: _Floats) -> Fit:
+    points = [Point(s.batch, s.tokens, s.seconds, float(time_s)) for s, time_s in zip(samples, fitted, strict=True)]
+    errors = [abs(point.fitted_s / point.measured_s - 1) for point in points]
+    rounded = {name: float(f"{value:.4g}") for name, value in constants.items()}
+    return Fit(rounded, points, sum(errors) / len(errors), max(errors))
