@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 Ids: TypeAlias = NDArray[np.uint64]
@@ -52,6 +53,28 @@ class Trace(Struct, frozen=True, eq=False):
     @property
     def requests(self) -> int:
         return sum(len(session.turns) for session in self.sessions)
+
+    @property
+    def input_tokens(self) -> int:
+        return sum(turn.input_tokens for session in self.sessions for turn in session.turns)
+
+    def noting(self, note: str) -> "Trace":
+        return replace(self, notes=(*self.notes, note))
+
+    def conversations(self) -> list[list[Session]]:
+        """Each main agent's session with those of its sub-agents."""
+        groups: dict[str, list[Session]] = {}
+        for session in self.sessions:
+            groups.setdefault(session.parent or session.id, []).append(session)
+        return list(groups.values())
+
+    def in_order(self) -> list[tuple[float, Session, Turn]]:
+        """Every request with its recorded time, earliest first; without a clock, a conversation at a time."""
+        requests = []
+        for group in [list(self.sessions)] if self.has_clock else self.conversations():
+            timed = ((round(s.start_s + turn.offset_s, 6), s, turn) for s in group for turn in s.turns)
+            requests += sorted(timed, key=lambda request: request[0])
+        return requests
 
     def block_hashes(self, session: Session, turn: Turn, block_size: int, *, partial: bool = False) -> list[int]:
         """The prompt's whole blocks of any size, as prefix-chained hashes below 2**63.

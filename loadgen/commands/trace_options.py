@@ -1,0 +1,70 @@
+"""The TRACE argument and the options that go with it, for every command that reads one."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from loadgen.traces.cuts import Cuts
+from loadgen.traces.times import UNIT_S
+from loadgen.traces.workload import Source, open_source
+from router.console import stderr
+from router.inputs import InputError, nearest
+
+LoadOption = Annotated[
+    float | None,
+    typer.Option("--load", metavar="X", help="Multiple of the recorded rate; sessions/s for a trace with no clock."),
+]
+SpanOption = Annotated[float | None, typer.Option("--span", metavar="SECONDS", help="For how long sessions start.")]
+
+
+def _option(flag: str, metavar: str | None, text: str, least: int | None = 1) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, min=least, show_default=False, rich_help_panel="The trace")
+
+
+def _open(
+    trace: Annotated[str, typer.Argument(metavar="TRACE", help="A file, a folder, an archive, or `agentic`.")],
+    block_size: Annotated[
+        int | None, _option("--block-size", "TOKENS", "What a block id stands for; default: worked out.")
+    ] = None,
+    time_unit: Annotated[
+        str | None, _option("--time-unit", "UNIT", f"{', '.join(UNIT_S)}; default: worked out.", None)
+    ] = None,
+    limit: Annotated[int | None, _option("--limit", "N", "Only the first N requests.")] = None,
+    sessions: Annotated[int | None, _option("--sessions", "N", "Only the first N sessions.")] = None,
+    max_turns: Annotated[int | None, _option("--max-turns", "N", "End each session after N turns.")] = None,
+    max_think: Annotated[
+        float | None, _option("--max-think", "SECONDS", "Shorten longer pauses between turns.", 0)
+    ] = None,
+    min_output: Annotated[int, _option("--min-output", "TOKENS", "Lengthen shorter replies.", 0)] = 0,
+    max_output: Annotated[int | None, _option("--max-output", "TOKENS", "Shorten longer replies.")] = None,
+    context: Annotated[int | None, _option("--context", "TOKENS", "End a session when a turn would not fit.")] = None,
+    main_only: Annotated[bool, _option("--main-only", None, "Leave sub-agents out.", None)] = False,
+) -> Source:
+    if time_unit and (time_unit := time_unit.lower()) not in UNIT_S:
+        raise InputError(f"--time-unit: unknown unit; {nearest(time_unit, UNIT_S)}")
+    cuts = Cuts(limit, sessions, max_turns, max_think, min_output, max_output, context, main_only)
+    with stderr.status("Reading the trace"):
+        source = open_source(trace, cuts, block_size=block_size, time_unit=time_unit or None)
+    for note in source.notes:
+        stderr.print(note, soft_wrap=True)
+    return source
+
+
+def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts TRACE and its options in the place of a command's `source: Source` parameter."""
+    shared = inspect.signature(_open).parameters
+    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "source"]
+    argument, *options = shared.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (argument, *own, *options)]
+
+    @functools.wraps(command)
+    def with_source(**values: Any) -> None:
+        source = _open(**{name: values.pop(name) for name in shared})
+        command(source=source, **values)
+
+    with_source.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_source.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_source

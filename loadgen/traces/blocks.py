@@ -1,0 +1,85 @@
+"""Block ids: how many tokens one stands for, chaining them, and matching prefixes."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from loadgen.traces.rows import Row
+from loadgen.traces.trace import Ids, scramble
+
+DEFAULT_BLOCK_SIZE = 512
+BLOCK_SIZES = (DEFAULT_BLOCK_SIZE, 64, 16, 256, 128, 32, 1024, 2048, 4096, 8, 4, 2, 1)  # the commonest first
+BATCH_ROWS = 128  # enough to spread numpy's cost for a call, few enough to stay in the CPU's cache
+MADE_UP_IDS = 0xD1B54A32D192ED03  # where the ids of blocks that had none begin; far from any counter
+
+
+def work_out_block_size(rows: list[Row]) -> tuple[int, str]:
+    """The size that gives most rows their number of ids, with or without one for the partial block; and how sure."""
+    with_ids = [row for row in rows if row.hash_ids]
+    if not with_ids:
+        return DEFAULT_BLOCK_SIZE, "assumed"
+    tokens = np.array([row.input_length for row in with_ids])
+    counts = np.array([len(row.hash_ids or ()) for row in with_ids])
+    fits = {size: float((np.abs(counts * size - tokens) < size).mean()) for size in BLOCK_SIZES}
+    best = max(fits, key=fits.__getitem__)
+    if fits[best] > 0.5:
+        tied = list(fits.values()).count(fits[best]) > 1
+        return best, "assumed, as several sizes fit" if tied else "from the number of ids"
+    for index in np.flatnonzero((counts - 1) * DEFAULT_BLOCK_SIZE >= tokens)[:1]:
+        problem = f"{counts[index]:,} ids for {tokens[index]:,} tokens fit no usual block size; give --block-size"
+        raise with_ids[index].error("hash_ids", problem)
+    return DEFAULT_BLOCK_SIZE, "assumed, as no size fits the number of ids"
+
+
+def chain(rows: list[Row], block_size: int) -> Iterator[Ids]:
+    """For each row, one id a block that depends on every block up to it. Ids that were chained lose nothing."""
+    made_up = MADE_UP_IDS
+    for first in range(0, len(rows), BATCH_ROWS):
+        batch = rows[first : first + BATCH_ROWS]
+        counts = [-(-row.input_length // block_size) for row in batch]
+        raw = array("Q")
+        for row, count in zip(batch, counts, strict=True):
+            known = row.hash_ids[:count] if row.hash_ids else ()
+            raw.extend(known)
+            raw.extend(range(made_up, made_up := made_up + count - len(known)))
+        ends = np.cumsum(counts)
+        starts = ends - counts
+        positions = (np.arange(len(raw)) - np.repeat(starts, counts)).astype(np.uint64)
+        # A running sum of each id mixed with its position is a chain that needs no loop over the blocks.
+        terms = scramble(np.frombuffer(raw, np.uint64) + positions * np.uint64(MADE_UP_IDS))
+        sums = np.cumsum(terms)
+        scopes = np.array([xxh3_64_intdigest((row.conversation or "").encode()) for row in batch], np.uint64)
+        sums += np.repeat(scopes + terms[starts] - sums[starts], counts)
+        yield from (sums[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def are_chained(rows: Iterable[Row]) -> bool:
+    """Whether each id always comes after the same id."""
+    before: dict[tuple[str | None, int], int] = {}
+    return all(
+        before.setdefault((row.conversation, block), previous) == previous
+        for row in rows
+        if row.hash_ids
+        for previous, block in zip([-1, *row.hash_ids], row.hash_ids, strict=False)
+    )
+
+
+class BlockSet:
+    """An unbounded cache of prompts."""
+
+    def __init__(self) -> None:
+        self.blocks: set[int] = set()
+
+    def leading(self, ids: Ids) -> int:
+        """How many of the prompt's first blocks are here. Chained ids that are here always form a prefix."""
+        blocks = self.blocks
+        return bisect_left(ids.data, True, key=lambda block: block not in blocks)
+
+    def add(self, ids: Ids) -> int:
+        """Returns how many leading blocks were here before."""
+        seen = self.leading(ids)
+        self.blocks.update(ids.data[seen:])
+        return seen

@@ -1,0 +1,71 @@
+"""Finds the files behind a path: one file, a folder or an archive, compressed or not."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import sys
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from io import BytesIO
+from pathlib import Path, PurePath
+
+from router.inputs import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".tgz": gzip.decompress,
+    ".xz": lzma.decompress,
+    ".bz2": bz2.decompress,
+    ".zst": zstd.decompress,
+}
+# In a folder or an archive, other files (a README, a licence) are passed over.
+TRACE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
+DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+
+
+def trace_files(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and content, in the order of the names."""
+    if path.is_dir():
+        for file in sorted(path.rglob("*")):
+            if file.is_file() and _is_trace(file.relative_to(path)):
+                yield from _unpack(str(file), file.read_bytes())
+    else:
+        yield from _unpack(str(path), path.read_bytes())
+
+
+def _is_trace(path: PurePath) -> bool:
+    hidden = any(part.startswith(".") for part in path.parts)
+    return not hidden and any(suffix.lower() in TRACE_SUFFIXES for suffix in path.suffixes[-2:])
+
+
+def _unpack(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
+    suffix = PurePath(name).suffix.lower()
+    try:
+        data = DECOMPRESSORS.get(suffix, bytes)(data)
+        members = _members(data, suffix)
+    except (*DAMAGE, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise InputError(f"{name}: cannot unpack it as {suffix} ({error}); is it cut short or misnamed?") from None
+    if members is None:
+        yield name, data.removeprefix(codecs.BOM_UTF8)
+    else:
+        for member in sorted(members):
+            yield from _unpack(f"{name}:{member}", members.pop(member))
+
+
+def _members(data: bytes, suffix: str) -> dict[str, bytes] | None:
+    if suffix == ".zip":
+        with zipfile.ZipFile(BytesIO(data)) as archive:
+            return {name: archive.read(name) for name in archive.namelist() if _is_trace(PurePath(name))}
+    if data[257:262] == b"ustar":  # the mark in a tar file's first header
+        with tarfile.open(fileobj=BytesIO(data)) as tar:
+            wanted = [member for member in tar if member.isfile() and _is_trace(PurePath(member.name))]
+            return {member.name: file.read() for member in wanted if (file := tar.extractfile(member))}
+    return None

@@ -1,0 +1,231 @@
+"""Gives a trace's sessions their start times at a load. Reading is done once; each workload after that is cheap."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import count, groupby, pairwise
+from pathlib import Path
+from statistics import median
+
+from msgspec.structs import replace
+
+from loadgen.traces import agentic
+from loadgen.traces.blocks import BlockSet
+from loadgen.traces.cuts import Cuts, cut
+from loadgen.traces.read import read_trace
+from loadgen.traces.trace import Session, Trace
+from router.inputs import InputError
+
+__all__ = ["Cuts", "Source", "open_source"]
+
+NO_CUTS = Cuts()
+# Sessions a second that eight workers of the default profile can carry with sticky routing.
+AGENTIC_LOAD = 0.4
+CONVERSATION_LOAD = 0.02
+CONVERSATION_SPAN_S = 6_000.0  # long conversations need longer to reach a steady state
+MAX_SESSIONS = 500_000
+TRUSTED_SESSIONS = 100
+TRUSTED_DURATION_S = 300.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What a TRACE argument names, after its cuts."""
+
+    recording: Trace | None  # None for the built-in workload, which is drawn and cut anew each time
+    cuts: Cuts = NO_CUTS
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The requests to study: the recording, or one draw of the built-in workload."""
+        return self.recording or self.workload()
+
+    @property
+    def name(self) -> str:
+        return self.recording.name if self.recording else agentic.NAME
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.recording.notes if self.recording else ()
+
+    @property
+    def has_clock(self) -> bool:
+        return self.recording is not None and self.recording.has_clock
+
+    @property
+    def default_load(self) -> float:
+        return 1.0 if self.has_clock else CONVERSATION_LOAD if self.recording else AGENTIC_LOAD
+
+    @property
+    def default_span_s(self) -> float:
+        return CONVERSATION_SPAN_S if self.recording and not self.has_clock else agentic.SPAN_S
+
+    @property
+    def load_unit(self) -> str:
+        return "× the recorded rate" if self.has_clock else "sessions/s"
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why a capacity found by resampling may not hold."""
+        found = []
+        if self.recording and (sessions := len(self._conversations)) < TRUSTED_SESSIONS:
+            found.append(f"it has {sessions:,} sessions, and under {TRUSTED_SESSIONS} the same few repeat")
+        if self.has_clock and self._duration_s < TRUSTED_DURATION_S:
+            found.append(f"it lasts {self._duration_s:,.0f} s, so its rate is uncertain and its sessions are cut off")
+        return tuple(f"The trace is too short to trust: {why}." for why in found)
+
+    def sessions_per_s(self, load: float) -> float:
+        if not self.has_clock:
+            return load
+        starts_s = [group[0].start_s for group in self._conversations]
+        span_s = max(starts_s) - min(starts_s)
+        return load * ((len(starts_s) - 1) / span_s if span_s else len(starts_s) / max(self._duration_s, 1.0))
+
+    def within(self, context: int) -> "Source":
+        """The same source, with sessions that end at a context limit."""
+        cuts = dataclasses.replace(self.cuts, context=min(context, self.cuts.context or context))
+        return Source(self.recording and _cut_or_refuse(self.recording, Cuts(min_output=1, context=context)), cuts)
+
+    def workload(self, load: float | None = None, seed: int = 1, span_s: float | None = None) -> Trace:
+        """The trace as recorded, with its starts divided by the load, up to `span_s` on the workload's clock.
+
+        Conversations with no clock get Poisson starts: each once, or drawn at random for as long as `span_s`.
+        """
+        load = _positive("--load", self.default_load if load is None else load)
+        until_s = math.inf if span_s is None else _positive("--span", span_s)
+        rng = random.Random(seed)
+        if self.recording is None:
+            span_s = span_s or agentic.SPAN_S
+            _refuse_too_many(load * span_s)
+            return cut(agentic.agentic(load, seed, span_s), self.cuts)
+        if self.has_clock:
+            sessions = self._sendable.sessions
+            if self._sendable.inferred:
+                sessions = tuple(_spread(_apart(sessions), rng))
+            return self._workload(replace(s, start_s=s.start_s / load) for s in sessions if s.start_s / load < until_s)
+        if span_s is None:
+            return self._workload(_started(self._conversations, load, until_s, rng, fresh=False))
+        _refuse_too_many(load * span_s)
+        draws = (rng.choice(self._conversations) for _ in count())
+        return self._workload(_started(draws, load, span_s, rng, fresh=True))
+
+    def resample(self, load: float, seed: int = 1, span_s: float | None = None) -> Trace:
+        """Poisson starts of whole sessions, each with blocks of its own but for the prefixes that sessions share."""
+        span_s = _positive("--span", self.default_span_s if span_s is None else span_s)
+        if not self.has_clock:
+            return self.workload(load, seed, span_s)
+        rate = self.sessions_per_s(_positive("--load", load))
+        _refuse_too_many(rate * span_s)
+        rng = random.Random(seed)
+        # No session comes again until all have come, or what two of them share would hit more often than it did.
+        draws = (group for _ in count() for group in rng.sample(self._marked, len(self._marked)))
+        sessions = _started(draws, rate, span_s, rng, fresh=True)
+        return self._workload(_apart(sessions) if self._sendable.inferred else sessions)
+
+    def _workload(self, sessions: Iterable[Session]) -> Trace:
+        return replace(self._sendable, sessions=tuple(sorted(sessions, key=lambda s: s.start_s)), has_clock=True)
+
+    @cached_property
+    def _sendable(self) -> Trace:
+        return cut(self.trace, Cuts(min_output=1))  # no engine can be asked for a reply of no tokens
+
+    @cached_property
+    def _conversations(self) -> list[list[Session]]:
+        return self._sendable.conversations()
+
+    @cached_property
+    def _duration_s(self) -> float:
+        return max(session.start_s + session.turns[-1].offset_s for session in self.trace.sessions)
+
+    @cached_property
+    def _marked(self) -> list[list[Session]]:
+        """The conversations, with each turn's `shared_blocks` set."""
+        seen: set[int] = set()
+        shared = BlockSet()
+        for group in self._conversations:
+            own = BlockSet()
+            for turn in (turn for session in group for turn in session.turns):
+                own.add(turn.block_ids)
+            shared.blocks |= own.blocks & seen
+            seen |= own.blocks
+        return [
+            [
+                replace(s, turns=tuple(replace(t, shared_blocks=shared.leading(t.block_ids)) for t in s.turns))
+                for s in group
+            ]
+            for group in self._conversations
+        ]
+
+
+def open_source(
+    trace: str, cuts: Cuts = NO_CUTS, *, block_size: int | None = None, time_unit: str | None = None
+) -> Source:
+    if cuts.max_output and cuts.min_output > cuts.max_output:
+        raise InputError("--min-output is above --max-output")
+    if trace.lower() == agentic.NAME:
+        if block_size not in (None, agentic.BLOCK_SIZE) or time_unit not in (None, "s"):
+            raise InputError(f"--block-size and --time-unit describe a file; leave them out for {agentic.NAME}")
+        return Source(None, cuts)
+    if not trace or not Path(trace).exists():
+        raise InputError(f"{trace}: no such file or folder; TRACE is a file, a folder, an archive or `{agentic.NAME}`")
+    return Source(_cut_or_refuse(read_trace(Path(trace), block_size, time_unit), cuts), cuts)
+
+
+def _cut_or_refuse(trace: Trace, cuts: Cuts) -> Trace:
+    kept = cut(trace, cuts)
+    if not kept.sessions:
+        raise InputError(f"{trace.name}: no request is left. {kept.notes[-1]}")
+    return kept
+
+
+def _positive(option: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise InputError(f"{option} must be a number above 0, not {value:g}")
+    return value
+
+
+def _refuse_too_many(sessions: float) -> None:
+    if sessions > MAX_SESSIONS:
+        raise InputError(
+            f"that makes {sessions:,.0f} sessions, over the limit of {MAX_SESSIONS:,}; lower --load or --span"
+        )
+
+
+def _started(
+    conversations: Iterable[list[Session]], rate: float, span_s: float, rng: random.Random, *, fresh: bool
+) -> Iterator[Session]:
+    """Poisson starts, the first at 0. Sub-agents keep their place in the conversation, and its salt."""
+    start_s = 0.0
+    for draw, group in enumerate(conversations):
+        suffix, salt = (f"~{rng.getrandbits(16):04x}{draw}", rng.getrandbits(64)) if fresh else ("", 0)
+        for session in group:
+            parent = session.parent and session.parent + suffix
+            own_start_s = start_s + session.start_s - group[0].start_s
+            yield Session(session.id + suffix, session.named, own_start_s, session.turns, parent, salt)
+        if (start_s := start_s + rng.expovariate(rate)) >= span_s:
+            return
+
+
+def _apart(sessions: Iterable[Session]) -> Iterator[Session]:
+    """Each request as a session of its own, so that it is due at its own time and waits for no other."""
+    for session in sessions:
+        for index, turn in enumerate(session.turns):
+            start_s = round(session.start_s + turn.offset_s, 6)
+            alone = replace(turn, offset_s=0.0, think_s=None)
+            yield Session(f"{session.id}.{index}", False, start_s, (alone,), salt=session.salt)
+
+
+def _spread(requests: Iterable[Session], rng: random.Random) -> Iterator[Session]:
+    """Where a coarse clock has put several requests on each tick, spaces them evenly over the step, in random order."""
+    ordered = sorted(requests, key=lambda request: request.start_s)
+    ticks = [list(group) for _, group in groupby(ordered, key=lambda request: request.start_s)]
+    if len(ticks) < 3 or len(ordered) < 2 * len(ticks):
+        yield from ordered
+        return
+    step_s = median(later[0].start_s - earlier[0].start_s for earlier, later in pairwise(ticks))
+    for tick in ticks:
+        rng.shuffle(tick)
+        for place, request in enumerate(tick):
+            yield replace(request, start_s=request.start_s + step_s * place / len(tick))

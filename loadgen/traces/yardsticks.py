@@ -1,0 +1,31 @@
+"""The three workloads behind every published comparison. They are fixed, so that no policy is helped by moving them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadgen.traces import agentic
+from loadgen.traces.cuts import Cuts
+from loadgen.traces.workload import Source, open_source
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """The workload is `open(folder).workload(load, seed, span_s)`."""
+
+    file: str | None  # in the folder of public traces
+    span_s: float
+    cuts: Cuts
+
+    def open(self, folder: Path) -> Source:
+        return open_source(str(folder / self.file) if self.file else agentic.NAME, self.cuts)
+
+
+YARDSTICKS = {
+    "agentic": Yardstick(None, agentic.SPAN_S, Cuts()),
+    "claude-code": Yardstick(
+        "claude_code_traces.tar.xz",
+        6_000,
+        Cuts(main_only=True, max_turns=30, context=agentic.CONTEXT, max_think_s=60, min_output=2, max_output=4_000),
+    ),
+    "mooncake": Yardstick("mooncake_conversation_trace.jsonl.gz", 2_400, Cuts()),
+}
