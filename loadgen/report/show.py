@@ -9,20 +9,28 @@ from router.console import print_json, stdout
 
 
 def show(page: Path, runs: Sequence[Run] = (), searches: Sequence[Search] = (), *, as_json: bool) -> None:
+    from loadgen.report.page import write_page  # matplotlib is slow to import
+
+    write_page(page, runs, searches)
+    verdict = tables.verdict(runs, searches)
     if as_json:
         results = [{"setup": run.setup, "complete": run.complete, "score": run.score} for run in runs]
-        verdict = searches[0].verdict if searches else tables.verdict(runs)
-        print_json(plain({"verdict": verdict, "runs": results, "searches": searches, "report": str(page)}))
+        summary = {"verdict": verdict, "cautions": tables.cautions(runs, searches), "report": str(page)}
+        print_json(plain({**summary, "runs": results, "searches": searches}))
         return
+    if runs:
+        stdout.print(tables.comparison(runs))
     for search in searches:
         stdout.print(tables.capacities(search))
-        _say(*search.setup.notes, search.verdict, search.config)
-    if runs and not searches:
-        stdout.print(tables.comparison(runs))
-        _say(*tables.cautions(runs), tables.verdict(runs))
-    _say(tables.provenance(runs, searches), f"Report: {page}")
+    lines = [*tables.cautions(runs, searches), tables.provenance(runs, searches), ""]
+    lines += [line for search in searches for line in (search.verdict, search.config) if line] or [verdict]
+    stdout.print(*lines, f"Report: {page}", sep="\n", soft_wrap=True)
 
 
-def _say(*lines: str) -> None:
-    for line in filter(None, lines):
-        stdout.print(line, soft_wrap=True)
+def finish(folder: Path, runs: Sequence[Run], *, as_json: bool, interrupted: bool = False) -> None:
+    """Shows live runs, and exits as a shell expects: 130 after Ctrl-C, 1 if a request failed."""
+    show(folder / "report.html", runs, as_json=as_json)
+    if interrupted or not all(run.complete for run in runs):
+        raise SystemExit(130)
+    if any(run.score.failed for run in runs):
+        raise SystemExit(1)

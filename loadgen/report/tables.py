@@ -1,17 +1,22 @@
 """Figures as rows of text, which the terminal and the HTML page both show."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.runs.folder import Run, Search
-from loadgen.runs.score import Score
+from loadgen.runs.folder import Run, Search, Setup
+from loadgen.runs.records import Record
+from loadgen.runs.score import Score, sample, score
 
 MISSING = "–"
+MOST_WORKERS = 128
+LAG_S, LAG_SHARE = 0.25, 0.02  # an eighth of the default TTFT limit, for enough requests to move the on-time share
 SOURCES = {
     "simulator": "the simulator: an engine model in virtual time, not GPUs",
     "simulated fleet": "the simulated fleet: an engine model behind real HTTP, not GPUs",
@@ -69,69 +74,126 @@ FIGURES: dict[str, Callable[[Score], str]] = {
 }
 
 
+def figures(runs: Sequence[Run], names: Iterable[str] = FIGURES) -> Grid:
+    return Grid(["", *names], [[run.setup.name, *(FIGURES[name](run.score) for name in names)] for run in runs])
+
+
 def comparison(runs: Sequence[Run]) -> Grid:
-    """A column for each run; with more than fit a terminal, a row for each and the main figures only."""
-    if len(runs) <= 4:
-        rows = [[name, *(show(run.score) for run in runs)] for name, show in FIGURES.items()]
-        return Grid(["", *(run.setup.name for run in runs)], rows)
-    main = ["Failed", "On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits"]
-    return Grid(["", *main], [[run.setup.name, *(FIGURES[name](run.score) for name in main)] for run in runs])
+    """For a terminal: a column for each run or, where they would not fit, only the main figures."""
+    if len(runs) > 4:
+        return figures(runs, ["Failed", "On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits"])
+    grid = figures(runs)
+    header, *rows = map(list, zip(grid.header, *grid.rows, strict=True))
+    return Grid(header, rows)
 
 
 def capacities(search: Search) -> Grid:
-    figures = ["On time", "Slowdown", "TTFT p99", "TPOT p99"]
+    tails = ["On time", "Slowdown", "TTFT p99", "TPOT p99"]
     rows = [
         [
             contender.policy,
             str(contender.aggregators),
             number(contender.capacity, "{:.3g}"),
             number(contender.concurrent_sessions, "{:,.0f}"),
-            *(FIGURES[name](contender.score) if contender.score else MISSING for name in figures),
+            *(FIGURES[name](contender.score) if contender.score else MISSING for name in tails),
         ]
         for contender in search.contenders
     ]
-    return Grid(["Policy", "Aggre-\ngators", f"Capacity,\n{search.load_unit}", "Sessions\nat once", *figures], rows)
+    return Grid(["Policy", "Aggre-\ngators", f"Capacity,\n{search.load_unit}", "Sessions\nat once", *tails], rows)
 
 
-def verdict(runs: Sequence[Run]) -> str:
-    best, *others = sorted(runs, key=lambda run: (-(run.score.on_time_share or 0), run.score.slowdown or 0))
-    score = best.score
-    if score.failed == score.requests:
-        return "No request succeeded." if score.requests else "No request finished."
-    share = percent(score.on_time_share)
+def worker_name(worker: str | None) -> str:
+    return (worker or "unknown worker").removeprefix("http://")
+
+
+def worker_order(name: str) -> str:
+    """Puts worker-2 before worker-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(6), name)
+
+
+def workers(run: Run) -> Grid:
+    decoded: dict[str, list[Record]] = defaultdict(list)
+    for record in run.records:
+        decoded[worker_name(record.worker)].append(record)
+    sent = Counter(worker_name(r.prefill_worker) for r in run.records if r.prefill_worker and r.error is None)
+
+    def row(name: str, records: list[Record], handed_off: int) -> list[str]:
+        own, served = score(sample(records, run.setup.limits)), [r for r in records if r.error is None]
+        input_tokens = sum(record.input_tokens for record in served)
+        ideal = sum(record.ideal_cached_tokens for record in served) / input_tokens if input_tokens else None
+        moved = sum(record.input_tokens for record in served if record.prefill_worker)
+        shown = (FIGURES[figure](own) for figure in ("Requests", "On time", "TPOT p99", "Cache hits"))
+        return [name, *shown, percent(ideal), f"{handed_off:,}", f"{own.handoffs:,}", f"{moved:,}"]
+
+    names = sorted({*decoded, *sent}, key=worker_order)
+    rows = [row(name, decoded[name], sent[name]) for name in names[:MOST_WORKERS]] if len(names) > 1 else []
+    header = ["Worker", "Requests", "On time", "TPOT p99", "Cache hits", "Ideal hits"]
+    handoffs = ["Handoffs sent", "Handoffs received", "Their prompt tokens"]
+    return Grid(header + handoffs, [*rows, row("All", run.records, sent.total())])
+
+
+def reasons(run: Run) -> str:
+    counts = Counter(record.reason for record in run.records if record.reason)
+    return ", ".join(f"{reason} {count:,}" for reason, count in counts.most_common(12))
+
+
+def setups(made: Sequence[Setup]) -> Grid:
+    facts = [
+        {"source": s.source, "trace": s.trace, **s.settings, "profile": s.profile.name, "made at": s.made_at}
+        for s in made
+    ]
+    keys = dict.fromkeys(key for fact in facts for key in fact)
+    return Grid(["", *(s.name for s in made)], [[key, *(fact.get(key, MISSING) for fact in facts)] for key in keys])
+
+
+def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
+    if searches:
+        return searches[0].verdict
+    best, *others = sorted(runs, key=lambda run: (-(run.score.on_time_share or 0), run.score.slowdown or math.inf))
+    top = best.score
+    if top.failed == top.requests:
+        return "No request succeeded." if any(run.records for run in runs) else "No request ended."
+    share, slowdown = percent(top.on_time_share), FIGURES["Slowdown"](top)
     if not others:
-        bar = "meets" if score.meets_bar else "misses"
-        return f"{share} of {score.requests:,} requests were on time, at a slowdown of {score.slowdown:.2f}×: this {bar} the bar."
-    if all(run.score.on_time_share == score.on_time_share for run in others):
-        return f"Every run had {share} of its requests on time; {best.setup.name} had the lowest slowdown."
-    rest = ", ".join(f"{percent(run.score.on_time_share)} for {run.setup.name}" for run in others[:3])
+        outcome = "meets" if top.meets_bar else "misses"
+        return (
+            f"{share} of {top.requests:,} requests were on time, with a slowdown of {slowdown}: that {outcome} the bar."
+        )
+    if tied := [run.setup.name for run in others if run.score.on_time_share == top.on_time_share]:
+        return f"{', '.join([best.setup.name, *tied])}: a tie, with {share} of requests on time."
+    rest = " and ".join(f"{percent(run.score.on_time_share)} for {run.setup.name}" for run in others[:2])
     return f"{best.setup.name} had the most requests on time: {share}, against {rest}."
 
 
-def cautions(runs: Sequence[Run]) -> list[str]:
+def cautions(runs: Sequence[Run], searches: Sequence[Search] = ()) -> list[str]:
     """What a reader must know before trusting the figures. One that holds for every run is given once."""
-    found = [_cautions(run) for run in runs]
-    common = [line for lines in found[:1] for line in lines if all(line in other for other in found)]
-    own = [
-        f"{run.setup.name}: {line}"
-        for run, lines in zip(runs, found, strict=True)
-        for line in lines
-        if line not in common
-    ]
+    lines = [note for search in searches for note in search.setup.notes]
     if len({(run.setup.trace, run.setup.settings.get("load"), run.setup.limits) for run in runs}) > 1:
-        common.insert(0, "These runs differ in trace, load or limits, so they are not like for like.")
-    return common + own
+        lines.append("These runs differ in trace, load or limits, so they are not like for like.")
+    found = [_cautions(run) for run in runs]
+    for run, own in zip(runs, found, strict=True):
+        lines += [line if all(line in other for other in found) else f"{run.setup.name}: {line}" for line in own]
+    return list(dict.fromkeys(lines))
 
 
 def _cautions(run: Run) -> list[str]:
     lines = [] if run.complete else ["The run was cut short: the figures cover the requests that had ended."]
-    errors = Counter(record.error for record in run.records if record.error is not None)
-    lines += [f"{count:,} failed: {error}" for error, count in errors.most_common(3)]
-    if rest := sum(count for _, count in errors.most_common()[3:]):
-        lines.append(f"{rest:,} failed with other messages, which records.jsonl holds.")
+    lags_s = [lag_s for record in run.records if (lag_s := record.sent_s - record.due_s) > LAG_S]
+    if len(lags_s) > LAG_SHARE * len(run.records):
+        lines.append(
+            f"The load generator could not keep up: {len(lags_s):,} requests left over {seconds(LAG_S)} after they were "
+            f"due (at worst {seconds(max(lags_s))}), and that counts in their latency. Lower --speed or --load."
+        )
+    kinds: dict[str, list[str]] = {}
+    for error in filter(None, (record.error for record in run.records)):
+        kinds.setdefault(error[:8] + re.sub(r"\d+", "", error[8:]), []).append(error)  # alike but for token counts
+    errors = sorted(kinds.values(), key=len, reverse=True)
+    lines += [f"{len(alike):,} failed like this: {alike[0]}" for alike in errors[:3]]
+    if rest := sum(map(len, errors[3:])):
+        lines.append(f"{rest:,} failed in other ways, which records.jsonl holds.")
     return lines + run.setup.notes
 
 
 def provenance(runs: Sequence[Run], searches: Sequence[Search]) -> str:
-    setups = [*(search.setup for search in searches), *(run.setup for run in runs)]
-    return "Figures from " + "; and from ".join(dict.fromkeys(SOURCES[setup.source] for setup in setups)) + "."
+    made = [search.setup for search in searches] + [run.setup for run in runs]
+    return "Figures from " + "; and from ".join(dict.fromkeys(SOURCES[setup.source] for setup in made)) + "."

@@ -1,0 +1,118 @@
+"""The page's line charts, and what all its charts share. Figures are made without pyplot, which keeps global state."""
+
+import base64
+import io
+import itertools
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
+
+from loadgen.runs.folder import Run, Search
+from loadgen.runs.score import ON_TIME_BAR, Column
+
+WIDTH_IN = 11
+INK, FAINT = "#444c56", "#e4e7eb"
+# Okabe and Ito's palette, which stays distinct with colour blindness, and then dashes.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+LINES = [(colour, dashes) for dashes in ("-", "--", ":", "-.") for colour in COLOURS]
+LEGEND_COLUMNS, LEGEND_ROW_IN = 4, 0.24
+styled = rc_context(
+    {
+        "text.parse_math": False,  # a user's "$" stays a dollar
+        "svg.fonttype": "none",
+        "font.size": 9.5,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.edgecolor": "#aab1b9",
+        "axes.labelcolor": INK,
+        "axes.axisbelow": True,
+        "xtick.color": INK,
+        "ytick.color": INK,
+        "grid.color": FAINT,
+        "legend.frameon": False,
+    }
+)
+
+
+def label(text: str, width: int = 36) -> str:
+    """A user's name, short and legal in XML. Names of workers differ at their ends, so the middle goes."""
+    text = "".join(filter(str.isprintable, text))
+    return text if len(text) <= width else f"{text[: width // 2]}…{text[-(width // 2 - 1) :]}"
+
+
+@styled
+def data_uri(figure: Figure) -> str:
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        figure.savefig(picture, format="svg", dpi=170, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
+
+
+@styled
+def latency_chart(runs: Sequence[Run]) -> Figure:
+    """The cumulative distributions of TTFT, TPOT and latency."""
+    figure, (ttft, tpot, latency) = _figure([run.setup.name for run in runs], panels=3, height_in=2.2)
+    _distributions(ttft, [run.sample.ttft_s for run in runs], "Time to first token (s)")
+    _distributions(tpot, [run.sample.tpot_s * 1e3 for run in runs], "Time per output token (ms)")
+    _distributions(latency, [run.sample.latency_s for run in runs], "Latency (s)")
+    for limit_s in {run.setup.limits.tpot_s for run in runs if run.setup.limits.tpot_s > 0}:
+        tpot.axvline(limit_s * 1e3, color=INK, linewidth=0.8, linestyle=":")
+        tpot.text(limit_s * 1e3, 0.04, " limit", color=INK)
+    ttft.set_ylabel("Requests within")
+    return figure
+
+
+@styled
+def load_chart(search: Search) -> Figure:
+    """On-time share against load, a line for each policy and layout."""
+    figure, (axes,) = _figure([contender.name for contender in search.contenders], panels=1, height_in=3.6)
+    for contender, (colour, dashes) in zip(search.contenders, itertools.cycle(LINES)):
+        points = sorted(contender.curve, key=lambda point: point.load)
+        loads, shares = [point.load for point in points], [point.on_time_share for point in points]
+        axes.plot(loads, shares, color=colour, linestyle=dashes, linewidth=1.6)
+        fills = ["white" if point.stopped_early else colour for point in points]
+        axes.scatter(loads, shares, s=14, facecolors=fills, edgecolors=colour, linewidths=1, zorder=3)
+        if contender.capacity and contender.score and contender.score.on_time_share:
+            axes.plot(contender.capacity, contender.score.on_time_share, "D", color=colour, mec="white", ms=9, zorder=4)
+    axes.axhline(ON_TIME_BAR, color=INK, linewidth=0.8, linestyle=":")
+    lowest = min((point.on_time_share for contender in search.contenders for point in contender.curve), default=0)
+    axes.set(xlim=(0, None), ylim=(max(0, min(lowest, 0.8) - 0.05), 1.01), ylabel="Requests on time")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.set_xlabel(f"Load ({search.load_unit}).    ◆ capacity    ○ stopped early as hopeless    ··· the bar")
+    return figure
+
+
+def _figure(names: list[str], panels: int, height_in: float) -> tuple[Figure, list[Axes]]:
+    """Margins are fixed, since automatic layout would draw everything twice."""
+    legend_in = 0.12 + LEGEND_ROW_IN * -(-len(names) // LEGEND_COLUMNS)
+    total_in = legend_in + height_in + 0.55
+    figure = Figure(figsize=(WIDTH_IN, total_in))
+    figure.subplots_adjust(left=0.065, right=0.985, bottom=0.55 / total_in, top=1 - legend_in / total_in, wspace=0.08)
+    keys = [Line2D([], [], color=c, linestyle=dashes, lw=2) for _, (c, dashes) in zip(names, itertools.cycle(LINES))]
+    # The space keeps a name that starts with an underscore, which matplotlib would hide.
+    figure.legend(keys, [f" {label(name)}" for name in names], loc="upper center", ncols=LEGEND_COLUMNS, borderpad=0)
+    row = list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
+    for axes in row:
+        axes.grid()
+    return figure, row
+
+
+def _distributions(axes: Axes, columns: list[Column], title: str) -> None:
+    shares = np.linspace(0.002, 1, 500)  # a fixed number of points, however many requests
+    for values, (colour, dashes) in zip(columns, itertools.cycle(LINES)):
+        if (values > 0).any():
+            within = np.quantile(values, shares, method="inverted_cdf")
+            axes.plot(within, shares, color=colour, linestyle=dashes, linewidth=1.6)
+    axes.set(xscale="log", ylim=(0, 1.02), xlabel=title)
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))

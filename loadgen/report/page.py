@@ -1,0 +1,29 @@
+"""One HTML page that needs nothing else: no script, font or picture is fetched."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from loadgen.report import charts, tables, timeline
+from loadgen.runs.folder import Run, Search
+from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR
+
+
+def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> None:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    drawn = [run for run in runs if run.records]
+    page = pages.get_template("page.html").render(
+        runs=runs,
+        drawn=drawn,
+        searches=searches,
+        setups=[result.setup for result in searches] + [run.setup for run in runs],
+        window=timeline.busiest_window(drawn) if drawn else None,
+        bar=f"{ON_TIME_BAR:.0%} on time and a slowdown of at most {SLOWDOWN_BAR:g}×",
+        tables=tables,
+        charts=charts,
+        timeline=timeline,
+    )
+    path.write_text(page, encoding="utf-8")

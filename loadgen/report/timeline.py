@@ -1,0 +1,129 @@
+"""A lane for each worker, in which prefills can be seen to stall the replies beside them.
+
+A client sees only when a request left, and its first and last token. Prefills and transfers are placed before the
+first token, and last what the profile says for the tokens that were not cached.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from loadgen.report.charts import FAINT, WIDTH_IN, label, styled
+from loadgen.report.tables import worker_name, worker_order
+from loadgen.runs.folder import Run
+from loadgen.runs.records import Record
+from router.core.profile import Profile
+
+WINDOW_S = 90  # a one-second stall is still about ten pixels wide
+MOST_REQUESTS, MOST_LANES, LANE_IN = 600, 16, 0.33
+MARKS = {
+    "prefill": "#f6c177",
+    "KV transfer": "#9a5cd0",
+    "waiting": "#aab1b9",
+    "decoding": "#0072b2",
+    "decoding over the TPOT limit": "#d1242f",
+    "cache hit": "#009e73",
+    "failed": "#000000",
+}
+Point = tuple[float, float]
+
+
+class Window(NamedTuple):
+    start_s: float
+    end_s: float
+
+
+def busiest_window(runs: Sequence[Run]) -> Window:
+    """Where the most ideal prefill fell due: a property of the traffic, so the choice favours no policy."""
+    records = sorted((record for run in runs for record in run.records), key=lambda record: record.due_s)
+    due_s = np.array([record.due_s for record in records])
+    last_s = max(record.end_s for record in records)
+    width_s = min(WINDOW_S, last_s * min(1, MOST_REQUESTS * len(runs) / len(records))) or 1
+    work_s = np.cumsum([0, *(record.ideal_prefill_s for record in records)])
+    start_s = due_s[np.argmax(work_s[np.searchsorted(due_s, due_s + 0.8 * width_s)] - work_s[:-1])]
+    start_s = max(0, min(start_s - width_s / 20, last_s - width_s))
+    return Window(start_s, start_s + width_s)
+
+
+def _work(record: Record, profile: Profile) -> tuple[float, float, float]:
+    """When its prefill began, when that ended, and when its first token came."""
+    if record.first_token_s is None:
+        return record.end_s, record.end_s, record.end_s
+    hit = record.ideal_cached_tokens if record.hit_tokens is None else record.hit_tokens
+    transfer_s = profile.transfer_s(record.input_tokens - hit) if record.prefill_worker else 0
+    prefilled_s = max(record.sent_s, record.first_token_s - transfer_s)
+    began_s = max(record.sent_s, prefilled_s - profile.prefill_s(record.input_tokens - hit, hit))
+    return began_s, prefilled_s, record.first_token_s
+
+
+def _heights(records: list[Record]) -> list[float]:
+    """Where each request goes in its lane, from -0.4 to 0.4, so that those in flight together do not overlap."""
+    free_s: list[float] = []
+    rows = []
+    for record in records:
+        row = next((row for row, at_s in enumerate(free_s) if at_s < record.due_s), len(free_s))
+        free_s[row : row + 1] = [record.end_s]
+        rows.append(row)
+    return [(row + 0.5) / len(free_s) * 0.8 - 0.4 for row in rows]
+
+
+def _shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str, list[list[Point]]]:
+    shapes: dict[str, list[list[Point]]] = {mark: [] for mark in MARKS}
+
+    def band(mark: str, lane: int, start_s: float, end_s: float) -> None:
+        top, bottom = lane - 0.44, lane + 0.44
+        shapes[mark].append([(start_s, top), (end_s, top), (end_s, bottom), (start_s, bottom)])
+
+    for name, lane in lanes.items():
+        own = [record for record in records if worker_name(record.worker) == name]
+        for record, height in zip(own, _heights(own), strict=True):
+            y = lane + height
+            began_s, prefilled_s, first_s = _work(record, run.setup.profile)
+            if record.prefill_worker is None:
+                band("prefill", lane, began_s, prefilled_s)
+            elif (source := lanes.get(worker_name(record.prefill_worker))) is not None:
+                band("prefill", source, began_s, prefilled_s)
+                shapes["KV transfer"].append([(prefilled_s, source), (prefilled_s, y), (first_s, y)])
+            stalled = (record.tpot_s or 0) > run.setup.limits.tpot_s
+            shapes["waiting"].append([(record.due_s, y), (first_s, y)])
+            shapes["decoding over the TPOT limit" if stalled else "decoding"].append([(first_s, y), (record.end_s, y)])
+            if record.error is not None:
+                shapes["failed"].append([(record.end_s, y)])
+            elif 2 * (record.hit_tokens or 0) > record.input_tokens:
+                shapes["cache hit"].append([(first_s, y)])
+    return shapes
+
+
+@styled
+def timeline_chart(run: Run, window: Window) -> Figure:
+    seen = (record for record in run.records if record.end_s > window.start_s and record.due_s < window.end_s)
+    records = sorted(seen, key=lambda record: record.due_s)[: 3 * MOST_REQUESTS]
+    uses = Counter(worker_name(record.worker) for record in run.records)
+    uses.update(worker_name(record.prefill_worker) for record in run.records if record.prefill_worker)
+    names = sorted((name for name, _ in uses.most_common(MOST_LANES)), key=worker_order)
+    shapes = _shapes(run, records, {name: lane for lane, name in enumerate(names)})
+
+    height_in = 0.8 + max(1.5, LANE_IN * len(names))
+    figure = Figure(figsize=(WIDTH_IN, height_in))
+    axes = figure.add_axes((0.135, 0.47 / height_in, 0.85, 1 - 0.8 / height_in))
+    axes.set_rasterization_zorder(0)  # as pixels, so that the page's size does not grow with the run's
+    axes.add_collection(PolyCollection(shapes["prefill"], facecolors=MARKS["prefill"], linewidths=0, zorder=-3))
+    keys: list[Patch | Line2D] = [Patch(color=MARKS["prefill"])]
+    for mark, width in (("KV transfer", 1.2), ("waiting", 0.8), ("decoding", 2), ("decoding over the TPOT limit", 2)):
+        axes.add_collection(LineCollection(shapes[mark], colors=MARKS[mark], linewidths=width, zorder=-2))
+        keys.append(Line2D([], [], color=MARKS[mark], linewidth=width))
+    for mark, marker in (("cache hit", "o"), ("failed", "x")):
+        x, y = np.reshape(shapes[mark], (-1, 2)).T
+        keys += axes.plot(x, y, marker, color=MARKS[mark], markersize=3, zorder=-1)
+    axes.hlines(np.arange(len(names)) - 0.5, *window, color=FAINT, linewidth=0.8, zorder=-4)
+    axes.set(xlim=window, ylim=(len(names) - 0.5, -0.5), xlabel="Seconds into the run")
+    axes.set_yticks(range(len(names)), [label(name, 20) for name in names])
+    axes.tick_params(axis="y", length=0)
+    figure.legend(keys, list(MARKS), loc="upper right", ncols=len(MARKS), borderpad=0, columnspacing=1.4)
+    return figure

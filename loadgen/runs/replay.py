@@ -1,0 +1,138 @@
+"""Sends a workload to a server on the trace's own schedule, and records every request."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import aiohttp
+import msgspec
+from rich.text import Text
+
+from loadgen.runs.client import Reply, Target, connect, find_model, send
+from loadgen.runs.folder import Run, RunWriter
+from loadgen.runs.prompts import Prompts
+from loadgen.runs.records import Record
+from loadgen.runs.score import IdealWorker
+from loadgen.traces.trace import Session, Trace
+from router.console import stderr
+
+PROGRESS_LINE_S = 10  # between lines, where stderr is a file and cannot be redrawn
+
+
+async def replay(workload: Trace, target: Target, writer: RunWriter, speed: float = 1, salt: int = 0) -> Run:
+    """Closes `writer` however it ends. After a cancellation, `writer.run` holds every request that had ended."""
+    try:
+        target = replace(target, model=target.model or await find_model(target))
+        async with connect(target) as http:
+            await _Replay(workload, target, writer, http, speed, salt).play()
+    finally:
+        writer.close(complete=len(writer.run.records) == workload.requests)
+    return writer.run
+
+
+class _Replay:
+    def __init__(
+        self, workload: Trace, target: Target, writer: RunWriter, http: aiohttp.ClientSession, speed: float, salt: int
+    ) -> None:
+        self.workload, self.target, self.writer, self.http, self.speed = workload, target, writer, http, speed
+        self.url = target.root / ("v1/chat/completions" if target.chat else "v1/completions")
+        self.prompts = Prompts(workload.block_size, salt)
+        self.ideal = IdealWorker(writer.run.setup.profile, workload.block_size)
+        self.open = self.failed = self.short = 0
+        self.began = time.perf_counter()
+
+    def now(self) -> float:
+        return (time.perf_counter() - self.began) * self.speed
+
+    async def until(self, due_s: float) -> None:
+        while (left_s := due_s - self.now()) > 0:  # timers round to a millisecond, and may fire early
+            await asyncio.sleep(max(left_s / self.speed, 1e-3))
+
+    async def play(self) -> None:
+        progress = asyncio.create_task(self.show_progress())
+        try:
+            async with asyncio.TaskGroup() as sessions:
+                for session in self.workload.sessions:
+                    await self.until(session.start_s)
+                    sessions.create_task(self.converse(session))
+        except* OSError as failure:  # the disk: a network error is a request's failure
+            raise failure.exceptions[0] from None
+        finally:
+            progress.cancel()
+            await asyncio.wait([progress])
+            notes = self.writer.run.setup.notes
+            if self.open:
+                notes.append(f"{self.open:,} requests were still open, and are not counted.")
+            if self.short:
+                notes.append(f"{self.short:,} replies were shorter than the trace's: does the server take ignore_eos?")
+
+    async def converse(self, session: Session) -> None:
+        """A turn that fails does not end its session: the next one falls due as after any reply."""
+        end_s = 0.0
+        for index in range(len(session.turns)):
+            due_s = session.due_s(index, end_s)
+            await self.until(due_s)
+            self.open += 1
+            record = await self.request(session, index, due_s)
+            self.open -= 1
+            self.failed += record.error is not None
+            self.writer.add(record)
+            end_s = record.end_s
+
+    async def request(self, session: Session, index: int, due_s: float) -> Record:
+        turn = session.turns[index]
+        asked = max(1, turn.output_tokens)
+        blocks = self.workload.block_hashes(session, turn, self.workload.block_size, partial=True)
+        ideal = self.ideal.serve(blocks, turn.input_tokens, asked)
+        body = self.body(blocks, turn.input_tokens, asked, session.turns[index - 1].output_tokens if index else 0)
+        sent_s = self.now()
+        reply = await send(self.http, self.url, body, session.id if session.named else None, self.now)
+        produced = _output_tokens(reply, asked)
+        if reply.error is None and produced < asked:
+            self.short += 1
+            decode_s = (ideal.latency_s - ideal.prefill_s) * max(0, produced - 1) / max(1, asked - 1)
+            ideal = ideal._replace(latency_s=ideal.prefill_s + decode_s)
+        details, key = reply.usage.prompt_tokens_details, self.target.api_key
+        return Record(
+            session=session.id,
+            turn=index,
+            due_s=due_s,
+            sent_s=sent_s,
+            first_token_s=reply.first_token_s,
+            end_s=self.now(),
+            input_tokens=reply.usage.prompt_tokens or turn.input_tokens,
+            output_tokens=produced,
+            cached_tokens=details.cached_tokens if details else None,
+            ideal_cached_tokens=ideal.cached_tokens,
+            ideal_prefill_s=ideal.prefill_s,
+            ideal_latency_s=ideal.latency_s,
+            worker=reply.headers.get("worker"),
+            prefill_worker=reply.headers.get("prefill-worker"),
+            reason=reply.headers.get("reason"),
+            error=reply.error.replace(key, "…") if reply.error and key else reply.error,  # some servers echo it
+        )
+
+    def body(self, blocks: list[int], input_tokens: int, output_tokens: int, previous_reply_tokens: int) -> bytes:
+        if self.target.chat:
+            prompt = {"messages": msgspec.Raw(self.prompts.messages(blocks, input_tokens, previous_reply_tokens))}
+        else:
+            prompt = {"prompt": msgspec.Raw(self.prompts.token_ids(blocks, input_tokens))}
+        length = {"max_tokens": output_tokens, "ignore_eos": True}
+        stream = {"stream": True, "stream_options": {"include_usage": True}}
+        return msgspec.json.encode({"model": self.target.model, **prompt, **length, **stream})
+
+    async def show_progress(self) -> None:
+        name, records, total = self.writer.run.setup.name, self.writer.run.records, self.workload.requests
+        with stderr.status(Text(name), refresh_per_second=2) as status:
+            while True:
+                await asyncio.sleep(0.5 if stderr.is_terminal else PROGRESS_LINE_S)
+                line = (
+                    f"{name}: {len(records):,} of {total:,} requests ended, {self.failed:,} failed, {self.open:,} open"
+                )
+                (status.update if stderr.is_terminal else stderr.print)(Text(line))
+
+
+def _output_tokens(reply: Reply, asked: int) -> int:
+    if reply.usage.completion_tokens is not None:
+        return reply.usage.completion_tokens
+    return asked if reply.finish_reason == "length" else reply.token_chunks
