@@ -1,6 +1,7 @@
 """Leaves parts of a trace out, or clamps them, and notes what that took."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -42,6 +43,13 @@ def cut(trace: Trace, cuts: Cuts) -> Trace:
         counts = Counter(session.id for _, session, _ in trace.in_order()[: cuts.limit])
         trace = _keep(trace, f"after the first {cuts.limit:,}", _end_early(trace, lambda session: counts[session.id]))
     return trace
+
+
+def sample_sessions(trace: Trace, count: int, seed: int) -> Trace:
+    """Whole conversations drawn at random, at their own times."""
+    groups = trace.conversations()
+    drawn = {s.id for group in random.Random(seed).sample(groups, min(count, len(groups))) for s in group}
+    return _keep(trace, f"outside the sample of {count:,} sessions", (s for s in trace.sessions if s.id in drawn))
 
 
 def _keep(trace: Trace, why: str, sessions: Iterable[Session]) -> Trace:

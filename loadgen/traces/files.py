@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path, PurePath
+from typing import Any
 
 from router.inputs import InputError
 
@@ -19,12 +20,12 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".tgz": gzip.decompress,
-    ".xz": lzma.decompress,
-    ".bz2": bz2.decompress,
-    ".zst": zstd.decompress,
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".tgz": gzip.open,
+    ".xz": lzma.open,
+    ".bz2": bz2.open,
+    ".zst": zstd.open,
 }
 # In a folder or an archive, other files (a README, a licence) are passed over.
 TRACE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
@@ -49,7 +50,9 @@ def _is_trace(path: PurePath) -> bool:
 def _unpack(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
     suffix = PurePath(name).suffix.lower()
     try:
-        data = DECOMPRESSORS.get(suffix, bytes)(data)
+        if suffix in OPENERS:
+            with OPENERS[suffix](BytesIO(data)) as file:
+                data = file.read()
         members = _members(data, suffix)
     except (*DAMAGE, tarfile.TarError, zipfile.BadZipFile) as error:
         raise InputError(f"{name}: cannot unpack it as {suffix} ({error}); is it cut short or misnamed?") from None

@@ -26,7 +26,7 @@ class Session(Struct, frozen=True, eq=False, gc=False):
     named: bool  # whether the client tells the router this id
     start_s: float
     turns: tuple[Turn, ...]
-    parent: str | None = None  # for a sub-agent, the id of the main agent's session
+    parent: str | None = None  # a sub-agent's main session, or the inferred session that a lone request came from
     salt: int = 0  # makes the session's own blocks differ from those of every other draw of it
 
     def due_s(self, index: int, previous_end_s: float = 0.0) -> float:

@@ -76,6 +76,9 @@ class Source:
             found.append(f"it lasts {self._duration_s:,.0f} s, so its rate is uncertain and its sessions are cut off")
         return tuple(f"The trace is too short to trust: {why}." for why in found)
 
+    def checked_load(self, load: float | None) -> float:
+        return _positive("--load", self.default_load if load is None else load)
+
     def sessions_per_s(self, load: float) -> float:
         if not self.has_clock:
             return load
@@ -93,13 +96,13 @@ class Source:
 
         Conversations with no clock get Poisson starts: each once, or drawn at random for as long as `span_s`.
         """
-        load = _positive("--load", self.default_load if load is None else load)
+        load = self.checked_load(load)
         until_s = math.inf if span_s is None else _positive("--span", span_s)
         rng = random.Random(seed)
         if self.recording is None:
             span_s = span_s or agentic.SPAN_S
             _refuse_too_many(load * span_s)
-            return cut(agentic.agentic(load, seed, span_s), self.cuts)
+            return _cut_or_refuse(agentic.agentic(load, seed, span_s), self.cuts)
         if self.has_clock:
             sessions = self._sendable.sessions
             if self._sendable.inferred:
@@ -116,7 +119,7 @@ class Source:
         span_s = _positive("--span", self.default_span_s if span_s is None else span_s)
         if not self.has_clock:
             return self.workload(load, seed, span_s)
-        rate = self.sessions_per_s(_positive("--load", load))
+        rate = self.sessions_per_s(self.checked_load(load))
         _refuse_too_many(rate * span_s)
         rng = random.Random(seed)
         # No session comes again until all have come, or what two of them share would hit more often than it did.
@@ -176,7 +179,7 @@ def open_source(
 def _cut_or_refuse(trace: Trace, cuts: Cuts) -> Trace:
     kept = cut(trace, cuts)
     if not kept.sessions:
-        raise InputError(f"{trace.name}: no request is left. {kept.notes[-1]}")
+        raise InputError(f"{trace.name}: no request is left. {' '.join(kept.notes[-1:]) or 'Raise --load or --span.'}")
     return kept
 
 
@@ -214,7 +217,7 @@ def _apart(sessions: Iterable[Session]) -> Iterator[Session]:
         for index, turn in enumerate(session.turns):
             start_s = round(session.start_s + turn.offset_s, 6)
             alone = replace(turn, offset_s=0.0, think_s=None)
-            yield Session(f"{session.id}.{index}", False, start_s, (alone,), salt=session.salt)
+            yield Session(f"{session.id}.{index}", False, start_s, (alone,), session.id, session.salt)
 
 
 def _spread(requests: Iterable[Session], rng: random.Random) -> Iterator[Session]:
