@@ -31,5 +31,5 @@ def tune(
 ) -> None:
     """Print the vLLM and SGLang batch flags that suit a trace."""
     rows = [pair(text, "--table", "144,128") for text in table or []] or DEFAULT_TABLE
-    tuning = tune_for(source.workload(), kv_tokens or load_profile(profile).kv_tokens, window, rows)
+    tuning = tune_for(source.trace, kv_tokens or load_profile(profile).kv_tokens, window, rows)
     (print_json if as_json else print_tuning)(tuning)

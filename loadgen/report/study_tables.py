@@ -34,7 +34,7 @@ def print_breakdown(study: Breakdown) -> None:
         stdout.print(Grid(["Input", "Hits", *header], measured_rows))
         shown = sum(cell.measured.requests for cell in study.cells if cell.measured)
         _say(
-            f"Median milliseconds in {study.run} ({study.run_source}), decode scaled to {study.output_tokens:,} tokens.",
+            f"Median milliseconds in {study.run} ({study.run_source}), decode for {study.output_tokens:,} tokens.",
             f"{shown:,} of its {study.run_requests:,} requests finished and lie near a cell.",
         )
 
@@ -76,8 +76,8 @@ def print_tuning(tuning: Tuning) -> None:
         _say("Warning: a request of the mean length does not fit in a worker's KV.")
     if least < most:
         _say(
-            f"Over a moving window of {tuning.moving_window:,} requests the batch size runs from {least:,} to {most:,}; "
-            "the router's `max_active: auto` follows it."
+            f"Over a moving window of {tuning.moving_window:,} requests the batch size runs "
+            f"from {least:,} to {most:,}; the router's `max_active: auto` follows it."
         )
 
 

@@ -10,7 +10,7 @@ from loadgen.runs.folder import Run
 from loadgen.runs.records import Record
 from router.core.profile import Profile
 from router.inputs import InputError
-from router.profiles import DEFAULT_PROFILE
+from router.profiles import load_profile
 
 INPUT_TOKENS = (1024, 2048, 4096, 8192, 16384, 32768)
 HIT_RATIOS = (0.0, 0.25, 0.5, 0.75)
@@ -55,7 +55,7 @@ class Breakdown:
 
 def linear_rates_ms(profile: Profile) -> tuple[float, float]:
     """The time of a prefilled token and of an output token, for a model without the attention term."""
-    if profile.name == DEFAULT_PROFILE:
+    if profile == load_profile():
         return 0.072, 7  # as reported for 2k to 16k tokens on an H20
     return profile.prefill_s(8192) / 8192 * 1e3, profile.step_s(1, 16384) * 1e3  # where those two meet that profile
 

@@ -22,17 +22,16 @@ class Tuning:
 
 def tune_for(trace: Trace, kv_tokens: int, window: int | None, table: Sequence[tuple[int, int]]) -> Tuning:
     """The flags suit the last `window` requests, or the whole trace."""
-    timed = [(session.start_s + turn.offset_s, turn) for session in trace.sessions for turn in session.turns]
-    timed.sort(key=lambda entry: entry[0])
-    requests = min(window or len(timed), len(timed))
-    moving_window = min(window or DEFAULT_WINDOW, len(timed))
+    turns = [turn for _, _, turn in trace.in_order()]
+    requests = min(window or len(turns), len(turns))
+    moving_window = min(window or DEFAULT_WINDOW, len(turns))
     try:
         tuner, moving = BatchTuner(requests, table), BatchTuner(moving_window, table)
     except ValueError as error:
         raise InputError(str(error)) from None
 
     sizes = set()
-    for count, (_, turn) in enumerate(timed, 1):
+    for count, turn in enumerate(turns, 1):
         tuner.observe(turn.input_tokens, turn.output_tokens)
         moving.observe(turn.input_tokens, turn.output_tokens)
         if count >= moving_window and (advice := moving.advise(kv_tokens)):

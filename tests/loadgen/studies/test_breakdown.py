@@ -35,7 +35,7 @@ def test_prefill_and_transfer_cover_only_the_new_tokens(tmp_path):
 
 def test_another_profile_brings_its_own_linear_rates():
     flat = {"prefill_token_s": 1e-3, "prefill_pair_s": 0, "step_base_s": 0.2, "step_experts_s": 0, "step_token_s": 0}
-    assert linear_rates_ms(PROFILE.model_copy(update={"name": "cpu", **flat})) == pytest.approx((1, 200))
+    assert linear_rates_ms(PROFILE.model_copy(update=flat)) == pytest.approx((1, 200))
 
 
 def test_a_run_gives_medians_for_the_nearest_cell(tmp_path):
