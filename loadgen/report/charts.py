@@ -11,16 +11,18 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
+from matplotlib.typing import LineStyleType
 
 from loadgen.runs.folder import Run, Search
-from loadgen.runs.score import ON_TIME_BAR, Column
+from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR, Column
 
 WIDTH_IN = 11
 INK, FAINT = "#444c56", "#e4e7eb"
 # Okabe and Ito's palette, which stays distinct with colour blindness, and then dashes.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-LINES = [(colour, dashes) for dashes in ("-", "--", ":", "-.") for colour in COLOURS]
+DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
+LINES = [(colour, dashes) for dashes in DASHES for colour in COLOURS]
 LEGEND_COLUMNS, LEGEND_ROW_IN = 4, 0.24
 styled = rc_context(
     {
@@ -57,15 +59,15 @@ def data_uri(figure: Figure) -> str:
 
 @styled
 def latency_chart(runs: Sequence[Run]) -> Figure:
-    """The cumulative distributions of TTFT, TPOT and latency."""
+    """The distributions of TTFT, TPOT and latency, with the tails stretched, since policies differ there."""
     figure, (ttft, tpot, latency) = _figure([run.setup.name for run in runs], panels=3, height_in=2.2)
     _distributions(ttft, [run.sample.ttft_s for run in runs], "Time to first token (s)")
     _distributions(tpot, [run.sample.tpot_s * 1e3 for run in runs], "Time per output token (ms)")
     _distributions(latency, [run.sample.latency_s for run in runs], "Latency (s)")
     for limit_s in {run.setup.limits.tpot_s for run in runs if run.setup.limits.tpot_s > 0}:
         tpot.axvline(limit_s * 1e3, color=INK, linewidth=0.8, linestyle=":")
-        tpot.text(limit_s * 1e3, 0.04, " limit", color=INK)
-    ttft.set_ylabel("Requests within")
+        tpot.annotate("limit", (limit_s * 1e3, 1), (4, 4), textcoords="offset points", color=INK)
+    ttft.set_ylabel("Percentile")
     return figure
 
 
@@ -79,13 +81,19 @@ def load_chart(search: Search) -> Figure:
         axes.plot(loads, shares, color=colour, linestyle=dashes, linewidth=1.6)
         fills = ["white" if point.stopped_early else colour for point in points]
         axes.scatter(loads, shares, s=14, facecolors=fills, edgecolors=colour, linewidths=1, zorder=3)
+        for point in points:
+            if point.on_time_share >= ON_TIME_BAR and (point.slowdown or 0) > SLOWDOWN_BAR:
+                axes.plot(point.load, point.on_time_share, "x", color=colour, markersize=8)
         if contender.capacity and contender.score and contender.score.on_time_share:
             axes.plot(contender.capacity, contender.score.on_time_share, "D", color=colour, mec="white", ms=9, zorder=4)
     axes.axhline(ON_TIME_BAR, color=INK, linewidth=0.8, linestyle=":")
     lowest = min((point.on_time_share for contender in search.contenders for point in contender.curve), default=0)
     axes.set(xlim=(0, None), ylim=(max(0, min(lowest, 0.8) - 0.05), 1.01), ylabel="Requests on time")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.set_xlabel(f"Load ({search.load_unit}).    ◆ capacity    ○ stopped early as hopeless    ··· the bar")
+    axes.set_xlabel(f"Load ({label(search.load_unit)})")
+    marks = {"D": "capacity", "x": f"slowdown over {SLOWDOWN_BAR:g}×", "o": "stopped early"}
+    keys = [Line2D([], [], marker=mark, ls="", color=INK, mfc="white" if mark == "o" else INK) for mark in marks]
+    axes.legend(keys, list(marks.values()), loc="lower left")
     return figure
 
 
@@ -105,14 +113,16 @@ def _figure(names: list[str], panels: int, height_in: float) -> tuple[Figure, li
 
 
 def _distributions(axes: Axes, columns: list[Column], title: str) -> None:
-    shares = np.linspace(0.002, 1, 500)  # a fixed number of points, however many requests
     for values, (colour, dashes) in zip(columns, itertools.cycle(LINES)):
         if (values > 0).any():
-            within = np.quantile(values, shares, method="inverted_cdf")
-            axes.plot(within, shares, color=colour, linestyle=dashes, linewidth=1.6)
-    axes.set(xscale="log", ylim=(0, 1.02), xlabel=title)
+            slower = np.geomspace(0.998, max(1e-3, 0.5 / len(values)), 400)  # so many points, however many requests
+            within = np.quantile(values, 1 - slower, method="inverted_cdf")
+            axes.plot(within, slower, color=colour, linestyle=dashes, linewidth=1.6)
+    axes.set(xscale="log", yscale="log", ylim=(1, 0.9e-3), xlabel=title)
+    axes.set_yticks([0.5, 0.1, 0.01, 0.001], ["p50", "p90", "p99", "p99.9"])
     low, high = axes.get_xlim()
-    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axes.xaxis.set_major_locator(
+        LogLocator(subs=(1,) if high > 300 * low else (1, 3) if high > 30 * low else (1, 2, 5))
+    )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.minorticks_off()

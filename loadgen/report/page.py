@@ -7,7 +7,6 @@ import jinja2
 
 from loadgen.report import charts, tables, timeline
 from loadgen.runs.folder import Run, Search
-from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR
 
 
 def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> None:
@@ -21,7 +20,6 @@ def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> N
         searches=searches,
         setups=[result.setup for result in searches] + [run.setup for run in runs],
         window=timeline.busiest_window(drawn) if drawn else None,
-        bar=f"{ON_TIME_BAR:.0%} on time and a slowdown of at most {SLOWDOWN_BAR:g}×",
         tables=tables,
         charts=charts,
         timeline=timeline,

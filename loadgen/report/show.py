@@ -21,7 +21,7 @@ def show(page: Path, runs: Sequence[Run] = (), searches: Sequence[Search] = (), 
     if runs:
         stdout.print(tables.comparison(runs))
     for search in searches:
-        stdout.print(tables.capacities(search))
+        stdout.print(tables.capacities(search), tables.capacity_key(search))
     lines = [*tables.cautions(runs, searches), tables.provenance(runs, searches), ""]
     lines += [line for search in searches for line in (search.verdict, search.config) if line] or [verdict]
     stdout.print(*lines, f"Report: {page}", sep="\n", soft_wrap=True)

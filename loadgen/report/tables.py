@@ -12,10 +12,11 @@ from rich.text import Text
 
 from loadgen.runs.folder import Run, Search, Setup
 from loadgen.runs.records import Record
-from loadgen.runs.score import Score, sample, score
+from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR, Score, sample, score
 
 MISSING = "–"
 MOST_WORKERS = 128
+BAR = f"{ON_TIME_BAR:.0%} on time and a slowdown of at most {SLOWDOWN_BAR:g}×"
 LAG_S, LAG_SHARE = 0.25, 0.02  # an eighth of the default TTFT limit, for enough requests to move the on-time share
 SOURCES = {
     "simulator": "the simulator: an engine model in virtual time, not GPUs",
@@ -29,9 +30,11 @@ class Grid(NamedTuple):
     rows: list[list[str]]
 
     def __rich__(self) -> Table:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=len(self.header) > 6)
+        wide = len(self.header) > 6
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=wide)
         for index, title in enumerate(self.header):
-            table.add_column(Text(title), justify="right" if index else "left", overflow="fold")
+            stacked = "\n".join(title.rsplit(" ", 1)) if wide else title
+            table.add_column(Text(stacked), justify="right" if index else "left", overflow="fold")
         for row in self.rows:
             table.add_row(*map(Text, row))
         return table
@@ -99,7 +102,14 @@ def capacities(search: Search) -> Grid:
         ]
         for contender in search.contenders
     ]
-    return Grid(["Policy", "Aggre-\ngators", f"Capacity,\n{search.load_unit}", "Sessions\nat once", *tails], rows)
+    return Grid(["Policy", "Aggre-\ngators", "Capacity", "Sessions", *tails], rows)
+
+
+def capacity_key(search: Search) -> str:
+    return (
+        f"Capacity is the highest load ({search.load_unit}) with {BAR}. "
+        "The sessions open at once, and the other figures, are at that load."
+    )
 
 
 def worker_name(worker: str | None) -> str:
@@ -159,10 +169,12 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
         return (
             f"{share} of {top.requests:,} requests were on time, with a slowdown of {slowdown}: that {outcome} the bar."
         )
+    met = [run.setup.name for run in (best, *others) if run.score.meets_bar]
+    bar = f"The bar was met by {', '.join(met) if met else 'none of them'}."
     if tied := [run.setup.name for run in others if run.score.on_time_share == top.on_time_share]:
-        return f"{', '.join([best.setup.name, *tied])}: a tie, with {share} of requests on time."
+        return f"{', '.join([best.setup.name, *tied])}: a tie, with {share} of requests on time. {bar}"
     rest = " and ".join(f"{percent(run.score.on_time_share)} for {run.setup.name}" for run in others[:2])
-    return f"{best.setup.name} had the most requests on time: {share}, against {rest}."
+    return f"{best.setup.name} had the most requests on time: {share}, against {rest}. {bar}"
 
 
 def cautions(runs: Sequence[Run], searches: Sequence[Search] = ()) -> list[str]:
@@ -181,8 +193,8 @@ def _cautions(run: Run) -> list[str]:
     lags_s = [lag_s for record in run.records if (lag_s := record.sent_s - record.due_s) > LAG_S]
     if len(lags_s) > LAG_SHARE * len(run.records):
         lines.append(
-            f"The load generator could not keep up: {len(lags_s):,} requests left over {seconds(LAG_S)} after they were "
-            f"due (at worst {seconds(max(lags_s))}), and that counts in their latency. Lower --speed or --load."
+            f"The load generator could not keep up: {len(lags_s):,} requests were sent over {seconds(LAG_S)} "
+            f"late (at worst {seconds(max(lags_s))}), and that counts in their latency. Lower --speed or --load."
         )
     kinds: dict[str, list[str]] = {}
     for error in filter(None, (record.error for record in run.records)):

@@ -73,12 +73,12 @@ def _heights(records: list[Record]) -> list[float]:
     return [(row + 0.5) / len(free_s) * 0.8 - 0.4 for row in rows]
 
 
-def _shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str, list[list[Point]]]:
-    shapes: dict[str, list[list[Point]]] = {mark: [] for mark in MARKS}
+def shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str, list[list[Point]]]:
+    drawn: dict[str, list[list[Point]]] = {mark: [] for mark in MARKS}
 
     def band(mark: str, lane: int, start_s: float, end_s: float) -> None:
         top, bottom = lane - 0.44, lane + 0.44
-        shapes[mark].append([(start_s, top), (end_s, top), (end_s, bottom), (start_s, bottom)])
+        drawn[mark].append([(start_s, top), (end_s, top), (end_s, bottom), (start_s, bottom)])
 
     for name, lane in lanes.items():
         own = [record for record in records if worker_name(record.worker) == name]
@@ -89,15 +89,15 @@ def _shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str,
                 band("prefill", lane, began_s, prefilled_s)
             elif (source := lanes.get(worker_name(record.prefill_worker))) is not None:
                 band("prefill", source, began_s, prefilled_s)
-                shapes["KV transfer"].append([(prefilled_s, source), (prefilled_s, y), (first_s, y)])
+                drawn["KV transfer"].append([(prefilled_s, source), (prefilled_s, y), (first_s, y)])
             stalled = (record.tpot_s or 0) > run.setup.limits.tpot_s
-            shapes["waiting"].append([(record.due_s, y), (first_s, y)])
-            shapes["decoding over the TPOT limit" if stalled else "decoding"].append([(first_s, y), (record.end_s, y)])
+            drawn["waiting"].append([(record.due_s, y), (first_s, y)])
+            drawn["decoding over the TPOT limit" if stalled else "decoding"].append([(first_s, y), (record.end_s, y)])
             if record.error is not None:
-                shapes["failed"].append([(record.end_s, y)])
+                drawn["failed"].append([(record.end_s, y)])
             elif 2 * (record.hit_tokens or 0) > record.input_tokens:
-                shapes["cache hit"].append([(first_s, y)])
-    return shapes
+                drawn["cache hit"].append([(first_s, y)])
+    return drawn
 
 
 @styled
@@ -107,19 +107,19 @@ def timeline_chart(run: Run, window: Window) -> Figure:
     uses = Counter(worker_name(record.worker) for record in run.records)
     uses.update(worker_name(record.prefill_worker) for record in run.records if record.prefill_worker)
     names = sorted((name for name, _ in uses.most_common(MOST_LANES)), key=worker_order)
-    shapes = _shapes(run, records, {name: lane for lane, name in enumerate(names)})
+    drawn = shapes(run, records, {name: lane for lane, name in enumerate(names)})
 
     height_in = 0.8 + max(1.5, LANE_IN * len(names))
     figure = Figure(figsize=(WIDTH_IN, height_in))
     axes = figure.add_axes((0.135, 0.47 / height_in, 0.85, 1 - 0.8 / height_in))
     axes.set_rasterization_zorder(0)  # as pixels, so that the page's size does not grow with the run's
-    axes.add_collection(PolyCollection(shapes["prefill"], facecolors=MARKS["prefill"], linewidths=0, zorder=-3))
+    axes.add_collection(PolyCollection(drawn["prefill"], facecolors=MARKS["prefill"], linewidths=0, zorder=-3))
     keys: list[Patch | Line2D] = [Patch(color=MARKS["prefill"])]
     for mark, width in (("KV transfer", 1.2), ("waiting", 0.8), ("decoding", 2), ("decoding over the TPOT limit", 2)):
-        axes.add_collection(LineCollection(shapes[mark], colors=MARKS[mark], linewidths=width, zorder=-2))
+        axes.add_collection(LineCollection(drawn[mark], colors=MARKS[mark], linewidths=width, zorder=-2))
         keys.append(Line2D([], [], color=MARKS[mark], linewidth=width))
     for mark, marker in (("cache hit", "o"), ("failed", "x")):
-        x, y = np.reshape(shapes[mark], (-1, 2)).T
+        x, y = np.reshape(drawn[mark], (-1, 2)).T
         keys += axes.plot(x, y, marker, color=MARKS[mark], markersize=3, zorder=-1)
     axes.hlines(np.arange(len(names)) - 0.5, *window, color=FAINT, linewidth=0.8, zorder=-4)
     axes.set(xlim=window, ylim=(len(names) - 0.5, -0.5), xlabel="Seconds into the run")

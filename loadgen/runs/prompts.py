@@ -31,7 +31,8 @@ class Prompts:
 
     def __init__(self, block_size: int, salt: int = 0) -> None:
         self._block_size = block_size
-        self._places = scramble(scramble(np.array([salt], np.uint64)) + np.arange(-(-block_size // 8), dtype=np.uint64))
+        draws = np.arange(-(-block_size // 8), dtype=np.uint64)  # a draw's eight bytes pick eight tokens
+        self._places = scramble(draws + np.uint64(salt << 32))
         self._seen: set[int] = set()
         self._reply_tokens: dict[int, int] = {}  # the blocks that open with an assistant message, and its length
 

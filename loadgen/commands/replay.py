@@ -1,0 +1,83 @@
+"""`loadgen replay`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from loadgen.commands.options import OutOption, ProfileOption, SeedOption, SpeedOption
+from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
+from loadgen.report.show import finish
+from loadgen.runs.client import Target, find_model
+from loadgen.runs.folder import RunWriter, Setup, new_folder
+from loadgen.runs.replay import replay as replay_workload
+from loadgen.runs.score import Limits
+from loadgen.traces.workload import Source
+from router.console import JsonFlag, run_async
+from router.profiles import DEFAULT_PROFILE, load_profile
+
+DEFAULT_LIMITS = Limits()
+TtftOption = Annotated[
+    float,
+    typer.Option("--ttft-limit", metavar="SECONDS", min=0, help="On time needs TTFT within this + 2 × ideal prefill."),
+]
+TpotOption = Annotated[
+    float, typer.Option("--tpot-limit", metavar="MS", min=0, help="On time needs mean time per token within this.")
+]
+
+
+class PromptForm(StrEnum):
+    chat = "chat"
+    tokens = "tokens"
+
+
+@takes_trace
+def replay(
+    source: Source,
+    url: Annotated[str, typer.Option("--url", metavar="URL", help="Any OpenAI-compatible server or router.")],
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the one that the server lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", envvar="LOADGEN_API_KEY", help="Bearer key.")] = None,
+    prompts: Annotated[PromptForm, typer.Option(help="Chat text, or token ids to /v1/completions.")] = PromptForm.chat,
+    load: LoadOption = None,
+    span: SpanOption = None,
+    speed: SpeedOption = 1.0,
+    seed: SeedOption = 1,
+    salt: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Change it to miss what earlier runs cached.")] = 0,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0.001, help="Fail a request after this long; default: never.")
+    ] = None,
+    ttft_limit: TtftOption = DEFAULT_LIMITS.ttft_s,
+    tpot_limit: TpotOption = DEFAULT_LIMITS.tpot_s * 1e3,
+    profile: ProfileOption = DEFAULT_PROFILE,
+    name: Annotated[str | None, typer.Option(help="The run's label in reports; default: the URL's host.")] = None,
+    out: OutOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Send a trace to a live URL on its own schedule, and score the replies."""
+    workload = source.workload(load, seed, span)
+    target = Target(url, model, api_key, prompts is PromptForm.chat, timeout)
+    target = replace(target, model=run_async(find_model(target)))
+    settings = {
+        "load": f"{load or source.default_load:g} {source.load_unit}",
+        "seed": str(seed),
+        "url": str(target.root),
+        "model": str(target.model),
+        "prompts": prompts.value,
+        "clock": f"{speed:g}×",
+    }
+    setup = Setup(
+        name=name or target.root.authority,
+        source="live",
+        trace=source.name,
+        profile=load_profile(profile),
+        limits=Limits(ttft_limit, tpot_limit / 1e3),
+        settings=settings,
+        notes=list(workload.notes),
+    )
+    folder = new_folder(out, "replay")
+    writer = RunWriter(folder, setup)
+    with suppress(KeyboardInterrupt):
+        run_async(replay_workload(workload, target, writer, speed, salt))
+    finish(folder, [writer.run], as_json=as_json)

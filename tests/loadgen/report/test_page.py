@@ -1,0 +1,126 @@
+import base64
+import json
+import os
+import re
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from typer.testing import CliRunner
+
+from loadgen.cli import build_cli
+from loadgen.report import tables
+from loadgen.report.page import write_page
+from loadgen.report.timeline import MARKS, Window, busiest_window, shapes
+from loadgen.runs.folder import Contender, LoadPoint, Run, Search, save_run, save_search
+from tests.loadgen.runs.made import PROFILE, record, setup
+
+ODD = "_<script>$\\x$[/b]会\x07"
+LATE = record(first_token_s=9.0, end_s=10.0)
+
+
+def search(run):
+    curve = [LoadPoint(0.1, 0.99, 1.1), LoadPoint(0.2, 0.95, 3), LoadPoint(0.4, 0.5, None, stopped_early=True)]
+    contenders = [
+        Contender(policy=ODD, aggregators=1, capacity=0.1, concurrent_sessions=5, score=run.score, curve=curve),
+        Contender(policy="hopeless", aggregators=0, capacity=None, concurrent_sessions=None, score=None, curve=[]),
+    ]
+    return Search(setup=run.setup, load_unit=ODD, contenders=contenders, verdict="Use it. Soon.", config=ODD)
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    records = [record(worker=ODD, reason=ODD), record(worker="w", prefill_worker=ODD), record(error=ODD)]
+    run = Run(setup(ODD, trace=ODD, settings={ODD: ODD}, notes=[ODD]), records)
+    path = tmp_path_factory.mktemp("page") / "report.html"
+    write_page(path, [run, Run(setup("empty"), [], complete=False)], [search(run)])
+    return path
+
+
+def test_users_text_stays_text(page):
+    html = page.read_text()
+    assert "<script" not in html
+    charts = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)', html)]
+    assert len(charts) == 3
+    assert all(ODD[:-1] in "".join(chart.itertext()) for chart in charts)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_chromium_shows_the_verdict_first_and_every_chart_with_nothing_fetched(page, tmp_path):
+    (tmp_path / "probe.html").write_text(f"""
+        <iframe src="{page.as_uri()}" width="400" onload="
+          const page = this.contentDocument;
+          document.body.textContent = JSON.stringify({{
+            first: page.querySelector('h1, h2, table, img').textContent.trim(),
+            drawn: [...page.images].map(image => image.naturalWidth > 0),
+            outside: page.querySelectorAll('script, link, [src]:not([src^=data])').length,
+            overflows: page.documentElement.scrollWidth > 400,
+          }})"></iframe>""")
+    quiet = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = ["--headless", "--disable-gpu", "--allow-file-access-from-files", *quiet.split()]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    shown = subprocess.check_output(["chromium", *flags, "--dump-dom", (tmp_path / "probe.html").as_uri()], text=True)
+    found = json.loads(re.search(r"<body>(.*)</body>", shown)[1])
+    assert found == {"first": "Use it.", "drawn": [True] * 3, "outside": 0, "overflows": False}
+
+
+def test_the_page_stays_small_for_a_long_run(tmp_path):
+    times = ({"due_s": n / 50, "first_token_s": n / 50 + 1, "end_s": n / 50 + 2 + n % 7} for n in range(30_000))
+    records = [record(**each, sent_s=each["due_s"], worker=f"w{n % 8}") for n, each in enumerate(times)]
+    write_page(tmp_path / "report.html", [Run(setup(), records)], [])
+    assert (tmp_path / "report.html").stat().st_size < 500_000
+
+
+def test_the_timeline_puts_a_prefill_on_the_worker_that_did_it():
+    cold = {"input_tokens": 32_768, "cached_tokens": 0, "first_token_s": 10.0, "end_s": 11.0}
+    records = [record(worker="home", end_s=11.0), record(worker="home", prefill_worker="aggregator", **cold)]
+    drawn = shapes(Run(setup(), records), records, {"aggregator": 0, "home": 1})
+    (began_s, top), (prefilled_s, _), *_ = drawn["prefill"][1]
+    assert round(top) == 0
+    assert prefilled_s == pytest.approx(10 - PROFILE.transfer_s(32_768))
+    assert prefilled_s - began_s == pytest.approx(PROFILE.prefill_s(32_768))
+    assert [len(drawn[mark]) for mark in MARKS] == [2, 1, 2, 1, 1, 0, 0]
+
+
+def test_the_timeline_shows_where_most_prefill_fell_due():
+    records = [record(due_s=due_s, end_s=due_s + 2) for due_s in (0.0, 500.0, 510.0, 1000.0)]
+    assert busiest_window([Run(setup(), records)]) == Window(495.5, 585.5)
+
+
+@pytest.mark.parametrize(
+    ("runs", "verdict"),
+    [
+        ({"a": [record()]}, "100.0% of 1 requests were on time, with a slowdown of 2.00×: that meets the bar."),
+        ({"a": [record(), LATE]}, "50.0% of 2 requests were on time, with a slowdown of 6.00×: that misses the bar."),
+        (
+            {"a": [LATE], "b": [record()]},
+            "b had the most requests on time: 100.0%, against 0.0% for a. The bar was met by b.",
+        ),
+        ({"a": [LATE], "b": [LATE]}, "a, b: a tie, with 0.0% of requests on time. The bar was met by none of them."),
+        ({"a": []}, "No request ended."),
+    ],
+)
+def test_verdict(runs, verdict):
+    assert tables.verdict([Run(setup(name), records) for name, records in runs.items()]) == verdict
+
+
+def test_failures_are_grouped_by_kind():
+    errors = ["HTTP 400: 140000 tokens", "HTTP 400: 150000 tokens", "HTTP 500: 150000 tokens"]
+    assert tables.cautions([Run(setup(), [record(error=error) for error in errors])]) == [
+        "2 failed like this: HTTP 400: 140000 tokens",
+        "1 failed like this: HTTP 500: 150000 tokens",
+    ]
+
+
+def test_the_command_tells_like_named_runs_apart_and_warns_of_unlike_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = save_run(tmp_path / "old", setup(settings={"load": "1"}), [LATE])
+    save_run(tmp_path / "new", setup(settings={"load": "2"}), [record()])
+    save_search(tmp_path / "old", search(run))
+    result = CliRunner().invoke(build_cli(("report",)), ["report", "old", "new", "--out", "both", "--json"])
+    document = json.loads(result.stdout)
+    assert [run["setup"]["name"] for run in document["runs"]] == ["run (old)", "run (new)"]
+    assert "not like for like" in document["cautions"][0]
+    assert document["searches"][0]["contenders"][0]["capacity"] == 0.1
+    assert (tmp_path / "both/report.html").exists()
