@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -30,6 +31,12 @@ def print_json(document: object) -> None:
 
 
 def run_async(main: Coroutine[Any, Any, T]) -> T:
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        # Each stream holds two sockets, and the usual soft limit is 1,024 open files.
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(main)
 

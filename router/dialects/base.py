@@ -1,0 +1,94 @@
+"""What a dialect must say. The base class is a route that generates nothing and has OpenAI's errors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from router.core.request import Usage
+from router.dialects.body import Body, Edits
+from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
+from router.dialects.json_text import as_dict, dumps
+from router.dialects.prompt import Prompt, PromptReader, Render
+
+
+class Event(Enum):
+    OTHER = auto()
+    TOKEN = auto()
+    """Content, reasoning or part of a tool call."""
+    USAGE_ONLY = auto()
+    END = auto()
+    ERROR = auto()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+
+    generates: ClassVar[bool] = False
+    conversation: ClassVar[Mapping[str, Render]] = {}
+    """The fields that make up the prompt, in the engine's order, each with how to render one of its items."""
+    telling: ClassVar[tuple[bytes, ...]] = ()
+    """After the first token, only events that hold one of these are parsed."""
+    done_ends_stream: ClassVar[bool] = True
+    """Whether `data: [DONE]` is the proper end."""
+
+    def for_client(self, headers: Mapping[str, str]) -> "Dialect":
+        return self
+
+    def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
+        return reader.conversation(body, seed, self.conversation) if self.generates else Prompt((), 0, tokens=0)
+
+    def may_hand_off(self, body: Body) -> bool:
+        """Several samples would share one set of transfer params, and the first to read would free the others' KV."""
+        return self.generates and body.get("n") in (None, 1) and not body.flag("use_beam_search")
+
+    def one_token(self, body: Body) -> Edits:
+        """Makes the body a prefill leg. It must end by length, not on a stop, or some connectors drop its KV."""
+        return {}
+
+    def ask_for_usage(self, body: Body) -> Edits:
+        """For a stream that would not report usage."""
+        return {}
+
+    def for_sglang(self, body: Body) -> Edits:
+        return {}
+
+    def usage(self, document: dict[str, Any]) -> Usage:
+        """Of a whole reply or of an event."""
+        usage = as_dict(document.get("usage"))
+        cached = as_dict(usage.get("prompt_tokens_details")).get("cached_tokens")
+        return counted(usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
+
+    def classify(self, event: dict[str, Any]) -> Event:
+        return Event.OTHER
+
+    def response_id(self, document: dict[str, Any]) -> str | None:
+        """Of a reply that the worker may have stored."""
+        return None
+
+    def heartbeat(self, request_id: str, model: str) -> bytes:
+        """Something that clients count as activity, and that adds nothing to the reply."""
+        return b": keep-alive\n\n"
+
+    def error_body(self, error: ApiError) -> dict[str, Any]:
+        kind = "rate_limit_error" if error.status == 429 else "server_error"
+        kind = "invalid_request_error" if error.status < 500 and error.status != 429 else kind
+        param = next(reversed(list(self.conversation)), "prompt") if error.code == CONTEXT_EXCEEDED else None
+        return {"error": {"message": error.message, "type": kind, "param": param, "code": error.code}}
+
+    def error_events(self, error: ApiError, response_id: str) -> bytes:
+        """Ends a stream whose status has gone out."""
+        return event(self.error_body(error)) + b"data: [DONE]\n\n"
+
+    def wants_in_stream(self, error: ApiError) -> bool:
+        """Whether the client recognises this error only inside a 200."""
+        return False
+
+
+def event(document: dict[str, Any], name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + dumps(document) + b"\n\n"
+
+
+def counted(prompt: object, output: object, cached: object) -> Usage:
+    return Usage(*(count if type(count) is int and 0 <= count < 2**32 else None for count in (prompt, output, cached)))

@@ -1,0 +1,53 @@
+"""A request body, split into top-level fields that stay unparsed until they are asked for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from router.dialects.json_text import TooDeep, dumps, loads
+
+REMOVE = msgspec.UNSET
+Edits = Mapping[str, object]
+"""New values for top-level fields, or `REMOVE`."""
+
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Body:
+    def __init__(self, data: bytes) -> None:
+        """Raises ValueError unless `data` is a JSON object."""
+        self.data = data
+        try:
+            self.fields = _split(data)
+        except RecursionError:
+            raise TooDeep from None
+        except (msgspec.DecodeError, UnicodeError):
+            document = loads(data)
+            if not isinstance(document, dict):
+                raise ValueError("expected an object") from None
+            self.fields = {
+                key.encode(errors="replace").decode(): msgspec.Raw(json.dumps(value)) for key, value in document.items()
+            }
+
+    def get(self, key: str) -> Any:
+        raw = self.fields.get(key)
+        return None if raw is None else loads(raw)
+
+    def text(self, key: str) -> str | None:
+        value = self.get(key)
+        return value if isinstance(value, str) and value else None
+
+    def flag(self, key: str) -> bool:
+        """As leniently as the engines' validation reads it."""
+        return str(self.get(key)).lower() in ("true", "1", "1.0", "yes", "on", "y", "t")
+
+    def edited(self, edits: Edits) -> bytes:
+        """Every other field keeps its bytes and its place."""
+        fields = self.fields
+        changes = {key: value for key, value in edits.items() if value is not REMOVE or key in fields}
+        if not changes:
+            return self.data
+        fields = fields | {key: msgspec.Raw(dumps(value)) for key, value in changes.items() if value is not REMOVE}
+        return dumps({key: raw for key, raw in fields.items() if changes.get(key) is not REMOVE})

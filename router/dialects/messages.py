@@ -1,0 +1,80 @@
+"""Anthropic's messages."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from router.core.request import Usage
+from router.dialects import canonical
+from router.dialects.base import Dialect, Event, counted, event
+from router.dialects.body import REMOVE, Body, Edits
+from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
+from router.dialects.json_text import as_dict
+from router.dialects.prompt import Render
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_EVENTS = {"content_block_delta": Event.TOKEN, "message_stop": Event.END, "error": Event.ERROR}
+
+
+class CountTokens(Dialect):
+    def for_sglang(self, body: Body) -> Edits:
+        """SGLang would keep the billing block in the prompt, and miss its own cache from there on."""
+        system = body.get("system")
+        if not isinstance(system, list) or not any(map(canonical.is_billing, system)):
+            return {}
+        return {"system": [block for block in system if not canonical.is_billing(block)] or REMOVE}
+
+    def error_body(self, error: ApiError) -> dict[str, Any]:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+        message = _too_long(error.message) if error.code == CONTEXT_EXCEEDED else error.message
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class Messages(CountTokens):
+    generates = True
+    conversation: ClassVar[Mapping[str, Render]] = {
+        "tools": canonical.tool,
+        "system": canonical.system_block,
+        "messages": canonical.message,
+    }
+    telling = (b"message_", b'"error"')
+    done_ends_stream = False
+
+    def one_token(self, body: Body) -> Edits:
+        dropped = dict.fromkeys(("stream_options", "stop_sequences"), REMOVE)
+        return {**dropped, "stream": False, "max_tokens": 1, "min_tokens": 1}
+
+    def usage(self, document: dict[str, Any]) -> Usage:
+        started = document.get("type") == "message_start"
+        usage = as_dict((as_dict(document.get("message")) if started else document).get("usage"))
+        fresh, written, cached = counted(
+            usage.get("input_tokens"), usage.get("cache_creation_input_tokens"), usage.get("cache_read_input_tokens")
+        )
+        # A zero beside no cache counts is a placeholder: no prompt is empty.
+        prompt = None if fresh is None else fresh + (written or 0) + (cached or 0) or None
+        return counted(prompt, None if started else usage.get("output_tokens"), cached)
+
+    def classify(self, event: dict[str, Any]) -> Event:
+        return _EVENTS.get(str(event.get("type")), Event.ERROR if event.get("error") else Event.OTHER)
+
+    def heartbeat(self, request_id: str, model: str) -> bytes:
+        return event({"type": "ping"}, "ping")
+
+    def error_events(self, error: ApiError, response_id: str) -> bytes:
+        return event(self.error_body(error), "error")
+
+
+def _too_long(engine_text: str) -> str:
+    """Claude Code compacts on Anthropic's wording, and reads from its two numbers how much must go."""
+    limit = re.search(r"context length (?:is|of) (\d+)|context length \((\d+)", engine_text)
+    most = int(limit[1] or limit[2]) if limit else None
+    asked = max(map(int, re.findall(r"(\d{1,12}) (?:input )?tokens", engine_text)), default=0)
+    counts = f": {asked} tokens > {most} maximum" if most and asked > most else ""
+    return f"prompt is too long{counts}. {engine_text}"

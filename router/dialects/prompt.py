@@ -1,0 +1,171 @@
+"""A body's prompt as chained block hashes.
+
+Each turn repeats the one before, so the reader remembers where it stood near the end of every long list that it has
+read. When the same JSON bytes come again, it hashes them only to recognise them, and parses just what follows.
+"""
+
+import string
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from operator import add
+from typing import Any, NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from router.core.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_tokens
+from router.core.tokens import Makeup
+from router.dialects import canonical
+from router.dialects.body import Body
+from router.dialects.json_text import check_depth, loads
+
+Render = Callable[[Any], str]
+
+BOOKMARKS = 1024
+STRIDE_BYTES = 4096
+UNSETTLED_ITEMS = 3
+"""Clients move their `cache_control` markers along the last few messages, so a bookmark stays before those."""
+
+_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_WORDS = (string.ascii_letters + " ").encode()
+_MARKS = (canonical.END_OF_TEXT + canonical.MEDIUM_FILL[0]).encode()
+_NON_ASCII = bytes(range(128, 256))
+
+
+class Prompt(NamedTuple):
+    blocks: Sequence[int]
+    length: float
+    makeup: Makeup | None = None
+    """For text."""
+    tokens: int | None = None
+    """For token ids."""
+    opening: bool | None = None
+    single: bool = True
+    """False for a list of prompts."""
+
+
+class _Text(NamedTuple):
+    """Canonical text so far."""
+
+    parent: int
+    blocks: "array[int]"
+    tail: bytes
+    makeup: Makeup
+    has_reply: bool
+
+
+class _Bookmark(NamedTuple):
+    offset: int
+    """Of the comma after an item, in the JSON of the list."""
+    rest: int
+    """The hash of the JSON between the last whole stride and `offset`."""
+    text: _Text
+
+
+class PromptReader:
+    def __init__(self, block_size: int, max_depth: int, bookmarks: int = BOOKMARKS) -> None:
+        self._block_size = block_size
+        self._block_bytes = block_size * TEXT_BYTES_PER_TOKEN
+        self._max_depth = max_depth - 1  # the body itself is a level
+        self._most_bookmarks = bookmarks
+        self._bookmarks: OrderedDict[int, _Bookmark] = OrderedDict()
+
+    def conversation(self, body: Body, seed: int, fields: Mapping[str, Render]) -> Prompt:
+        """Reads `fields` in their order, which is the order in which the engine sees them."""
+        text = _Text(seed, array("Q"), b"", Makeup(), False)
+        for name, render in fields.items():
+            raw = body.fields.get(name)
+            if raw is None:
+                continue
+            if len(raw) > STRIDE_BYTES:
+                with suppress(msgspec.DecodeError):  # not a list, or JSON that only Python's parser takes
+                    text = self._resume(text, name, memoryview(raw), render)
+                    continue
+            value = loads(raw)
+            if isinstance(value, str) and name == "input":
+                value = {"role": "user", "content": value}
+            text = self._append_items(text, value if isinstance(value, list) else [value] if value else [], render)
+        return self._prompt(text, opening=not text.has_reply)
+
+    def plain(self, value: object, seed: int) -> Prompt:
+        """A completion's prompt: text, token ids, or a list of either."""
+        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], (str, list)):
+            value = value[0]
+        if isinstance(value, list):
+            with suppress(TypeError, OverflowError):
+                blocks = array("Q", chain_tokens(seed, value, self._block_size))
+                return Prompt(blocks, len(value) / self._block_size, tokens=len(value))
+        if isinstance(value, str):
+            return self._prompt(self._append(_Text(seed, array("Q"), b"", Makeup(), False), value, False), None)
+        check_depth(value, self._max_depth)
+        sizes = [
+            len(part) // TEXT_BYTES_PER_TOKEN if isinstance(part, str) else len(part) if isinstance(part, list) else 1
+            for part in (value if isinstance(value, list) else ())
+        ]
+        return Prompt((), sum(sizes) / self._block_size, tokens=sum(sizes), single=False)
+
+    def check_depth(self, body: Body, skip: Mapping[str, Render]) -> None:
+        """Of the fields that are not read as the prompt."""
+        for name, raw in body.fields.items():
+            if name not in skip and len(raw) > 2 * self._max_depth:
+                text = bytes(raw)
+                if text.count(b"[") + text.count(b"{") > self._max_depth:
+                    check_depth(loads(text), self._max_depth)
+
+    def _resume(self, text: _Text, name: str, json: memoryview, render: Render) -> _Text:
+        strides = chain(xxh3_64_intdigest(name.encode() + text.tail, text.parent), json, STRIDE_BYTES)
+        offset = 0
+        for key in reversed(strides):
+            mark = self._bookmarks.get(key)
+            if mark and mark.rest == _rest_hash(json, mark.offset):
+                offset, text = mark.offset, mark.text
+                break
+        # A null stands in for the items that are skipped, so that what follows them is still a list.
+        rest = b"[null" + json[offset:] if offset else bytes(json)
+        items = _split(rest)[bool(offset) :]
+        settled, unsettled = items[:-UNSETTLED_ITEMS], items[-UNSETTLED_ITEMS:]
+        if settled:
+            text = self._append_items(text, list(map(loads, settled)), render)
+            start = len(rest)
+            for item in reversed(items[-UNSETTLED_ITEMS - 1 :]):
+                start = rest.rindex(item, 0, start)
+            # The comma is part of the mark: without it, an item `1` would match the start of `12`.
+            offset = len(json) - len(rest) + rest.index(b",", start + len(settled[-1]))
+            if offset >= STRIDE_BYTES:
+                self._bookmarks[strides[offset // STRIDE_BYTES - 1]] = _Bookmark(offset, _rest_hash(json, offset), text)
+                if len(self._bookmarks) > self._most_bookmarks:
+                    self._bookmarks.popitem(last=False)
+        return self._append_items(text, list(map(loads, unsettled)), render)
+
+    def _append_items(self, text: _Text, items: list[Any], render: Render) -> _Text:
+        check_depth(items, self._max_depth)
+        return self._append(text, "".join(map(render, items)), any(map(canonical.is_reply, items)))
+
+    def _append(self, text: _Text, more: str, has_reply: bool) -> _Text:
+        added = more.encode(errors="surrogatepass")
+        data = text.tail + added
+        blocks = chain(text.parent, data, self._block_bytes)
+        return _Text(
+            parent=blocks[-1] if blocks else text.parent,
+            blocks=text.blocks + array("Q", blocks),
+            tail=data[len(blocks) * self._block_bytes :],
+            makeup=Makeup(*map(add, text.makeup, _makeup(added))),
+            has_reply=text.has_reply or has_reply,
+        )
+
+    def _prompt(self, text: _Text, opening: bool | None) -> Prompt:
+        return Prompt(text.blocks, len(text.blocks) + len(text.tail) / self._block_bytes, text.makeup, opening=opening)
+
+
+def _rest_hash(json: memoryview, offset: int) -> int:
+    return xxh3_64_intdigest(json[offset - offset % STRIDE_BYTES : offset + 1])
+
+
+def _makeup(text: bytes) -> Makeup:
+    others = text.translate(None, _WORDS)
+    in_ascii = others.translate(None, _NON_ASCII)
+    symbols = in_ascii.translate(None, _MARKS)
+    media, messages = symbols.count(canonical.MEDIUM.encode()), symbols.count(canonical.END_OF_MESSAGE.encode())
+    return Makeup(len(text) - len(others), len(symbols) - messages, len(others) - len(in_ascii), media, messages, 0)

@@ -1,0 +1,76 @@
+"""OpenAI's responses."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from router.core.request import Usage
+from router.dialects import canonical
+from router.dialects.base import Dialect, Event, counted, event
+from router.dialects.body import REMOVE, Body, Edits
+from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
+from router.dialects.json_text import as_dict
+from router.dialects.prompt import Render
+
+_EVENTS = {
+    "response.completed": Event.END,
+    "response.incomplete": Event.END,
+    "response.failed": Event.ERROR,
+    "error": Event.ERROR,
+}
+
+
+class Responses(Dialect):
+    """Its heartbeat is a comment: the SDK's stream helper refuses any event before `response.created`."""
+
+    generates = True
+    conversation: ClassVar[Mapping[str, Render]] = {
+        "tools": canonical.tool,
+        "instructions": canonical.message,
+        "input": canonical.message,
+    }
+    telling = (b'"response":', b'"error"')
+    done_ends_stream = False
+
+    def for_client(self, headers: Mapping[str, str]) -> Dialect:
+        client = headers.get("originator") or headers.get("user-agent", "")
+        return _Codex(self.name) if client.lower().startswith("codex") else self
+
+    def may_hand_off(self, body: Body) -> bool:
+        return not body.text("previous_response_id")
+
+    def one_token(self, body: Body) -> Edits:
+        dropped = dict.fromkeys(("stream_options", "stop", "stop_token_ids", "background", "min_tokens"), REMOVE)
+        return {**dropped, "stream": False, "max_output_tokens": 1, "ignore_eos": True, "store": False}
+
+    def usage(self, document: dict[str, Any]) -> Usage:
+        usage = as_dict(as_dict(document.get("response", document)).get("usage"))
+        cached = as_dict(usage.get("input_tokens_details")).get("cached_tokens")
+        return counted(usage.get("input_tokens"), usage.get("output_tokens"), cached)
+
+    def classify(self, event: dict[str, Any]) -> Event:
+        kind = str(event.get("type"))
+        if kind.endswith(".delta"):
+            return Event.TOKEN
+        return _EVENTS.get(kind, Event.ERROR if event.get("error") else Event.OTHER)
+
+    def response_id(self, document: dict[str, Any]) -> str | None:
+        response_id = as_dict(document.get("response", document)).get("id")
+        return response_id if isinstance(response_id, str) else None
+
+    def error_events(self, error: ApiError, response_id: str) -> bytes:
+        """The SDKs raise on the first event, and Codex reads only the second."""
+        details = self.error_body(error)["error"]
+        failed = {"id": response_id, "object": "response", "status": "failed", "output": [], "error": details}
+        raised = {**details, "type": "error", "error": details, "sequence_number": 0}
+        ended = {"type": "response.failed", "response": failed, "sequence_number": 1}
+        return event(raised, "error") + event(ended, "response.failed")
+
+
+class _Codex(Responses):
+    """Codex's idle timer counts only events, and it sees a full context only in `response.failed`."""
+
+    def heartbeat(self, request_id: str, model: str) -> bytes:
+        return event({"type": "keepalive"}, "keepalive")
+
+    def wants_in_stream(self, error: ApiError) -> bool:
+        return error.code == CONTEXT_EXCEEDED

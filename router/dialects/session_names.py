@@ -1,0 +1,40 @@
+"""The name that a client gives its session. Request, trace, user and tenant ids never name one."""
+
+from collections.abc import Mapping, Sequence
+
+from xxhash import xxh3_64_hexdigest
+
+from router.dialects.body import Body
+from router.dialects.json_text import as_dict, try_loads
+
+SESSION_HEADERS = (
+    "x-session-id",
+    "x-claude-code-session-id",
+    "thread-id",
+    "session-id",
+    "x-session-affinity",
+    "x-opencode-session",
+    "x-sgl-routing-key",
+    "x-smg-routing-key",
+)
+AGENT_HEADER = "x-claude-code-agent-id"
+"""Claude Code's sub-agents share its session id, but each has a conversation of its own."""
+
+
+def session_name(model: str, headers: Mapping[str, str], names: Sequence[str], body: Body) -> tuple[str | None, str]:
+    """The name, hashed so that it is short and safe to log, and where it was found: `header`, `body` or `prompt`."""
+    name, source = next(filter(None, map(headers.get, names)), None), "header"
+    if not name:
+        name, source = body.text("session_id") or body.text("prompt_cache_key") or _in_metadata(body), "body"
+    if not name:
+        return None, "prompt"
+    return xxh3_64_hexdigest(ascii((model, name, headers.get(AGENT_HEADER))).encode()), source
+
+
+def _in_metadata(body: Body) -> str | None:
+    """Claude Code's `user_id` is a JSON string with a `session_id`, or `user_…_account_…_session_<uuid>`."""
+    user_id = as_dict(body.get("metadata")).get("user_id")
+    if not isinstance(user_id, str):
+        return None
+    name = as_dict(try_loads(user_id.encode(errors="replace"))).get("session_id") or user_id.partition("_session_")[2]
+    return name if isinstance(name, str) else None

@@ -1,0 +1,98 @@
+"""Follows a reply as it passes, parsing only the few events that tell the router something."""
+
+import re
+
+from router.core.request import Usage
+from router.dialects.base import Dialect, Event
+from router.dialects.errors import ApiError, engine_error
+from router.dialects.json_text import as_dict, try_loads
+
+MAX_HELD_BYTES = 32 * 2**20
+"""The most that is held of one event, or of all events before the first token."""
+
+_BLANK_LINES = (b"\n\n", b"\n\r\n")
+_EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
+_DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
+
+
+class ReplyReader:
+    """One for each attempt. It lets through whole events only, so an error or a heartbeat can always follow."""
+
+    def __init__(self, dialect: Dialect, drop_usage: bool = False) -> None:
+        self.usage = Usage()
+        self.response_id: str | None = None
+        self.started = False
+        """Whether a token, or the end, has been let through. Until then the request can be tried elsewhere."""
+        self.ended = False
+        self.error: ApiError | None = None
+        self._dialect = dialect
+        self._telling = dialect.telling
+        self._drop_usage = drop_usage
+        self._partial = bytearray()
+        self._preamble = bytearray()
+
+    def read_whole(self, body: bytes) -> None:
+        """A reply that was not streamed."""
+        self._note(as_dict(try_loads(body)))
+
+    def feed(self, data: bytes) -> bytes:
+        """Takes a stream's bytes, split anywhere, and returns those to pass on. An error event is kept back."""
+        if self._partial or not data.endswith(b"\n\n"):
+            data = self._whole_events(data)
+        if self.started and not self.error:
+            for word in self._telling:
+                if word in data:
+                    break
+            else:
+                return data
+        passed = b"".join(event for event in _EVENT.findall(data) if not self.error and self._passes(event))
+        if not self.started:
+            self._hold(self._preamble, passed)
+            return b""
+        if self._preamble:
+            passed = bytes(self._preamble) + passed
+            self._preamble.clear()
+        return passed
+
+    def flush(self) -> bytes:
+        """At the end of the bytes. A last event that lacks only its blank line still counts."""
+        rest = bytes(self._partial)
+        passed = self.feed(b"\n\n") if rest else b""
+        return passed if self.ended else b""
+
+    def _whole_events(self, data: bytes) -> bytes:
+        partial = self._partial
+        searched = max(0, len(partial) - 2)
+        self._hold(partial, data)
+        ends = [found + len(blank) for blank in _BLANK_LINES if (found := partial.rfind(blank, searched)) >= 0]
+        end = max(ends, default=0)
+        whole = bytes(partial[:end])
+        del partial[:end]
+        return whole
+
+    def _hold(self, buffer: bytearray, data: bytes) -> None:
+        buffer += data
+        if len(buffer) > MAX_HELD_BYTES:
+            self.error = ApiError(502, "worker_error", "The worker sent an event that is too large.")
+
+    def _passes(self, event: bytes) -> bool:
+        if self.started and not any(word in event for word in self._telling):
+            return True
+        data = b"\n".join(_DATA.findall(event))
+        document = as_dict(try_loads(data)) if data.startswith(b"{") else {}
+        if document:
+            kind = self._dialect.classify(document)
+            self._note(document)
+        else:
+            kind = Event.END if data.strip() == b"[DONE]" and self._dialect.done_ends_stream else Event.OTHER
+        if kind is Event.ERROR:
+            self.error = engine_error(None, data)
+            return False
+        self.ended |= kind is Event.END
+        self.started |= kind in (Event.TOKEN, Event.END)
+        return not (kind is Event.USAGE_ONLY and self._drop_usage)
+
+    def _note(self, document: dict[str, object]) -> None:
+        news = self._dialect.usage(document)
+        self.usage = Usage(*(old if new is None else new for old, new in zip(self.usage, news, strict=True)))
+        self.response_id = self.response_id or self._dialect.response_id(document)

@@ -1,0 +1,41 @@
+"""Where a worker is."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from yarl import URL
+
+RANK_HEADER = "X-Data-Parallel-Rank"
+
+
+class Endpoint(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    url: str = Field(description="The engine's address. A plain URL can stand for the whole entry")
+    rank: NonNegativeInt | None = Field(None, description="One data-parallel rank; by default each rank is a worker")
+    node: str | None = Field(None, description="Its machine, so that handoffs can stay inside one")
+    bootstrap_url: str | None = Field(None, description="An aggregator's Mooncake bootstrap server; default port 8998")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+    @field_validator("url", "bootstrap_url")
+    @classmethod
+    def _clean(cls, text: str | None) -> str | None:
+        if text is None:
+            return None
+        text = text.strip()
+        url = URL(text if "://" in text else f"http://{text}")
+        if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query or url.fragment:
+            raise ValueError("expected an address such as http://10.0.0.1:8000, with no password or query")
+        return str(url).rstrip("/").removesuffix("/v1")
+
+    @property
+    def id(self) -> str:
+        return self.url if self.rank is None else f"{self.url}#{self.rank}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {} if self.rank is None else {RANK_HEADER: str(self.rank)}

@@ -1,0 +1,114 @@
+"""Asks a worker what it is and how it is doing."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from router.engines.client import EngineClient
+from router.engines.endpoint import Endpoint
+from router.engines.metrics import EngineMetrics, read_metrics
+
+
+class Engine(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    PLAIN = "plain"
+    """Any other OpenAI-compatible server."""
+
+
+class Unhealthy(Exception):
+    """The worker answered, and the answer was bad."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    engine: Engine
+    version: str | None
+    models: dict[str, dict[str, Any]]
+    """The entries of its `/v1/models`, by id."""
+    context: int | None
+
+
+class _Models(msgspec.Struct):
+    data: list[dict[str, Any]] | None
+
+
+class _Rank(msgspec.Struct):
+    dp_rank: int = 0
+    num_running_reqs: int = 0
+    num_waiting_reqs: int = 0
+    num_used_tokens: int = 0
+    max_total_num_tokens: int = 0
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_Rank]
+    process_start_time: float | None = None
+
+
+async def identify(client: EngineClient, endpoint: Endpoint) -> Identity:
+    try:
+        listed = msgspec.json.decode(await _get(client, endpoint, "/v1/models"), type=_Models).data or []
+    except msgspec.DecodeError:
+        raise Unhealthy("/v1/models did not answer with a list of models") from None
+    models = {entry["id"]: entry for entry in listed if isinstance(entry.get("id"), str)}
+    if not models:
+        raise Unhealthy("it lists no model")
+    owners = [entry.get("owned_by") for entry in listed]
+    engine = next((known for known in Engine if known in owners), Engine.PLAIN)
+    version = None
+    if engine is not Engine.PLAIN:
+        with suppress(Unhealthy, msgspec.DecodeError):
+            info = await _get(client, endpoint, "/version" if engine is Engine.VLLM else "/server_info")
+            version = msgspec.json.decode(info, type=dict).get("version")
+    contexts = [context for entry in listed if isinstance(context := entry.get("max_model_len"), int)]
+    return Identity(engine, version, models, max(contexts, default=None))
+
+
+async def check_health(client: EngineClient, endpoint: Endpoint, engine: Engine) -> None:
+    """Cheap, and passed by a hung engine. SGLang's own `/health` would generate a token and take a second."""
+    path = {Engine.VLLM: "/health", Engine.SGLANG: "/ready", Engine.PLAIN: "/v1/models"}[engine]
+    status, _ = await client.call(endpoint.url + path)
+    if status not in (200, 404):  # older SGLang has no /ready
+        raise Unhealthy(f"{path} answered {status}")
+
+
+async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> EngineMetrics:
+    metrics = EngineMetrics()
+    if engine is not Engine.PLAIN:
+        with suppress(Unhealthy, ValueError):
+            metrics = read_metrics((await _get(client, endpoint, "/metrics")).decode(), endpoint.rank)
+    if engine is Engine.SGLANG:
+        if metrics.requests is not None and metrics.received_tokens is None:
+            metrics = replace(metrics, received_tokens=0)  # the counter appears with its first count
+        # This route is always on, unlike its metrics, and it alone has the start time.
+        with suppress(Unhealthy, ValueError, msgspec.DecodeError):
+            loads = msgspec.json.decode(await _get(client, endpoint, "/v1/loads"), type=_Loads)
+            own = next((rank for rank in loads.loads if endpoint.rank in (None, rank.dp_rank)), _Rank())
+            metrics = replace(
+                metrics,
+                ranks=tuple(sorted({rank.dp_rank for rank in loads.loads})),
+                started_at=loads.process_start_time or metrics.started_at,
+                requests=own.num_running_reqs + own.num_waiting_reqs,
+                kv_usage=own.num_used_tokens / own.max_total_num_tokens if own.max_total_num_tokens else None,
+                kv_tokens=own.max_total_num_tokens or metrics.kv_tokens,
+            )
+    return metrics
+
+
+async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:
+    body = msgspec.json.encode({"model": model, "prompt": "Hello", "max_tokens": 1})
+    status, _ = await client.call(endpoint.url + "/v1/completions", body, endpoint.headers)
+    if status >= 500 or status == 429:  # a model that only embeds refuses, which shows life too
+        raise Unhealthy(f"a one-token completion answered {status}")
+
+
+async def _get(client: EngineClient, endpoint: Endpoint, path: str) -> bytes:
+    status, body = await client.call(endpoint.url + path)
+    if status != 200:
+        advice = "; set worker_api_key to the engine's --api-key" if status in (401, 403) else ""
+        raise Unhealthy(f"{path} answered {status}{advice}")
+    return body
