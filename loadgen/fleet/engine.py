@@ -90,7 +90,7 @@ class Counters:
     finished: int = 0
     aborted: int = 0
     prompt_tokens: int = 0  # counted at the first token, as the sum of the next four
-    computed_tokens: int = 0
+    computed_tokens: int = 0  # like vLLM's, it leaves out a pulled prompt's last token, which is computed again
     cached_tokens: int = 0
     reloaded_tokens: int = 0
     pulled_tokens: int = 0
@@ -279,12 +279,13 @@ class Engine:
             job.reloaded_tokens, hits = (on_host - hits) * size, on_host
             ready_s = self._host_free_s = max(now_s, self._host_free_s) + self.profile.reload_s(job.reloaded_tokens)
         if job.source:
-            job.pulled_tokens = job.prompt_tokens - 1 - hits * size
+            lacking = job.prompt_tokens - hits * size
+            job.pulled_tokens = lacking if lacking > 1 else 0
         elif self.store:
             job.pulled_tokens = (self.store.match(prefix, hits, len(prefix)) - hits) * size
         if job.pulled_tokens:
             link = job.source.engine if job.source else self
-            transfer_s = self.profile.transfer_s(job.pulled_tokens + bool(job.source), job.cross_node)
+            transfer_s = self.profile.transfer_s(job.pulled_tokens, job.cross_node)
             link._link_free_s = max(now_s, link._link_free_s) + transfer_s
             ready_s = max(ready_s, link._link_free_s)
         job.state = State.LOADING
@@ -309,7 +310,7 @@ class Engine:
             else:
                 self.counters.transfers += 1
         self._release_source(job)
-        job._computed = job.cached_tokens + job.reloaded_tokens + job.pulled_tokens
+        job._computed = min(job.prompt_tokens - 1, job.cached_tokens + job.reloaded_tokens + job.pulled_tokens)
         job.state = State.PREFILLING
         insort(self._prefilling, job, key=lambda queued: queued._order)
 

@@ -78,7 +78,7 @@ def test_decode_legs_pull_what_they_lack_in_turn(cross_node, transfer_s):
     timeline.run(19)
     assert len(sender.pinned) == 2
     timeline.run()
-    assert (one.cached_tokens, one.pulled_tokens) == (10, 29)
+    assert (one.cached_tokens, one.pulled_tokens) == (10, 30)
     assert (one.first_token_s, two.first_token_s) == approx((20 + transfer_s + 1.1, 20 + 2 * transfer_s + 1.1))
     assert sender.kv_usage == sender.counters.expired_leases == 0
 

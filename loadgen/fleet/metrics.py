@@ -1,0 +1,132 @@
+"""A worker's /metrics, under the real engines' names and labels."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from loadgen.fleet.engine import Engine
+from loadgen.fleet.worker import Worker
+
+Sample = tuple[str, dict[str, str], float]
+
+
+def exposition(worker: Worker) -> bytes:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(_Metrics(worker))
+    return generate_latest(registry)
+
+
+class _Metrics(Collector):
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+
+    def collect(self) -> Iterator[Metric]:
+        worker, settings = self.worker, self.worker.settings
+        samples: list[Sample] = [("process_start_time_seconds", {}, worker.started)]
+        for rank in worker.ranks:
+            common = {"model_name": settings.model}
+            if settings.engine == "vllm":
+                common["engine"] = str(rank.index)
+            else:
+                common |= {"engine_type": "unified", "tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+                common |= {"dp_rank": str(rank.index)} if settings.ranks > 1 else {}
+            for name, labels, value in (_vllm if settings.engine == "vllm" else _sglang)(worker, rank.engine):
+                labels = {"engine": str(rank.index), **labels} if name == "cache_config_info" else common | labels
+                samples.append((f"{settings.engine}:{name}", labels, value))
+        families: dict[str, Metric] = {}
+        for name, labels, value in samples:
+            if name not in families:
+                kind = "counter" if name.endswith("_total") else "gauge"
+                families[name] = Metric(name.removesuffix("_total"), "Simulated.", kind)
+            families[name].add_sample(name, labels, value)
+        yield from families.values()
+
+
+def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
+    counters, size = engine.counters, engine.profile.block_size
+    external = counters.pulled_tokens + counters.reloaded_tokens
+    plain = {
+        "num_requests_running": engine.running,
+        "num_requests_waiting": len(engine.waiting) + len(engine.loading),
+        "kv_cache_usage_perc": engine.kv_usage,
+        "prefix_cache_queries_total": counters.prompt_tokens * worker.settings.prefix_caching,
+        "prefix_cache_hits_total": counters.cached_tokens,
+        "num_preemptions_total": 0,
+        "prompt_tokens_total": counters.prompt_tokens,
+        "prompt_tokens_cached_total": counters.cached_tokens + external,
+        "generation_tokens_total": counters.generated_tokens,
+        "external_prefix_cache_hits_total": external,
+        "external_prefix_cache_queries_total": 0,
+    }
+    if worker.settings.connector != "none" or engine.host:
+        plain["external_prefix_cache_queries_total"] = counters.prompt_tokens - counters.cached_tokens
+    if worker.settings.connector == "nixl":
+        plain["nixl_num_failed_transfers_total"] = counters.failed_transfers
+        plain["nixl_num_kv_expired_reqs_total"] = counters.expired_leases
+    yield from ((name, {}, value) for name, value in plain.items())
+    yield from _split(
+        "num_requests_waiting_by_reason", "reason", capacity=len(engine.waiting), deferred=len(engine.loading)
+    )
+    yield from _split(
+        "prompt_tokens_by_source_total",
+        "source",
+        local_compute=counters.computed_tokens,
+        local_cache_hit=counters.cached_tokens,
+        external_kv_transfer=external,
+    )
+    yield from _split(
+        "prompt_tokens_cached_by_source_total",
+        "source",
+        device=counters.cached_tokens,
+        host=counters.reloaded_tokens,
+        p2p=counters.pulled_tokens,
+    )
+    yield from _split(
+        "engine_sleep_state", "sleep_state", awake=not worker.asleep, weights_offloaded=worker.asleep, discard_all=0
+    )
+    host_gib = engine.profile.host_kv_tokens * engine.profile.kv_token_bytes / 2**30
+    config = {
+        "block_size": size,
+        "num_gpu_blocks": engine.cache.capacity,
+        "kv_cache_size_tokens": engine.cache.capacity * size,
+        "enable_prefix_caching": worker.settings.prefix_caching,
+        "kv_offloading_size": host_gib or None,
+        "num_cpu_blocks": None,
+    }
+    yield "cache_config_info", {key: str(value) for key, value in config.items()}, 1
+
+
+def _sglang(worker: Worker, engine: Engine) -> Iterator[Sample]:
+    counters, size = engine.counters, engine.profile.block_size
+    plain = {
+        "num_running_reqs": engine.running,
+        "num_queue_reqs": len(engine.waiting) + len(engine.loading),
+        "token_usage": engine.kv_usage,
+        "num_used_tokens": engine.cache.in_use * size,
+        "cache_hit_rate": 1 - counters.computed_tokens / counters.prompt_tokens if counters.prompt_tokens else 0,
+        "prompt_tokens_total": counters.prompt_tokens,
+        "generation_tokens_total": counters.generated_tokens,
+        "num_retracted_requests_total": 0,
+        "max_total_num_tokens": engine.cache.capacity * size,
+        "page_size": size,
+        "num_pages": engine.cache.capacity,
+    }
+    if engine.store:
+        plain["prefetched_tokens_total"] = counters.pulled_tokens
+        plain["backuped_tokens_total"] = counters.computed_tokens
+    if engine.host:
+        plain["hicache_host_total_tokens"] = engine.host.capacity * size
+    yield from ((name, {}, value) for name, value in plain.items())
+    yield from _split(
+        "cached_tokens_total",
+        "cache_source",
+        device=counters.cached_tokens,
+        host=counters.reloaded_tokens,
+        storage=counters.pulled_tokens,
+    )
+
+
+def _split(name: str, label: str, **values: float) -> Iterator[Sample]:
+    return ((name, {label: part}, value) for part, value in values.items())

@@ -1,0 +1,51 @@
+"""One KV cache behind a worker's port: an engine, and the requests that are on it."""
+
+import asyncio
+import uuid
+from collections import deque
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from loadgen.fleet.asks import Ask
+from loadgen.fleet.engine import Engine, Job, Step
+from loadgen.fleet.settings import Settings
+from loadgen.fleet.tokenizer import block_hashes, fingerprint, tokenize
+
+
+class LiveJob(Job):
+    """A job with its tokens, and a request handler that waits for it."""
+
+    def __init__(self, ask: Ask, settings: Settings, block_size: int, session: str | None) -> None:
+        options = ask.options
+        model = options.model or settings.model
+        partition = repr((model, options.cache_salt, options.extra_key))
+        self.tokens = ask.tokens if ask.call else np.concatenate([ask.tokens, tokenize("".join(ask.pieces))])
+        self.hashes = block_hashes(self.tokens, block_size, partition) if settings.prefix_caching else []
+        super().__init__(len(ask.tokens), len(ask.pieces), self.hashes, LiveJob._notify, LiveJob._notify)
+        self.prompt_id = (partition, fingerprint(ask.tokens))
+        self.session, self.salt = session, options.cache_salt
+        self.lora = model if model in settings.loras else None
+        self.progress = asyncio.Event()
+
+    @staticmethod
+    def _notify(job: Job) -> None:
+        assert isinstance(job, LiveJob)
+        job.progress.set()
+
+
+class Rank:
+    def __init__(self, index: int, engine: Engine) -> None:
+        self.index, self.engine = index, engine
+        self.id = str(uuid.uuid4())
+        self.jobs: set[LiveJob] = set()
+        self.streams: set[LiveJob] = set()
+        self.legs: WeakValueDictionary[str, LiveJob] = WeakValueDictionary()  # the engine holds them while pinned
+        self.recent_legs: deque[str] = deque(maxlen=4096)  # tells a spent name from one that is yet to come
+        engine.on_step = self._stepped
+
+    def _stepped(self, step: Step) -> None:
+        if step.decoding:
+            for job in self.streams:
+                if job.first_token_s is not None:
+                    job.progress.set()

@@ -1,0 +1,245 @@
+"""A worker's HTTP app: which routes each engine has, its API key, and the routes that generate nothing."""
+
+import base64
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+import numpy as np
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from loadgen.fleet.asks import check_length, read_options, read_prompts, reading
+from loadgen.fleet.errors import Refusal
+from loadgen.fleet.generation import check_model, find_response, generate, read_body, respond
+from loadgen.fleet.listener import reset
+from loadgen.fleet.metrics import exposition
+from loadgen.fleet.template import Json, read_messages, render
+from loadgen.fleet.tokenizer import detokenize, fingerprint, tokenize
+from loadgen.fleet.worker import Received, Worker
+
+MAX_BODY_BYTES = 100 * 2**20
+MAX_VOCABULARY = 1_000_000
+Route = Callable[[Worker, web.Request], Awaitable[web.StreamResponse]]
+Vocabulary = dict[int, bytes]
+_VOCABULARY = web.AppKey("vocabulary", Vocabulary)
+
+
+def build_app(vocabulary: Vocabulary, worker: Worker) -> web.Application:
+    @web.middleware
+    async def front(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not worker.up:  # accepted just before the kill
+            reset(request.transport)
+            return web.Response(status=503)
+        if worker.record and (request.method != "GET" or request.path.startswith("/v1/responses")):
+            worker.requests.append(Received(request.method, request.raw_path, request.headers, await request.read()))
+        if not _authorised(worker, request):
+            return respond({"error": "Unauthorized"}, 401)
+        try:
+            return await handler(request)
+        except Refusal as refusal:
+            return respond(refusal.document(worker.settings.engine, request.path), refusal.status)
+        except web.HTTPClientError as error:
+            return respond({"detail": error.reason}, error.status)
+
+    app = web.Application(middlewares=[front], client_max_size=MAX_BODY_BYTES)
+    app[_VOCABULARY] = vocabulary
+    for line, route in _ROUTES[worker.settings.engine].items():
+        method, path = line.split()
+        app.router.add_route(method, path, partial(route, worker))
+    return app
+
+
+def _authorised(worker: Worker, request: web.Request) -> bool:
+    settings = worker.settings
+    if settings.engine == "sglang":
+        guarded = not request.path.startswith(("/health", "/ready", "/metrics"))
+    else:
+        guarded = request.path.startswith("/v1")
+    return not (guarded and settings.api_key) or request.headers.get("authorization") == f"Bearer {settings.api_key}"
+
+
+async def _checked_body(worker: Worker, request: web.Request) -> Json:
+    body = await read_body(request)
+    check_model(worker, read_options(request.path, body, worker.settings))
+    return body
+
+
+async def _models(worker: Worker, _: web.Request) -> web.Response:
+    settings = worker.settings
+    common: Json = {"object": "model", "created": int(worker.started), "owned_by": settings.engine}
+    cards = [{"id": name} | common for name in (settings.model, *settings.loras)]
+    if settings.engine != "plain":
+        cards[0] |= {"root": settings.model, "parent": None, "max_model_len": worker.context}
+        for card in cards[1:]:
+            card |= {"root": card["id"], "parent": settings.model, "max_model_len": None}
+    return respond({"object": "list", "data": cards})
+
+
+async def _embeddings(worker: Worker, request: web.Request) -> web.Response:
+    body = await _checked_body(worker, request)
+    with reading():
+        prompts = read_prompts(body["input"])
+    data = []
+    for index, tokens in enumerate(prompts):
+        check_length(len(tokens), worker.context)
+        vector = np.random.default_rng(fingerprint(tokens)).standard_normal(16, np.float32)
+        vector /= np.linalg.norm(vector)
+        packed = base64.b64encode(vector.tobytes()).decode() if body.get("encoding_format") == "base64" else None
+        data.append({"index": index, "object": "embedding", "embedding": packed or vector.tolist()})
+    count = sum(map(len, prompts))
+    await worker.clock.sleep(sum(worker.profile.prefill_s(len(tokens)) for tokens in prompts))
+    model = body.get("model") or worker.settings.model
+    usage = {"prompt_tokens": count, "total_tokens": count}
+    return respond({"object": "list", "model": model, "data": data, "usage": usage})
+
+
+async def _prompt_text(worker: Worker, request: web.Request) -> str:
+    body = await _checked_body(worker, request)
+    with reading():
+        if "messages" in body:
+            return render(read_messages(request.path, body, worker.settings), body, worker.settings)
+        return msgspec.convert(body["prompt"], str)
+
+
+async def _tokenize(worker: Worker, request: web.Request) -> web.Response:
+    vocabulary = request.app[_VOCABULARY]
+    if len(vocabulary) > MAX_VOCABULARY:
+        vocabulary.clear()
+    tokens = tokenize(await _prompt_text(worker, request), vocabulary).tolist()
+    return respond({"count": len(tokens), "max_model_len": worker.context, "tokens": tokens, "token_strs": None})
+
+
+async def _detokenize(worker: Worker, request: web.Request) -> web.Response:
+    body = await _checked_body(worker, request)
+    with reading():
+        text = detokenize(msgspec.convert(body["tokens"], list[int]), request.app[_VOCABULARY])
+    return respond({"text" if worker.settings.engine == "sglang" else "prompt": text})
+
+
+async def _count_tokens(worker: Worker, request: web.Request) -> web.Response:
+    count = len(tokenize(await _prompt_text(worker, request)))
+    return respond({"input_tokens": count, "context_management": {"original_input_tokens": count}})
+
+
+async def _read_response(worker: Worker, request: web.Request) -> web.Response:
+    return respond(find_response(worker, request.match_info["id"]).response)
+
+
+async def _cancel_response(worker: Worker, request: web.Request) -> web.Response:
+    stored = find_response(worker, request.match_info["id"])
+    if not stored.task:
+        raise Refusal(400, "Cannot cancel a synchronous response.", "response_id")
+    stored.task.cancel()
+    stored.response["status"] = "cancelled"
+    return respond(stored.response)
+
+
+async def _ok(worker: Worker, _: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def _slow_health(worker: Worker, _: web.Request) -> web.Response:
+    await worker.clock.sleep(1)
+    return web.Response()
+
+
+async def _health_generate(worker: Worker, _: web.Request) -> web.Response:
+    await worker.clock.sleep(20 if worker.frozen or worker.asleep else worker.profile.step_s(1, 1))
+    return web.Response(status=503 if worker.frozen or worker.asleep else 200)
+
+
+async def _metrics(worker: Worker, _: web.Request) -> web.Response:
+    return web.Response(body=exposition(worker), headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
+async def _flush_cache(worker: Worker, _: web.Request) -> web.Response:
+    if worker.reset_cache():
+        return web.Response(text="Cache flushed.\n")
+    return web.Response(status=400, text="The cache was not flushed: requests are running.\n")
+
+
+def _loads(worker: Worker) -> Json:
+    size = worker.profile.block_size
+    loads = [
+        {
+            "dp_rank": rank.index,
+            "num_running_reqs": rank.engine.running,
+            "num_waiting_reqs": len(rank.engine.waiting) + len(rank.engine.loading),
+            "num_waiting_uncached_tokens": sum(job.prompt_tokens for job in rank.engine.waiting),
+            "num_used_tokens": rank.engine.cache.in_use * size,
+            "max_total_num_tokens": rank.engine.cache.capacity * size,
+        }
+        for rank in worker.ranks
+    ]
+    return {"process_start_time": worker.started, "loads": loads}
+
+
+def _server_info(worker: Worker) -> Json:
+    settings, profile = worker.settings, worker.profile
+    return {
+        "version": settings.engine_version,
+        "model_path": settings.model,
+        "served_model_name": settings.model,
+        "context_length": worker.context,
+        "dp_size": settings.ranks,
+        "page_size": profile.block_size,
+        "max_total_num_tokens": profile.kv_tokens // profile.block_size * profile.block_size,
+        "disable_radix_cache": not settings.prefix_caching,
+        "enable_metrics": True,
+        "enable_cache_report": settings.usage_details,
+        "enable_hierarchical_cache": settings.connector == "store" or profile.host_kv_tokens > 0,
+        "hicache_storage_backend": "mooncake" if settings.connector == "store" else None,
+        "kv_events": worker.publishers[0].source if worker.publishers else None,
+    }
+
+
+def _document(make: Callable[[Worker], object]) -> Route:
+    async def route(worker: Worker, _: web.Request) -> web.Response:
+        return respond(make(worker))
+
+    return route
+
+
+_OPENAI: dict[str, Route] = {
+    "GET /v1/models": _models,
+    "POST /v1/chat/completions": generate,
+    "POST /v1/completions": generate,
+    "POST /v1/responses": generate,
+    "GET /v1/responses/{id}": _read_response,
+    "POST /v1/responses/{id}/cancel": _cancel_response,
+    "POST /v1/embeddings": _embeddings,
+}
+_ENGINES: dict[str, Route] = {
+    **_OPENAI,
+    "POST /v1/messages": generate,
+    "POST /v1/messages/count_tokens": _count_tokens,
+    "POST /tokenize": _tokenize,
+    "POST /detokenize": _detokenize,
+    "GET /health_generate": _health_generate,
+    "GET /metrics": _metrics,
+}
+_ROUTES: dict[str, dict[str, Route]] = {
+    "plain": _OPENAI,
+    "vllm": {
+        **_ENGINES,
+        "GET /health": _ok,
+        "GET /version": _document(lambda worker: {"version": worker.settings.engine_version}),
+        "GET /load": _document(lambda worker: {"server_load": worker.active}),
+        "GET /kv_event_sources": _document(lambda worker: {one.rank: one.source for one in worker.publishers}),
+        "GET /is_sleeping": _document(lambda worker: {"is_sleeping": worker.asleep}),
+        "POST /sleep": _document(Worker.sleep),
+        "POST /wake_up": _document(Worker.wake),
+        "POST /reset_prefix_cache": _document(lambda worker: {"success": worker.reset_cache()}),
+    },
+    "sglang": {
+        **_ENGINES,
+        "POST /generate": generate,
+        "GET /health": _slow_health,
+        "GET /ready": _ok,
+        "GET /v1/loads": _document(_loads),
+        "GET /server_info": _document(_server_info),
+        "GET /flush_cache": _flush_cache,
+        "POST /flush_cache": _flush_cache,
+    },
+}

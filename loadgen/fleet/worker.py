@@ -1,0 +1,224 @@
+"""One simulated engine process: its ports, its ranks, and the faults that can befall it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from aiohttp import web
+from multidict import CIMultiDictProxy
+from pydantic import Field, NonNegativeInt
+
+from loadgen.fleet.cache import Tier
+from loadgen.fleet.clock import Clock
+from loadgen.fleet.engine import Counters, Engine
+from loadgen.fleet.listener import Listener
+from loadgen.fleet.rank import Rank
+from loadgen.fleet.settings import Settings
+from loadgen.fleet.template import Json, Message
+from router.core.profile import Profile
+from router.inputs import InputError
+
+if TYPE_CHECKING:
+    from loadgen.fleet.events import Publisher
+
+CHUNK_S = 0.02  # wall time between a stream's chunks when the clock is sped up
+Count = Annotated[int, Field(ge=0, le=1_000_000)]
+
+
+class Received(NamedTuple):
+    method: str
+    path: str  # with its query
+    headers: CIMultiDictProxy[str]
+    body: bytes
+
+
+class StreamFault(NamedTuple):
+    kind: str  # cut, end or hold
+    after_tokens: int
+
+
+class Stored(NamedTuple):
+    messages: list[Message]
+    response: Json
+    task: "asyncio.Task[None] | None" = None
+
+
+class Worker:
+    def __init__(
+        self,
+        settings: Settings,
+        profile: Profile,
+        clock: Clock,
+        store: Tier,
+        peers: "list[Worker]",
+        listener: Listener,
+        bootstrap: Listener,
+        build_app: "Callable[[Worker], web.Application]",
+    ) -> None:
+        self.settings, self.profile, self.clock, self.peers = settings, profile, clock, peers
+        self.listener, self.bootstrap = listener, bootstrap
+        self.index = len(peers)
+        self.record = False
+        self.requests: list[Received] = []  # all but GETs of probes and metrics, if `record` is on
+        self.publishers: list[Publisher] = []
+        self.ranks: list[Rank] = []
+        self.responses: dict[str, Stored] = {}
+        self.statuses: deque[int] = deque()
+        self.stream_faults: deque[StreamFault] = deque()
+        self.frozen = self.asleep = False
+        self.started = 0.0
+        self._store, self._build_app = store, build_app
+        self._restarting = asyncio.Lock()
+
+    @property
+    def url(self) -> str:
+        return self.listener.url
+
+    @property
+    def bootstrap_url(self) -> str | None:
+        return self.bootstrap.url if self.settings.connector == "mooncake" else None
+
+    @property
+    def up(self) -> bool:
+        return self.listener.up
+
+    @property
+    def context(self) -> int:
+        pool = self.profile.kv_tokens // self.profile.block_size * self.profile.block_size
+        return min(self.settings.context or self.profile.context, pool)
+
+    @property
+    def counters(self) -> Counters:
+        """Since the last start, over all ranks."""
+        return Counters(*map(sum, zip(*(astuple(rank.engine.counters) for rank in self.ranks), strict=True)))
+
+    @property
+    def active(self) -> int:
+        return sum(len(rank.jobs) for rank in self.ranks)
+
+    @property
+    def pinned(self) -> int:
+        return sum(len(rank.engine.pinned) for rank in self.ranks)
+
+    def kill(self) -> None:
+        """Connections are reset and the ports close."""
+        self.listener.kill()
+        self.bootstrap.kill()
+        self._abort_all()
+
+    async def restart(self, **changes: Any) -> None:
+        """Comes up on the same ports with an empty cache, a new engine id, no fault, and any changed settings."""
+        settings = self.settings.changed(**changes)
+        async with self._restarting:
+            await self._open_publishers(settings)
+            self.kill()
+            self.settings, self.started = settings, time.time()
+            self.frozen = self.asleep = False
+            for state in (self.responses, self.statuses, self.stream_faults):
+                state.clear()
+            self.ranks = [Rank(index, self._new_engine()) for index in range(settings.ranks)]
+            for rank, publisher in zip(self.ranks, self.publishers, strict=False):
+                publisher.follow(rank.engine, settings)
+            await self.listener.open(self._build_app(self))
+            if settings.connector == "mooncake":
+                app = web.Application()
+                app.router.add_get("/query", self._query)
+                await self.bootstrap.open(app)
+
+    def freeze(self) -> None:
+        """No more tokens, while health and metrics still answer."""
+        self.frozen = True
+        self._stop_or_go()
+
+    def thaw(self) -> None:
+        self.frozen = False
+        self._stop_or_go()
+
+    def slow(self, factor: Annotated[float, Field(gt=0, le=1e6)] = 10) -> None:
+        """Steps take `factor` times as long; 1 undoes it."""
+        with self.clock:
+            for rank in self.ranks:
+                rank.engine.slowdown = factor
+
+    def fail(self, status: Annotated[int, Field(ge=400, le=599)] = 500, count: Count = 1) -> None:
+        """The next `count` generation requests get this status; 0 undoes it."""
+        self.statuses = deque([status] * count)
+
+    def cut(self, count: Count = 1, after_tokens: NonNegativeInt = 1, cleanly: bool = False) -> None:
+        """The next streams stop short: their connection closes or, `cleanly`, their body ends with no last event."""
+        self.stream_faults = deque([StreamFault("end" if cleanly else "cut", after_tokens)] * count)
+
+    def hold(self, count: Count = 1, after_tokens: NonNegativeInt = 1) -> None:
+        """The next streams are silent until their end while the token counters move, as behind a tool-call parser."""
+        self.stream_faults = deque([StreamFault("hold", after_tokens)] * count)
+
+    def lose_transfers(self, count: Count = 1) -> None:
+        """The next KV transfers into this worker fail."""
+        for rank in self.ranks:
+            rank.engine.transfers_to_lose = count
+
+    def drop_events(self, count: Count = 1) -> None:
+        """The next KV event batches reach only the replay buffer."""
+        for publisher in self.publishers:
+            publisher.batches_to_drop = count
+
+    def sleep(self) -> None:
+        """Requests are aborted and the cache is dropped; new ones wait for `wake`."""
+        self.asleep = True
+        self._stop_or_go()
+        self._abort_all()
+        self.reset_cache()
+
+    def wake(self) -> None:
+        self.asleep = False
+        self._stop_or_go()
+
+    def reset_cache(self) -> bool:
+        with self.clock:
+            cleared = [rank.engine.reset_cache() for rank in self.ranks]
+        for publisher, done in zip(self.publishers, cleared, strict=False):
+            if done:
+                publisher.cleared()
+        return all(cleared)
+
+    async def close(self) -> None:
+        self.kill()
+        await self._open_publishers(Settings())
+        await self.listener.close()
+        await self.bootstrap.close()
+
+    def _new_engine(self) -> Engine:
+        engine = Engine(self.profile, self.clock.timeline, self._store if self.settings.connector == "store" else None)
+        engine.recompute_failed_transfers = self.settings.load_failure == "recompute"
+        engine.longest_run_s = max(0, CHUNK_S * (self.clock.speed - 1))
+        return engine
+
+    async def _open_publishers(self, settings: Settings) -> None:
+        """Keeps those that are open if it can, so that a restart keeps its event ports."""
+        wanted = settings.ranks if settings.kv_events else 0
+        if wanted == len(self.publishers):
+            return
+        try:
+            from loadgen.fleet.events import open_publishers
+        except ImportError:
+            raise InputError("KV events need pyzmq: pip install 'prefill-router[events]'") from None
+        old, self.publishers = self.publishers, open_publishers(self.listener.host, wanted)
+        for publisher in old:
+            await publisher.close()
+
+    def _abort_all(self) -> None:
+        with self.clock:
+            for rank in self.ranks:
+                rank.engine.abort_all()
+
+    def _stop_or_go(self) -> None:
+        with self.clock:
+            for rank in self.ranks:
+                rank.engine.freeze(self.frozen or self.asleep)
+
+    async def _query(self, _: web.Request) -> web.Response:
+        address = {"0": {"0": f"tcp://{self.listener.host}:{self.bootstrap.port}"}}
+        return web.json_response({rank.index: {"engine_id": rank.id, "worker_addr": address} for rank in self.ranks})
