@@ -12,6 +12,7 @@ from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
 from loadgen.report.show import finish
 from loadgen.runs.client import Target, find_model
 from loadgen.runs.folder import RunWriter, Setup, new_folder
+from loadgen.runs.progress import Progress
 from loadgen.runs.replay import replay as replay_workload
 from loadgen.runs.score import Limits
 from loadgen.traces.workload import Source
@@ -60,7 +61,7 @@ def replay(
     target = Target(url, model, api_key, prompts is PromptForm.chat, timeout)
     target = replace(target, model=run_async(find_model(target)))
     settings = {
-        "load": f"{load or source.default_load:g} {source.load_unit}",
+        "load": f"{source.checked_load(load):g} {source.load_unit}",
         "seed": str(seed),
         "url": str(target.root),
         "model": str(target.model),
@@ -78,6 +79,6 @@ def replay(
     )
     folder = new_folder(out, "replay")
     writer = RunWriter(folder, setup)
-    with suppress(KeyboardInterrupt):
-        run_async(replay_workload(workload, target, writer, speed, salt))
+    with suppress(KeyboardInterrupt), Progress() as progress:
+        run_async(replay_workload(workload, target, writer, speed, salt, progress))
     finish(folder, [writer.run], as_json=as_json)

@@ -27,10 +27,11 @@ def show(page: Path, runs: Sequence[Run] = (), searches: Sequence[Search] = (), 
     stdout.print(*lines, f"Report: {page}", sep="\n", soft_wrap=True)
 
 
-def finish(folder: Path, runs: Sequence[Run], *, as_json: bool, interrupted: bool = False) -> None:
+def finish(folder: Path, runs: Sequence[Run], *, as_json: bool) -> None:
     """Shows live runs, and exits as a shell expects: 130 after Ctrl-C, 1 if a request failed."""
-    show(folder / "report.html", runs, as_json=as_json)
-    if interrupted or not all(run.complete for run in runs):
+    if runs:
+        show(folder / "report.html", runs, as_json=as_json)
+    if not runs or not all(run.complete for run in runs):
         raise SystemExit(130)
     if any(run.score.failed for run in runs):
         raise SystemExit(1)

@@ -6,31 +6,38 @@ from dataclasses import replace
 
 import aiohttp
 import msgspec
-from rich.text import Text
 
 from loadgen.runs.client import Reply, Target, connect, find_model, send
 from loadgen.runs.folder import Run, RunWriter
+from loadgen.runs.progress import Progress
 from loadgen.runs.prompts import Prompts
 from loadgen.runs.records import Record
 from loadgen.runs.score import IdealWorker
 from loadgen.traces.trace import Session, Trace
-from router.console import stderr
-
-PROGRESS_LINE_S = 10  # between lines, where stderr is a file and cannot be redrawn
 
 
-async def replay(workload: Trace, target: Target, writer: RunWriter, speed: float = 1, salt: int = 0) -> Run:
+async def replay(
+    workload: Trace,
+    target: Target,
+    writer: RunWriter,
+    speed: float = 1,
+    salt: int = 0,
+    progress: Progress | None = None,
+) -> Run:
     """Closes `writer` however it ends. After a cancellation, `writer.run` holds every request that had ended."""
     try:
         target = replace(target, model=target.model or await find_model(target))
         async with connect(target) as http:
-            await _Replay(workload, target, writer, http, speed, salt).play()
+            player = _Player(workload, target, writer, http, speed, salt)
+            if progress:
+                progress.watch(player.status)
+            await player.play()
     finally:
         writer.close(complete=len(writer.run.records) == workload.requests)
     return writer.run
 
 
-class _Replay:
+class _Player:
     def __init__(
         self, workload: Trace, target: Target, writer: RunWriter, http: aiohttp.ClientSession, speed: float, salt: int
     ) -> None:
@@ -39,6 +46,7 @@ class _Replay:
         self.prompts = Prompts(workload.block_size, salt)
         self.ideal = IdealWorker(writer.run.setup.profile, workload.block_size)
         self.open = self.failed = self.short = 0
+        self.total = workload.requests
         self.began = time.perf_counter()
 
     def now(self) -> float:
@@ -49,7 +57,6 @@ class _Replay:
             await asyncio.sleep(max(left_s / self.speed, 1e-3))
 
     async def play(self) -> None:
-        progress = asyncio.create_task(self.show_progress())
         try:
             async with asyncio.TaskGroup() as sessions:
                 for session in self.workload.sessions:
@@ -58,8 +65,6 @@ class _Replay:
         except* OSError as failure:  # the disk: a network error is a request's failure
             raise failure.exceptions[0] from None
         finally:
-            progress.cancel()
-            await asyncio.wait([progress])
             notes = self.writer.run.setup.notes
             if self.open:
                 notes.append(f"{self.open:,} requests were still open, and are not counted.")
@@ -121,15 +126,10 @@ class _Replay:
         stream = {"stream": True, "stream_options": {"include_usage": True}}
         return msgspec.json.encode({"model": self.target.model, **prompt, **length, **stream})
 
-    async def show_progress(self) -> None:
-        name, records, total = self.writer.run.setup.name, self.writer.run.records, self.workload.requests
-        with stderr.status(Text(name), refresh_per_second=2) as status:
-            while True:
-                await asyncio.sleep(0.5 if stderr.is_terminal else PROGRESS_LINE_S)
-                line = (
-                    f"{name}: {len(records):,} of {total:,} requests ended, {self.failed:,} failed, {self.open:,} open"
-                )
-                (status.update if stderr.is_terminal else stderr.print)(Text(line))
+    def status(self) -> str:
+        run = self.writer.run
+        ended = f"{len(run.records):,} of {self.total:,} requests ended"
+        return f"{run.setup.name}: {ended}, {self.failed:,} failed, {self.open:,} open"
 
 
 def _output_tokens(reply: Reply, asked: int) -> int:

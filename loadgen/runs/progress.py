@@ -1,0 +1,44 @@
+"""A line on stderr for each run in progress."""
+
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from rich.live import Live
+from rich.text import Text
+
+from router.console import stderr
+
+REDRAW_S, REPRINT_S = 0.5, 10  # on a terminal, and in a log
+
+
+class Progress:
+    """Draws from a thread, so that a slow terminal cannot delay a request."""
+
+    def __init__(self) -> None:
+        self._lines: list[Callable[[], str]] = []
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._draw, daemon=True)
+
+    def watch(self, line: Callable[[], str]) -> None:
+        self._lines.append(line)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _draw(self) -> None:
+        if not stderr.is_interactive:
+            while not self._done.wait(REPRINT_S):
+                stderr.print(self._text(), soft_wrap=True)
+            return
+        with Live(console=stderr, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+            while not self._done.wait(REDRAW_S):
+                live.update(self._text(), refresh=True)
+
+    def _text(self) -> Text:
+        return Text("\n".join(line() for line in self._lines))
