@@ -11,7 +11,7 @@ import numpy as np
 from loadgen.fleet.errors import Refusal, invalid
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.template import Json, Message, ToolCall, read_messages, render, tool_call
-from loadgen.fleet.tokenizer import Tokens, fingerprint, reply_pieces, tokenize
+from loadgen.fleet.tokenizer import Tokens, fingerprint, reply_pieces, tokenize_prompt
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 _REQUIRED = {
@@ -99,11 +99,11 @@ def read_options(path: str, body: Json, settings: Settings) -> Options:
     return options
 
 
-def read_prompts(prompt: Any) -> list[Tokens]:
+def read_prompts(prompt: Any, context: int) -> list[Tokens]:
     """Text, token ids, or a list of either."""
     several = isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
     return [
-        tokenize(one) if isinstance(one, str) else np.array(msgspec.convert(one, list[int]), np.uint32)
+        tokenize_prompt(one, context) if isinstance(one, str) else np.array(msgspec.convert(one, list[int]), np.uint32)
         for one in (prompt if several else [prompt])
     ]
 
@@ -114,12 +114,12 @@ def read_ask(
     messages: list[Message] = []
     with reading():
         if path == "/v1/completions":
-            prompts = read_prompts(body["prompt"])
+            prompts = read_prompts(body["prompt"], context)
         elif path == "/generate" or (settings.engine == "sglang" and body.get("input_ids")):
-            prompts = read_prompts(body.get("input_ids") or body["text"])
+            prompts = read_prompts(body.get("input_ids") or body["text"], context)
         else:
             messages = [*history, *read_messages(path, body, settings)]
-            prompts = [tokenize(render(messages, body, settings))]
+            prompts = [tokenize_prompt(render(messages, body, settings), context)]
         call = tool_call(messages, body)
     tokens = np.concatenate(prompts)
     limit = _longest_reply(len(tokens), options, settings, context)

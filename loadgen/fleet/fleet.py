@@ -41,6 +41,8 @@ class Fleet:
         overrides = overrides or {}
         if strays := set(overrides) - set(range(workers)):
             raise InputError(f"no worker {min(strays)}; they are numbered 0 to {workers - 1}")
+        if not 0 < speed <= 1e6:
+            raise InputError("the speed must be above 0 and at most 1,000,000")
         self.profile = profile or load_profile()
         self.settings = Settings().changed(**settings)
         self.clock = Clock(speed)

@@ -134,7 +134,7 @@ class Completion(Reply):
     def _totals(self) -> Json:
         job, settings = self.job, self.settings
         details = {"cached_tokens": self.cached_tokens} if settings.usage_details else None
-        if details and settings.engine == "vllm":
+        if details and settings.engine == "vllm" and self.ask.messages:
             details["created_cache_tokens"] = self.created_cache_tokens
         totals: Json = {"usage": self._counts(job.output_tokens) | {"prompt_tokens_details": details}}
         if settings.engine == "vllm":

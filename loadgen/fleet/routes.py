@@ -79,7 +79,7 @@ async def _models(worker: Worker, _: web.Request) -> web.Response:
 async def _embeddings(worker: Worker, request: web.Request) -> web.Response:
     body = await _checked_body(worker, request)
     with reading():
-        prompts = read_prompts(body["input"])
+        prompts = read_prompts(body["input"], worker.context)
     data = []
     for index, tokens in enumerate(prompts):
         check_length(len(tokens), worker.context)

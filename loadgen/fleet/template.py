@@ -57,7 +57,7 @@ def tool_call(messages: list[Message], body: Json) -> ToolCall | None:
             break
         if role == "user" and (marker := _CALL.search(text)) and marker[1] in tools:
             return ToolCall(marker[1], json.dumps(json.loads(marker[2] or "{}"), ensure_ascii=False))
-    name = choice.get("function", choice).get("name")
+    name = (choice.get("function") or choice).get("name")
     if name is None and choice.get("type") not in ("required", "any"):
         return None
     name = name or next(iter(tools))

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.uint32]
 
-WORDS = (
-    "the of and to in is it that for on with as at by from this file test code line name value list path call read "
-    "write cache block token worker reply shelf lamp door boat kite drum green amber grey blue red old new first "
-    "last next small large quick slow holds moves keeps finds café naïve über año 雪 路 山 🙂"
-).split()  # fmt: skip  # noqa: SIM905
-_PIECES = np.array([f" {word}" for word in WORDS], dtype=object)
+_WORDS = """
+    the of and to in is it that for on with as at by from this file test code line name value list path call read
+    write cache block token worker reply shelf lamp door boat kite drum green amber grey blue red old new first
+    last next small large quick slow holds moves keeps finds café naïve über año 雪 路 山 🙂
+"""
+_PIECES = np.array([f" {word}" for word in _WORDS.split()], dtype=object)
 
-_LONGEST = 9
+_LONGEST = 9  # bytes in a token
 _SPACE, _LOWER, _UPPER, _MARK, _ALONE, _WIDE, _TAIL = range(7)
 
 
@@ -76,8 +76,13 @@ def tokenize(text: str, vocabulary: dict[int, bytes] | None = None) -> Tokens:
     return tokens
 
 
+def tokenize_prompt(text: str, context: int) -> Tokens:
+    """Leaves out an end that cannot fit, so that a huge prompt is refused quickly."""
+    return tokenize(text[: context * _LONGEST])
+
+
 def detokenize(tokens: list[int], vocabulary: dict[int, bytes]) -> str:
-    pieces = (vocabulary.get(token) or _PIECES[token % len(WORDS)].encode() for token in tokens)
+    pieces = (vocabulary.get(token) or _PIECES[token % len(_PIECES)].encode() for token in tokens)
     return b"".join(pieces).decode(errors="replace")
 
 
@@ -94,7 +99,7 @@ def fingerprint(tokens: Tokens) -> int:
 
 def reply_pieces(seed: int, count: int) -> list[str]:
     """`count` tokens of text. A shorter reply is the beginning of a longer one."""
-    pieces: list[str] = _PIECES[np.random.PCG64(seed).random_raw(count) % len(WORDS)].tolist()
+    pieces: list[str] = _PIECES[np.random.PCG64(seed).random_raw(count) % len(_PIECES)].tolist()
     if count > 2:
         pieces[2] = _PIECES[-1 - seed % 4]  # so that every reply tests its reader with a multi-byte character
     return pieces

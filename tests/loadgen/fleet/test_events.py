@@ -1,0 +1,85 @@
+import msgspec
+import pytest
+import zmq
+import zmq.asyncio
+
+from tests.loadgen.fleet.support import PROFILE, get, post, small_fleet
+
+
+@pytest.fixture
+def context():
+    context = zmq.asyncio.Context()
+    yield context
+    context.destroy(linger=0)
+
+
+async def connect(http, context, worker, kind, key):
+    if worker.settings.engine == "vllm":
+        source = (await get(http, worker.url + "/kv_event_sources"))["0"]
+    else:
+        source = (await get(http, worker.url + "/server_info"))["kv_events"]
+    socket = context.socket(kind)
+    socket.connect(source[key].replace("*", "127.0.0.1"))
+    return socket
+
+
+async def replay(socket, start=0):
+    await socket.send_multipart([b"", start.to_bytes(8, "big")])
+    batches = []
+    while (frames := await socket.recv_multipart())[-2] != b"\xff" * 8:
+        batches.append(frames)
+    return batches
+
+
+def decoded(batches):
+    return [event for frames in batches for event in msgspec.msgpack.decode(frames[-1])[1]]
+
+
+async def complete(http, worker, prompt, **fields):
+    await post(http, worker, {"prompt": list(prompt), "max_tokens": 1, **fields}, "/v1/completions")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_events_tell_what_is_stored_and_removed(http, context, engine):
+    profile = PROFILE.model_copy(update={"kv_tokens": 160})
+    async with small_fleet(engine=engine, kv_events="map", profile=profile) as fleet:
+        worker = fleet.workers[0]
+        await complete(http, worker, range(34), session_id="s")
+        await complete(http, worker, range(50))
+        await complete(http, worker, range(100, 240))
+        socket = await connect(http, context, worker, zmq.DEALER, "replay_endpoint")
+        first, second, removed, third = decoded(await replay(socket))
+        assert (first["token_ids"], first["parent_block_hash"], first["session_id"]) == (list(range(32)), None, "s")
+        assert (second["token_ids"], second["parent_block_hash"]) == (list(range(32, 48)), first["block_hashes"][1])
+        tail_first = [*second["block_hashes"], first["block_hashes"][1]]
+        assert removed == {"type": "BlockRemoved", "block_hashes": tail_first, "medium": "GPU"}
+        assert any(block < 0 for block in third["block_hashes"]) == (engine == "sglang")
+
+
+async def test_old_engines_send_arrays_and_replay_no_topic(http, context):
+    profile = PROFILE.model_copy(update={"host_kv_tokens": 160})
+    async with small_fleet(kv_events="array", profile=profile) as fleet:
+        await complete(http, fleet.workers[0], range(20))
+        batches = await replay(await connect(http, context, fleet.workers[0], zmq.DEALER, "replay_endpoint"))
+        on_gpu, on_host = decoded(batches)
+        assert len(batches[0]) == 3
+        assert (on_gpu[0], *on_gpu[2:]) == ("BlockStored", None, list(range(16)), 16, None, "GPU")
+        assert on_host == [*on_gpu[:-1], "CPU"]
+
+
+async def test_a_dropped_batch_is_a_gap_that_replay_fills_and_a_restart_counts_from_zero(http, context):
+    async with small_fleet(kv_events="map") as fleet:
+        worker = fleet.workers[0]
+        live = await connect(http, context, worker, zmq.SUB, "endpoint")
+        live.subscribe(b"")
+        while not await live.poll(20):  # a subscriber misses what is sent before it has joined
+            worker.reset_cache()
+        await worker.restart()
+        worker.drop_events()
+        await complete(http, worker, range(20))
+        await complete(http, worker, range(40))
+        while decoded([frames := await live.recv_multipart()]) == [{"type": "AllBlocksCleared"}]:
+            pass
+        assert frames[:2] == [b"", (1).to_bytes(8, "big")]
+        batches = await replay(await connect(http, context, worker, zmq.DEALER, "replay_endpoint"))
+        assert (len(batches), batches[1][1:]) == (2, frames)
