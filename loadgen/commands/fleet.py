@@ -105,5 +105,8 @@ def _show(simulated: Fleet, command: str) -> None:
         table.add_row(str(worker.index), worker.url, f"{settings.engine} {settings.engine_version}", handoff)
     stdout.print(f"Simulating {simulated.model} at {simulated.clock.speed:g}× speed\n", table, sep="")
     stdout.print(f"\nPut the router in front:\n  {command}", soft_wrap=True)
+    first = simulated.workers[0]
+    if first.bootstrap_url and first.bootstrap.port != 8998:  # where the router looks by default
+        stdout.print(f"Its config must give the aggregator `bootstrap_url: {first.bootstrap_url}`.", soft_wrap=True)
     kill = f"{simulated.control_url}/workers/{len(simulated.workers) - 1}/kill"
     stdout.print(f"\nRehearse a fault:\n  curl -X POST {kill}\n", soft_wrap=True)
