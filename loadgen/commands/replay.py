@@ -22,10 +22,13 @@ from router.profiles import DEFAULT_PROFILE, load_profile
 DEFAULT_LIMITS = Limits()
 TtftOption = Annotated[
     float,
-    typer.Option("--ttft-limit", metavar="SECONDS", min=0, help="On time needs TTFT within this + 2 × ideal prefill."),
+    typer.Option(
+        "--ttft-limit", metavar="SECONDS", min=0, max=1e6, help="On time needs TTFT within this + 2 × ideal prefill."
+    ),
 ]
 TpotOption = Annotated[
-    float, typer.Option("--tpot-limit", metavar="MS", min=0, help="On time needs mean time per token within this.")
+    float,
+    typer.Option("--tpot-limit", metavar="MS", min=0, max=1e6, help="On time needs mean time per token within this."),
 ]
 
 
@@ -47,7 +50,8 @@ def replay(
     seed: SeedOption = 1,
     salt: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Change it to miss what earlier runs cached.")] = 0,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", min=0.001, help="Fail a request after this long; default: never.")
+        float | None,
+        typer.Option(metavar="SECONDS", min=0.001, max=1e6, help="Fail a request after this long; default: never."),
     ] = None,
     ttft_limit: TtftOption = DEFAULT_LIMITS.ttft_s,
     tpot_limit: TpotOption = DEFAULT_LIMITS.tpot_s * 1e3,
@@ -67,6 +71,7 @@ def replay(
         "model": str(target.model),
         "prompts": prompts.value,
         "clock": f"{speed:g}×",
+        "trace notes": " ".join(workload.notes) or "none",
     }
     setup = Setup(
         name=name or target.root.authority,
@@ -75,7 +80,6 @@ def replay(
         profile=load_profile(profile),
         limits=Limits(ttft_limit, tpot_limit / 1e3),
         settings=settings,
-        notes=list(workload.notes),
     )
     folder = new_folder(out, "replay")
     writer = RunWriter(folder, setup)

@@ -22,10 +22,10 @@ def report(
     """Compare saved runs, in a table and on one HTML page."""
     found = {folder: load_results(folder) for folder in folders}
     names = Counter(run.setup.name for runs, _ in found.values() for run in runs)
-    for folder, (runs, _) in found.items():
-        for run in runs:
-            if names[run.setup.name] > 1:
-                run.setup.name += f" ({folder})"
+    for number, (folder, run) in enumerate(((f, run) for f, (runs, _) in found.items() for run in runs), 1):
+        run.setup.settings["folder"] = str(folder)
+        if names[run.setup.name] > 1:
+            run.setup.name += f" #{number}"
     out = out or new_folder(None, "report")
     out.mkdir(parents=True, exist_ok=True)
     runs = [run for runs, _ in found.values() for run in runs]

@@ -13,13 +13,11 @@ def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> N
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    drawn = [run for run in runs if run.records]
     page = pages.get_template("page.html").render(
         runs=runs,
-        drawn=drawn,
+        drawn=[run for run in runs if run.records],
         searches=searches,
         setups=[result.setup for result in searches] + [run.setup for run in runs],
-        window=timeline.busiest_window(drawn) if drawn else None,
         tables=tables,
         charts=charts,
         timeline=timeline,

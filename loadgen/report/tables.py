@@ -166,9 +166,7 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
     share, slowdown = percent(top.on_time_share), FIGURES["Slowdown"](top)
     if not others:
         outcome = "meets" if top.meets_bar else "misses"
-        return (
-            f"{share} of {top.requests:,} requests were on time, with a slowdown of {slowdown}: that {outcome} the bar."
-        )
+        return f"{share} of requests were on time, with a slowdown of {slowdown}: that {outcome} the bar."
     met = [run.setup.name for run in (best, *others) if run.score.meets_bar]
     bar = f"The bar was met by {', '.join(met) if met else 'none of them'}."
     if tied := [run.setup.name for run in others if run.score.on_time_share == top.on_time_share]:
@@ -180,7 +178,7 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
 def cautions(runs: Sequence[Run], searches: Sequence[Search] = ()) -> list[str]:
     """What a reader must know before trusting the figures. One that holds for every run is given once."""
     lines = [note for search in searches for note in search.setup.notes]
-    if len({(run.setup.trace, run.setup.settings.get("load"), run.setup.limits) for run in runs}) > 1:
+    if len({(run.setup.traffic, run.setup.limits) for run in runs}) > 1:
         lines.append("These runs differ in trace, load or limits, so they are not like for like.")
     found = [_cautions(run) for run in runs]
     for run, own in zip(runs, found, strict=True):

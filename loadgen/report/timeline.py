@@ -39,8 +39,9 @@ class Window(NamedTuple):
     end_s: float
 
 
-def busiest_window(runs: Sequence[Run]) -> Window:
-    """Where the most ideal prefill fell due: a property of the traffic, so the choice favours no policy."""
+def busiest_window(shown: Run, among: Sequence[Run]) -> Window:
+    """Where the most ideal prefill fell due. Runs of the same traffic get one window, so it favours no policy."""
+    runs = [run for run in among if run.setup.traffic == shown.setup.traffic]
     records = sorted((record for run in runs for record in run.records), key=lambda record: record.due_s)
     due_s = np.array([record.due_s for record in records])
     last_s = max(record.end_s for record in records)

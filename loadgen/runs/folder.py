@@ -36,6 +36,10 @@ class Setup(msgspec.Struct, kw_only=True):
     notes: list[str] = []  # warnings, and what was left out
     made_at: str = msgspec.field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
 
+    @property
+    def traffic(self) -> tuple[str, str | None]:
+        return self.trace, self.settings.get("load")
+
 
 @dataclass
 class Run:

@@ -85,14 +85,15 @@ def test_the_timeline_puts_a_prefill_on_the_worker_that_did_it():
 
 def test_the_timeline_shows_where_most_prefill_fell_due():
     records = [record(due_s=due_s, end_s=due_s + 2) for due_s in (0.0, 500.0, 510.0, 1000.0)]
-    assert busiest_window([Run(setup(), records)]) == Window(495.5, 585.5)
+    run, other_traffic = Run(setup(), records), Run(setup(trace="other"), [record(ideal_prefill_s=99.0)])
+    assert busiest_window(run, [run, other_traffic]) == Window(495.5, 585.5)
 
 
 @pytest.mark.parametrize(
     ("runs", "verdict"),
     [
-        ({"a": [record()]}, "100.0% of 1 requests were on time, with a slowdown of 2.00×: that meets the bar."),
-        ({"a": [record(), LATE]}, "50.0% of 2 requests were on time, with a slowdown of 6.00×: that misses the bar."),
+        ({"a": [record()]}, "100.0% of requests were on time, with a slowdown of 2.00×: that meets the bar."),
+        ({"a": [record(), LATE]}, "50.0% of requests were on time, with a slowdown of 6.00×: that misses the bar."),
         (
             {"a": [LATE], "b": [record()]},
             "b had the most requests on time: 100.0%, against 0.0% for a. The bar was met by b.",
@@ -120,7 +121,7 @@ def test_the_command_tells_like_named_runs_apart_and_warns_of_unlike_loads(tmp_p
     save_search(tmp_path / "old", search(run))
     result = CliRunner().invoke(build_cli(("report",)), ["report", "old", "new", "--out", "both", "--json"])
     document = json.loads(result.stdout)
-    assert [run["setup"]["name"] for run in document["runs"]] == ["run (old)", "run (new)"]
+    assert [run["setup"]["name"] for run in document["runs"]] == ["run #1", "run #2"]
     assert "not like for like" in document["cautions"][0]
     assert document["searches"][0]["contenders"][0]["capacity"] == 0.1
     assert (tmp_path / "both/report.html").exists()
