@@ -1,8 +1,9 @@
 """The fleet as the router knows it. Each method applies one event to the ledger, the indexes and the sessions."""
 
+from router.core import lessons
 from router.core.cost import CostModel
 from router.core.index import PrefixIndex
-from router.core.job import Job, Phase, Plan, Reason
+from router.core.job import DecodeStart, Job, Phase, Plan, Reason
 from router.core.request import Request, Usage
 from router.core.sessions import Session, SessionTable
 from router.core.settings import SchedulerSettings
@@ -51,6 +52,8 @@ class FleetState:
         shared = 0
         if not match.session.turns:
             shared = max((worker.index.match(request.blocks) for worker in self.workers.values()), default=0)
+        elif not match.session.active:
+            self.cost.pauses_s(match.session.turns).close(now - match.session.last_seen)
         self.sessions.record(match, request, shared, now)
         self._trim_sessions(now)
         return Job(request, match.session, match.first_turn, now)
@@ -75,13 +78,17 @@ class FleetState:
         stays = job.failed_on and job.session.turns > 1 and old_home and old_home.up
         self.sessions.touch(job.session, now, job.session.home if stays else home.id)
 
-    def prefilled(self, job: Job, now: float) -> None:
+    def prefilled(self, job: Job, now: float, usage: Usage | None = None) -> None:
         """The aggregator's leg is done, and the decode leg leaves for the home."""
         assert job.plan and job.plan.aggregator
-        job.plan.aggregator.release(job, now)
-        del job.held_blocks[job.plan.aggregator]
+        home, aggregator = job.plan.home, job.plan.aggregator
+        lessons.from_prefill_leg(self.cost, job, now, usage)
+        aggregator.release(job, now)
+        del job.held_blocks[aggregator]
         job.phase, job.leg_started_at = Phase.PREFILLING, now
-        job.predicted_prefill_s = job.plan.home.backlog_s(now) + self.cost.transfer_s(job.request.tokens)
+        job.undisturbed = home.starts_at_once
+        moved = job.request.tokens - job.predicted_cached
+        job.predicted_prefill_s = max(home.backlog_s(now), self.cost.transfer_s(moved, aggregator.is_far_from(home)))
 
     def fell_back(self, job: Job, now: float) -> None:
         """The handoff is off, and the home prefills the plain request."""
@@ -95,9 +102,12 @@ class FleetState:
 
     def first_token(self, job: Job, now: float) -> None:
         assert job.plan
-        job.plan.home.end_prefill(job, now)
-        job.plan.home.own_decoding += 1
+        home = job.plan.home
+        home.end_prefill(job, now)
+        home.own_decoding += 1
         job.phase = Phase.DECODING
+        job.decode_start = DecodeStart(home.decoding, home.active_tokens, home.prefill_clock_s(now))
+        job.undisturbed &= not (job.plan.aggregator and home.prefills)
 
     def failed(self, job: Job, now: float) -> None:
         """An attempt has ended without a reply. The job waits for another plan."""
@@ -105,13 +115,18 @@ class FleetState:
         job.failed_on.add(job.plan.home.id)
         self._settle(job, now, served=False)
         job.phase, job.plan, job.first_token_at = Phase.WAITING, None, None
+        job.decode_start = DecodeStart()
 
     def finished(self, job: Job, now: float, usage: Usage | None) -> None:
-        if job.plan and usage and not job.plan.aggregator:
-            self._correct_index(job, job.plan.home, usage)
+        if job.plan and usage and job.request.generates:
+            lessons.from_reply(self.cost, job, now, usage)
+            if not job.plan.aggregator:
+                self._correct_index(job, job.plan.home, usage)
         self._settle(job, now, served=usage is not None or job.first_token_at is not None)
         job.phase = Phase.DONE
         job.session.active -= 1
+        if not job.session.active and job.request.generates:
+            self.cost.pauses_s(job.session.turns).open()
         self.sessions.touch(job.session, now, job.session.home)
 
     def _start_prefill(self, job: Job, worker: Worker, now: float) -> None:
@@ -120,7 +135,7 @@ class FleetState:
         prefill = Prefill(request.tokens - cached, self.cost.prefill_s(request.tokens - cached, cached))
         job.predicted_prefill_s = worker.backlog_s(now) + prefill.seconds
         job.phase = Phase.PREFILLING if job.plan and worker is job.plan.home else Phase.AGGREGATING
-        job.leg_started_at = now
+        job.leg_started_at, job.leg_cached, job.undisturbed = now, cached, worker.starts_at_once
         worker.start_prefill(job, prefill, now)
         _store_prompt(worker, request)
 
@@ -169,7 +184,9 @@ class FleetState:
 
 def cached_tokens(worker: Worker, request: Request) -> int:
     """Tokens of the prompt that the worker need not compute, from GPU or host memory. The last is always computed."""
-    blocks = max(worker.index.match(request.blocks), worker.host_index.match(request.blocks))
+    blocks = worker.index.match(request.blocks)
+    if worker.host_index.tokens:
+        blocks = max(blocks, worker.host_index.match(request.blocks))
     return max(0, min(request.tokens_in(blocks), request.tokens - 1))
 
 

@@ -1,13 +1,21 @@
-"""Which blocks one worker holds, bounded and evicted as the engine does it: least recently used, tails first."""
+"""Which blocks one worker holds, bounded and evicted as the engine does it: least recently used, tails first.
 
+Blocks that were last used together are kept as one run, so a later turn costs only as much as the blocks it adds.
+"""
+
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+
+from router.core.sessions import common_blocks
 
 
-class _Use(NamedTuple):
-    order: int
+@dataclass(slots=True, eq=False)
+class _Run:
+    blocks: list[int]
     block_tokens: int
+    order: int
 
 
 class PrefixIndex:
@@ -16,7 +24,8 @@ class PrefixIndex:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
-        self._blocks: OrderedDict[int, _Use] = OrderedDict()
+        self._blocks: dict[int, _Run] = {}
+        self._runs: OrderedDict[_Run, None] = OrderedDict()  # least recently used first
         self._uses = 0
 
     def __len__(self) -> int:
@@ -41,33 +50,71 @@ class PrefixIndex:
         if not blocks or not self.capacity_tokens:
             return
         self._uses += 1
-        use = _Use(self._uses, max(1, round(tokens / len(blocks))))
-        held, replaced = self._blocks, 0
-        for block in reversed(blocks):
-            if old := held.pop(block, None):
-                replaced += old[1]
-            held[block] = use
-        self.tokens += use.block_tokens * len(blocks) - replaced
-        while self.tokens > self.capacity_tokens:
-            self.tokens -= held.popitem(last=False)[1][1]
+        block_tokens = max(1, round(tokens / len(blocks)))
+        for run in reversed(self._runs_for(blocks)):
+            self.tokens += (block_tokens - run.block_tokens) * len(run.blocks)
+            run.block_tokens, run.order = block_tokens, self._uses
+            self._runs[run] = None
+            self._runs.move_to_end(run)
+        while (excess := self.tokens - self.capacity_tokens) > 0:
+            oldest = next(iter(self._runs))
+            self._cut(oldest, max(0, len(oldest.blocks) - math.ceil(excess / oldest.block_tokens)))
 
     def remove(self, blocks: Iterable[int]) -> None:
+        """Forgets these blocks, and those that were used after them in the same run."""
         for block in blocks:
-            if use := self._blocks.pop(block, None):
-                self.tokens -= use.block_tokens
+            if run := self._blocks.get(block):
+                self._cut(run, run.blocks.index(block))
 
     def last_use(self, block: int) -> int:
         return self._blocks[block].order
 
     def evict_through(self, order: int) -> None:
         """The engine lost a block last used at `order`, so it has lost every older one too."""
-        held = self._blocks
-        while held and next(iter(held.values())).order <= order:
-            self.tokens -= held.popitem(last=False)[1].block_tokens
+        while self._runs and (oldest := next(iter(self._runs))).order <= order:
+            self._cut(oldest, 0)
 
     def clear(self) -> None:
         self._blocks.clear()
+        self._runs.clear()
         self.tokens = 0
 
     def check(self) -> None:
-        assert self.tokens == sum(use.block_tokens for use in self._blocks.values())
+        assert self.tokens == sum(run.block_tokens * len(run.blocks) for run in self._runs)
+        assert self._blocks == {block: run for run in self._runs for block in run.blocks}
+        assert all(run.blocks for run in self._runs)
+
+    def _runs_for(self, blocks: Sequence[int]) -> list[_Run]:
+        """Splits and extends runs until some of them, in order, are exactly these blocks."""
+        runs: list[_Run] = []
+        start = 0
+        while start < len(blocks) and (run := self._blocks.get(blocks[start])) and run.blocks[0] == blocks[start]:
+            common = common_blocks(run.blocks, blocks[start : start + len(run.blocks)])
+            if common < len(run.blocks):
+                run = self._split(run, common)
+            runs.append(run)
+            start += common
+        if start == len(blocks):
+            return runs
+        last = runs[-1] if runs else _Run([], 0, 0)
+        added = dict.fromkeys(blocks[start:], last)
+        self.remove(added.keys() & self._blocks.keys())  # children that outlived a parent which `remove` took
+        last.blocks += added
+        self._blocks.update(added)
+        self.tokens += last.block_tokens * len(added)
+        return runs or [last]
+
+    def _split(self, run: _Run, size: int) -> _Run:
+        head = _Run(run.blocks[:size], run.block_tokens, run.order)
+        del run.blocks[:size]
+        self._blocks.update(dict.fromkeys(head.blocks, head))
+        self._runs[head] = None
+        return head
+
+    def _cut(self, run: _Run, keep: int) -> None:
+        for block in run.blocks[keep:]:
+            del self._blocks[block]
+        self.tokens -= run.block_tokens * (len(run.blocks) - keep)
+        del run.blocks[keep:]
+        if not keep:
+            del self._runs[run]

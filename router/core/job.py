@@ -46,6 +46,14 @@ class Plan(NamedTuple):
     reason: Reason
 
 
+class DecodeStart(NamedTuple):
+    """The home when a reply began."""
+
+    batch: int = 1
+    tokens: int = 0
+    prefill_clock_s: float | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     request: Request
@@ -66,4 +74,14 @@ class Job:
     predicted_prefill_s: float = 0.0
     """Expected wait and prefill time of the current leg."""
     leg_started_at: float = 0.0
+    leg_cached: int = 0
+    """Tokens expected in the cache of the worker that prefills."""
+    undisturbed: bool = False
+    """Whether the current leg has its worker's prefill to itself, so that its time says what the work costs."""
     first_token_at: float | None = None
+    decode_start: DecodeStart = field(default_factory=DecodeStart)
+
+    def stalled_s(self, now: float) -> float:
+        """For how long, since its reply began, the home has had other jobs' prefills outstanding."""
+        since_s = self.decode_start.prefill_clock_s
+        return 0.0 if since_s is None or not self.plan else self.plan.home.prefill_clock_s(now) - since_s

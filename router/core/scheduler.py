@@ -42,8 +42,9 @@ class Scheduler:
         return job
 
     def prefilled(self, job: Job, now: float, usage: Usage | None = None) -> None:
-        self.fleet.prefilled(job, now)
-        self._expect_first_token(job)
+        if job.phase is Phase.AGGREGATING:  # where both legs leave at once, the first token can come before this
+            self.fleet.prefilled(job, now, usage)
+            self._expect_first_token(job)
 
     def fall_back(self, job: Job, now: float) -> None:
         self.fleet.fell_back(job, now)
@@ -51,6 +52,9 @@ class Scheduler:
 
     def first_token(self, job: Job, now: float) -> None:
         job.first_token_at = now
+        if job.phase is Phase.AGGREGATING:
+            self.fleet.prefilled(job, now)
+            job.undisturbed = False
         self._unseen.pop(job, None)
         if job.phase is Phase.PREFILLING:
             self.fleet.first_token(job, now)

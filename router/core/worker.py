@@ -63,6 +63,8 @@ class Worker:
     """Outstanding, in the order in which they were sent."""
     prefill_since: float = 0.0
     """When the first of `prefills` came to the front."""
+    prefilled_s: float = 0.0
+    """Time spent with a prefill outstanding, up to `prefill_since`."""
     peak: Load = NO_LOAD
     """Our highest load since the engine was last observed."""
     replicas: Load = NO_LOAD
@@ -94,6 +96,19 @@ class Worker:
         """Predicted time until the outstanding prefills are done."""
         return self._own_backlog_s(now) + self.replicas.backlog_s
 
+    def prefill_clock_s(self, now: float) -> float:
+        """A clock that runs while a prefill is outstanding."""
+        return self.prefilled_s + (now - self.prefill_since if self.prefills else 0.0)
+
+    @property
+    def starts_at_once(self) -> bool:
+        """Whether the job that was taken last finds memory, and no prefill ahead of it."""
+        others = self.replicas.backlog_tokens or self.foreign.active
+        return not self.prefills and not others and self.active_tokens < self.kv_tokens
+
+    def is_far_from(self, other: Worker) -> bool:
+        return self.node != other.node and None not in (self.node, other.node)
+
     def own_load(self, now: float) -> Load:
         backlog_tokens = self.backlog_tokens - self.replicas.backlog_tokens
         return Load(len(self.jobs), self.own_tokens, self.own_decoding, backlog_tokens, self._own_backlog_s(now))
@@ -117,11 +132,16 @@ class Worker:
     def start_prefill(self, job: Job, prefill: Prefill, now: float) -> None:
         if not self.prefills:
             self.prefill_since = now
+        else:
+            front, its = next(iter(self.prefills.items()))
+            # An engine fills a prefill's last step with the next one's tokens.
+            front.undisturbed &= prefill.tokens * 4 < its.tokens
         self.prefills[job] = prefill
 
     def end_prefill(self, job: Job, now: float) -> None:
         if job in self.prefills:
             if next(iter(self.prefills)) is job:
+                self.prefilled_s += now - self.prefill_since
                 self.prefill_since = now
             del self.prefills[job]
 
