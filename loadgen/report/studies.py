@@ -50,7 +50,7 @@ def draw_breakdown(study: Breakdown, curve: bool) -> Figure:
     groups.tick_params(length=0, pad=20)
     groups.set_xlabel("Input tokens, by share of cache hits")
     prefill_rule = "the profile's curve" if curve else f"{study.prefill_token_ms:.3g} ms a token"
-    measured = f"\nMeasured: medians of {study.run} ({study.run_source})" if study.run else ""
+    measured = f"\nMeasured: medians of {study.run}" if study.run else ""
     axes.set_title(
         f"Latency of a disaggregated request\nModel of {study.profile}: prefill at {prefill_rule}, "
         f"{study.output_tokens:,} output tokens at {study.tpot_ms:.3g} ms{measured}",

@@ -1,7 +1,8 @@
 """What the studies print in a terminal."""
 
-from loadgen.report.tables import MISSING, Grid, number, seconds
+from loadgen.report.tables import MISSING, Grid, number, percent, seconds
 from loadgen.studies.breakdown import Breakdown
+from loadgen.studies.calibrate import Calibration
 from loadgen.studies.crossover import Crossover
 from loadgen.studies.ctxsweep import Row, Sweep
 from loadgen.studies.tune import Tuning
@@ -34,7 +35,7 @@ def print_breakdown(study: Breakdown) -> None:
         stdout.print(Grid(["Input", "Hits", *header], measured_rows))
         shown = sum(cell.measured.requests for cell in study.cells if cell.measured)
         _say(
-            f"Median milliseconds in {study.run} ({study.run_source}), decode for {study.output_tokens:,} tokens.",
+            f"Median milliseconds in {study.run}, decode for {study.output_tokens:,} tokens.",
             f"{shown:,} of its {study.run_requests:,} requests finished and lie near a cell.",
         )
 
@@ -79,6 +80,27 @@ def print_tuning(tuning: Tuning) -> None:
             f"Over a moving window of {tuning.moving_window:,} requests the batch size runs "
             f"from {least:,} to {most:,}; the router's `max_active: auto` follows it."
         )
+
+
+def print_calibration(calibration: Calibration) -> None:
+    rows = [
+        [name, *_whole(p.batch, p.tokens), seconds(p.measured_s), seconds(p.fitted_s), f"{p.error:+.1%}"]
+        for name, fit in calibration.fits.items()
+        for p in fit.points
+    ]
+    stdout.print(Grid(["Probe", "Batch", "Tokens", "Measured", "Fitted", "Error"], rows))
+    for name, fit in calibration.fits.items():
+        _say(f"The {name} fit's error: mean {percent(fit.mean_error)}, worst {percent(fit.worst_error)}.")
+    values = calibration.profile.model_dump()
+    rows = [
+        [name, number(values[name], "{:,}" if isinstance(values[name], int) else "{:.4g}"), origin]
+        for name, origin in calibration.origins.items()
+    ]
+    stdout.print(Grid(["Constant", "Value", "Origin"], rows))
+    _say("Reported values are the engine's own. Kept ones were not measured, and come from --profile.")
+    _say(*(f"Warning: {warning}" for warning in calibration.warnings))
+    if calibration.transfer_error:
+        _say(f"Transfer was not measured: {calibration.transfer_error}")
 
 
 def print_sweep(sweep: Sweep) -> None:

@@ -47,10 +47,9 @@ class Breakdown:
     prefill_token_ms: float
     output_tokens: int
     tpot_ms: float
-    run: str | None
-    run_source: str | None
-    run_requests: int | None
     cells: list[Cell]
+    run: str | None  # its name, and what served it
+    run_requests: int | None
 
 
 def linear_rates_ms(profile: Profile) -> tuple[float, float]:
@@ -82,8 +81,8 @@ def break_down(
         return Cell(tokens, hit_ratio, prefill_ms, transfer_ms, decode_ms, total_ms, curve_ms, curve_total_ms, measured)
 
     cells = [cell(tokens, hit_ratio) for tokens in INPUT_TOKENS for hit_ratio in HIT_RATIOS]
-    about = (run.setup.name, run.setup.source, len(run.records)) if run else (None, None, None)
-    return Breakdown(profile.name, prefill_token_ms, output_tokens, tpot_ms, *about, cells)
+    label, requests = (f"{run.setup.name} ({run.setup.source})", len(run.records)) if run else (None, None)
+    return Breakdown(profile.name, prefill_token_ms, output_tokens, tpot_ms, cells, label, requests)
 
 
 def _by_cell(records: Iterable[Record]) -> dict[tuple[int, float], list[Record]]:

@@ -28,13 +28,14 @@ class Point:
     tokens: int
     measured_s: float
     fitted_s: float
+    error: float  # relative to the measured time
 
 
 @dataclass(frozen=True)
 class Fit:
     constants: dict[str, float]  # by their names in the profile
     points: list[Point]
-    mean_error: float  # relative to the measured times
+    mean_error: float
     worst_error: float
 
 
@@ -96,7 +97,8 @@ def _misfit(fitted: _Floats, seconds: _Floats) -> float:
 
 
 def _fit(constants: dict[str, float], samples: Sequence[Sample], fitted: _Floats) -> Fit:
-    points = [Point(s.batch, s.tokens, s.seconds, float(time_s)) for s, time_s in zip(samples, fitted, strict=True)]
-    errors = [abs(point.fitted_s / point.measured_s - 1) for point in points]
+    pairs = zip(samples, fitted.tolist(), strict=True)
+    points = [Point(s.batch, s.tokens, s.seconds, fitted_s, fitted_s / s.seconds - 1) for s, fitted_s in pairs]
+    errors = [abs(point.error) for point in points]
     rounded = {name: float(f"{value:.4g}") for name, value in constants.items()}
     return Fit(rounded, points, sum(errors) / len(errors), max(errors))

@@ -1,0 +1,193 @@
+"""Measures a worker's costs within a time budget, and makes a profile of them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+from loadgen.runs.client import Target, connect
+from loadgen.studies.fit import Fit, Sample, fit_prefill, fit_steps, fit_transfer
+from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt
+from router.console import stderr
+from router.core.profile import Profile
+from router.engines.client import EngineClient
+from router.engines.endpoint import Endpoint
+from router.engines.handoffs.base import Handoff
+
+_SHORT_PROMPT = 8
+_SHORTEST_PREFILL = 32
+_SHORTEST_TRANSFER = 256  # SGLang fetches no less from a store
+_REPLY_ROOM = 128
+_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+_LEAST_SIZES = 3  # as many as a curve has terms; these are measured whatever they cost
+_FITTED_SIZES = 7  # shorter prompts than these say more about HTTP than about the engine
+_MOST_ROUNDS = 9
+_CLOCK_NOISE_S = 1e-3
+
+
+@dataclass(frozen=True)
+class Calibration:
+    profile: Profile
+    fits: dict[str, Fit]
+    origins: dict[str, str]  # of each constant: "fitted", "reported" by the engine, or "kept" from the base profile
+    warnings: list[str]
+    transfer_error: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where transfers come from."""
+
+    aggregator: Endpoint
+    handoff: type[Handoff]
+
+
+async def calibrate_worker(
+    target: Target, source: Source | None, base: Profile, budget_s: float, speed: float
+) -> Calibration:
+    """`base` gives the name, and whatever cannot be measured."""
+    async with connect(target) as http, EngineClient(target.api_key) as client:
+        server = await Server.reach(client, Endpoint(url=str(target.root)))
+        aggregator = await Server.reach(client, source.aggregator) if source else None
+        http.headers.update(server.endpoint.headers)
+        worker = Prober(http, target, server, speed)
+        reported = _reported(server)
+        known = base.model_copy(update=reported)
+        share_s = budget_s / (3 if source else 2)
+
+        await worker.first_token_s(new_prompt(_SHORT_PROMPT))  # an engine's first request sets much up
+        prefills, cached_prompts = await _measure_prefills(worker, known, share_s)
+        steps = fit_steps(await _measure_steps(worker, known, cached_prompts, share_s))
+        fits = {"prefill": fit_prefill(prefills, steps.constants["step_base_s"], known.step_budget), "step": steps}
+        transfer_error = None
+        if source and aggregator:
+            try:
+                transfers = await _measure_transfers(worker, aggregator, source.handoff, known, share_s)
+                fits["transfer"] = fit_transfer(transfers, known.kv_token_bytes)
+            except ProbeError as error:
+                transfer_error = str(error)
+
+    fitted = {key: value for fit in fits.values() for key, value in fit.constants.items()}
+    profile = Profile.model_validate(known.model_dump() | fitted)
+    constants = [key for key in Profile.model_fields if key not in ("version", "name")]
+    origins = {key: "fitted" if key in fitted else "reported" if key in reported else "kept" for key in constants}
+    return Calibration(profile, fits, origins, _warnings(server, fits, profile), transfer_error)
+
+
+def _reported(server: Server) -> dict[str, int]:
+    facts = {
+        "kv_tokens": server.metrics.kv_tokens,
+        "host_kv_tokens": server.metrics.host_kv_tokens,
+        "block_size": server.metrics.block_size,
+        "context": server.identity.context,
+    }
+    return {key: value for key, value in facts.items() if value}
+
+
+def _warnings(server: Server, fits: dict[str, Fit], profile: Profile) -> list[str]:
+    warnings = [
+        f"The {name} fit is off by {fit.mean_error:.0%} on average. Is other work running on the worker's machine?"
+        for name, fit in fits.items()
+        if fit.mean_error > 0.1
+    ]
+    if server.metrics.requests:
+        warnings.append("The worker was serving other requests, which slow the probes: calibrate an idle one.")
+    if not server.metrics.kv_tokens:
+        warnings.append("The worker does not report its KV capacity: set kv_tokens in the profile.")
+    longest = fits["prefill"].points[-1].tokens
+    if longest < _lengths(profile, _SHORTEST_PREFILL)[-1] / 2:
+        warnings.append(f"Prefill beyond {longest:,} tokens is extrapolated; a larger --budget times longer prompts.")
+    if (batch := fits["step"].points[-1].batch) < _BATCHES[-1]:
+        warnings.append(f"Steps beyond a batch of {batch} are extrapolated; the budget or the worker allowed no more.")
+    return warnings
+
+
+def _lengths(profile: Profile, shortest: int) -> list[int]:
+    """Doubling prompt lengths, each one past a block's end so that a repeat of the prompt computes one token."""
+    longest = min(profile.context, profile.kv_tokens // 2) - _REPLY_ROOM
+    lengths = [shortest * 2**power + 1 for power in range(24) if shortest * 2**power < longest]
+    if len(lengths) < _LEAST_SIZES:
+        raise ProbeError(
+            f"a context of {profile.context:,} and KV of {profile.kv_tokens:,} tokens are too small to time"
+        )
+    return lengths
+
+
+async def _measure_prefills(worker: Prober, profile: Profile, budget_s: float) -> tuple[list[Sample], list[list[int]]]:
+    """Also gives the longest prompts, shortest first, which the worker now has cached."""
+    prompts = {}
+
+    async def measure(tokens: int) -> Sample:
+        prompts[tokens] = new_prompt(tokens)
+        return Sample(tokens, await worker.first_token_s(prompts[tokens]))
+
+    # Twice the prompt takes two to four times as long.
+    samples = (await _climb("prefill", _lengths(profile, _SHORTEST_PREFILL), measure, budget_s, growth=3))[
+        -_FITTED_SIZES:
+    ]
+    return samples, [prompts[sample.tokens] for sample in samples[-3:]]
+
+
+async def _measure_steps(worker: Prober, profile: Profile, cached: list[list[int]], budget_s: float) -> list[Sample]:
+    deadline_s = time.monotonic() + budget_s
+    first = await worker.step([new_prompt(_SHORT_PROMPT)], 8)
+    # The longer a reply, the less a late chunk matters. About 25 lone replies should fit the budget.
+    affordable = int(budget_s * worker.speed / 25 / first.seconds) if first else _REPLY_ROOM
+    room = min(profile.context - len(cached[-1]), profile.kv_tokens // 128, 2048)
+    output_tokens = max(min(affordable, room), 8)
+
+    async def measure_long(batch: int) -> Sample | None:
+        return await worker.step(cached[-batch:], output_tokens)
+
+    async def measure_short(batch: int) -> Sample | None:
+        return await worker.step([new_prompt(_SHORT_PROMPT) for _ in range(batch)], output_tokens)
+
+    # Long prompts show the cost of reading KV, and large batches the cost of the experts.
+    samples = await _climb("step with long prompts", (1, len(cached)), measure_long, budget_s / 3, growth=1)
+    batches = [batch for batch in _BATCHES if batch * (profile.block_size + output_tokens) <= profile.kv_tokens]
+    samples += await _climb("step", batches, measure_short, deadline_s - time.monotonic(), growth=1.5)
+    if len(samples) < 2:
+        raise ProbeError(f"{worker.target.root} sent its tokens all at once: give a worker's own URL, with no proxy")
+    return sorted(samples, key=lambda sample: (sample.batch, sample.tokens))
+
+
+async def _measure_transfers(
+    worker: Prober, aggregator: Server, handoff: type[Handoff], profile: Profile, budget_s: float
+) -> list[Sample]:
+    async def measure(tokens: int) -> Sample:
+        return Sample(tokens, max(await worker.transfer_s(new_prompt(tokens), aggregator, handoff), _CLOCK_NOISE_S))
+
+    if worker.server.metrics.prefix_caching is False:
+        raise ProbeError("the worker's prefix caching is off; start it with --enable-prefix-caching")
+    deadline_s = time.monotonic() + budget_s
+    lengths = _lengths(profile, max(profile.block_size, _SHORTEST_TRANSFER))
+    await measure(lengths[0])  # a pair's first transfer includes a handshake
+    return (await _climb("transfer", lengths, measure, deadline_s - time.monotonic(), growth=3))[-_FITTED_SIZES:]
+
+
+async def _climb(
+    what: str, sizes: Sequence[int], measure: Callable[[int], Awaitable[Sample | None]], budget_s: float, growth: float
+) -> list[Sample]:
+    """Measures rising sizes while the next should fit the budget, then repeats them, and gives each one's median."""
+    deadline_s = time.monotonic() + budget_s
+    samples: dict[int, list[Sample]] = defaultdict(list)
+    cost_s: dict[int, float] = {}
+
+    async def take(size: int) -> bool:
+        began_s = time.monotonic()
+        if sample := await measure(size):
+            samples[size].append(sample)
+            cost_s[size] = time.monotonic() - began_s
+        return sample is not None
+
+    for size in sizes:
+        if len(cost_s) >= _LEAST_SIZES and time.monotonic() + growth * cost_s[max(cost_s)] > deadline_s:
+            break
+        stderr.print(f"Timing {what}: {size:,}")
+        if not (await take(size) or await take(size)):  # once may be a hiccup that bunched the tokens
+            break
+    for size in list(cost_s) * (_MOST_ROUNDS - 1):
+        if time.monotonic() + cost_s[size] <= deadline_s:
+            await take(size)
+    return [taken[0]._replace(seconds=median_low(s.seconds for s in taken)) for taken in samples.values()]

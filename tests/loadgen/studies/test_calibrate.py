@@ -1,0 +1,107 @@
+"""The live path, loosely: `test_fit.py` holds the fit to exact samples."""
+
+import asyncio
+import json
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+
+from loadgen.fleet import Fleet
+from loadgen.runs.client import Target, connect
+from loadgen.studies.fit import Sample
+from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt, shared_step
+from router.engines.client import EngineClient
+from router.engines.endpoint import Endpoint
+from router.engines.handoffs import HANDOFFS
+from router.inputs import InputError
+from router.profiles import load_profile
+from tests.loadgen.studies.cli import invoke
+
+# Slow enough that a busy machine's delays are small beside it.
+SLOW = load_profile().model_copy(
+    update={"prefill_token_s": 1e-3, "step_base_s": 0.03, "context": 1200, "block_size": 128, "kv_tokens": 12_800}
+)
+
+
+async def calibrate(*options):
+    return await asyncio.to_thread(invoke, "calibrate", *options)
+
+
+@asynccontextmanager
+async def probing(fleet):
+    """A prober of the first worker, and the second as its aggregator."""
+    target = Target(fleet.urls[0], fleet.model)
+    async with connect(target) as http, EngineClient() as client:
+        worker = await Server.reach(client, Endpoint(url=fleet.urls[0]))
+        endpoint = Endpoint(url=fleet.urls[1], bootstrap_url=fleet.workers[1].bootstrap_url)
+        yield Prober(http, target, worker, 1), await Server.reach(client, endpoint)
+
+
+async def test_a_worker_and_its_aggregator_give_a_profile_that_loads(tmp_path):
+    async with Fleet(2, profile=SLOW, api_key="secret", ranks=2) as fleet:
+        urls = ("--url", fleet.urls[0], "--aggregator", fleet.urls[1], "--api-key", "secret")
+        result = await calibrate(*urls, "--budget", 3, "--out", tmp_path / "mine.yaml")
+    assert result.exit_code == 0, result.output
+    profile = load_profile(str(tmp_path / "mine.yaml"))
+    assert (profile.name, profile.context, profile.block_size, profile.kv_tokens) == (fleet.model, 1200, 128, 12_800)
+    assert 0.2 < profile.step_s(2, 100) / SLOW.step_s(2, 100) < 5
+    assert all(f"The {name} fit's error" in result.stdout for name in ("prefill", "step", "transfer"))
+
+
+async def test_a_failed_transfer_keeps_the_rest_of_the_profile(tmp_path):
+    async with Fleet(2, profile=SLOW, handoff="none") as fleet:
+        urls = ("--url", fleet.urls[0], "--aggregator", fleet.urls[1])
+        result = await calibrate(*urls, "--budget", 0.1, "--out", tmp_path, "--json")
+    found = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert "NixlConnector" in found["transfer_error"]
+    origins = [found["origins"][key] for key in ("prefill_token_s", "kv_tokens", "link_bytes_per_s")]
+    assert origins == ["fitted", "reported", "kept"]
+    # With no time to spend it takes the fewest probes that fit a curve, and says what that leaves unknown.
+    assert [point["tokens"] for point in found["fits"]["prefill"]["points"]] == [33, 65, 129]
+    assert any("beyond 129 tokens is extrapolated" in warning for warning in found["warnings"])
+    assert load_profile(found["path"]).model_dump() == found["profile"]
+
+
+@pytest.mark.parametrize(("engine", "handoff"), [("vllm", "nixl"), ("vllm", "mooncake"), ("sglang", "store")])
+async def test_each_handoff_is_timed_and_leaves_nothing_pinned(engine, handoff):
+    profile = load_profile().model_copy(update={"transfer_base_s": 0.5})
+    async with Fleet(2, profile=profile, engine=engine, handoff=handoff) as fleet, probing(fleet) as (worker, sender):
+        assert await worker.transfer_s(new_prompt(513), sender, HANDOFFS[handoff]) > 0
+        assert not fleet.workers[1].pinned
+
+
+async def test_a_prompt_that_the_worker_prefilled_itself_is_not_taken_for_a_transfer():
+    async with Fleet(2, speed=50) as fleet, probing(fleet) as (worker, sender):
+        with pytest.raises(ProbeError, match="only 0 of 513 tokens"):
+            await worker.transfer_s(new_prompt(513), sender, HANDOFFS["store"])
+
+
+async def test_an_earlier_profile_is_not_overwritten(tmp_path):
+    (tmp_path / "profile.yaml").write_text("mine")
+    async with Fleet(1) as fleet:
+        with pytest.raises(InputError, match="already exists"):
+            await calibrate("--url", fleet.urls[0], "--out", tmp_path)
+    assert (tmp_path / "profile.yaml").read_text() == "mine"
+
+
+async def test_an_aggregator_that_is_down_is_found_before_any_probe(tmp_path):
+    async with Fleet(1) as fleet:
+        with socket.socket() as deaf, pytest.raises(InputError, match="no worker answers"):
+            deaf.bind(("127.0.0.1", 0))
+            down = f"127.0.0.1:{deaf.getsockname()[1]}"
+            await calibrate("--url", fleet.urls[0], "--aggregator", down, "--out", tmp_path)
+        assert fleet.workers[0].counters.requests == 0
+
+
+def test_a_step_is_timed_only_while_every_stream_decodes():
+    # Alone a stream takes 1 s a token, and with the other 2 s. One chunk is late, and one holds two tokens.
+    early = [(0, 1), (1, 2), (2, 3), (4, 4), (7.5, 5), (8, 6), (10, 7), (12, 8)]
+    late = [(2, 1), (4, 2), (8, 4), (10, 5), (12, 6), (13, 7), (14, 8)]
+    assert shared_step([early, late], 100) == Sample(tokens=109, seconds=2, batch=2)
+
+
+def test_streams_served_one_after_the_other_give_no_step():
+    assert shared_step([[(0, 1), (1, 2)], [(2, 1), (3, 2)]], 100) is None
+    assert shared_step([[(0, 8)]], 100) is None
