@@ -24,6 +24,8 @@ def analyze(
     """Show a trace's shape, and what the plain threshold rule would offload and transfer."""
     costs, load = load_profile(profile), source.checked_load(load)
     trace = source.recording or source.workload(load, seed)
+    for note in trace.notes[len(source.notes) :]:
+        stderr.print(note)
     with stderr.status("Matching prefixes"):
         analysis = analyze_trace(trace, costs, combined, heavy_threshold, load, source.has_clock)
     (print_json if as_json else print_analysis)(analysis)

@@ -68,18 +68,33 @@ def are_chained(rows: Iterable[Row]) -> bool:
 
 
 class BlockSet:
-    """An unbounded cache of prompts."""
+    """An unbounded cache of prompts: a prefix tree, kept as one entry for each branch rather than for each block."""
 
     def __init__(self) -> None:
-        self.blocks: set[int] = set()
+        self._branches: dict[int, Ids] = {}  # a branch's first id -> a whole prompt that ends with that branch
 
     def leading(self, ids: Ids) -> int:
-        """How many of the prompt's first blocks are here. Chained ids that are here always form a prefix."""
-        blocks = self.blocks
-        return bisect_left(ids.data, True, key=lambda block: block not in blocks)
+        """How many of the prompt's first blocks are here."""
+        seen = 0
+        while seen < len(ids) and (other := self._branches.get(ids.item(seen))) is not None:
+            seen = _common(ids, other, seen + 1)
+        return seen
 
     def add(self, ids: Ids) -> int:
-        """Returns how many leading blocks were here before."""
-        seen = self.leading(ids)
-        self.blocks.update(ids.data[seen:])
+        """Returns what `leading` would have. The prompt becomes one branch, so its next turn finds it in few steps."""
+        seen = 0
+        while seen < len(ids) and (other := self._branches.pop(ids.item(seen), None)) is not None:
+            seen = _common(ids, other, seen + 1)
+            if seen < len(other):
+                self._branches[other.item(seen)] = other
+        if len(ids):
+            self._branches[ids.item(0)] = ids
         return seen
+
+
+def _common(one: Ids, other: Ids, known: int) -> int:
+    """The length of the common prefix, which is at least `known`. Chained ids never agree again once they differ."""
+    end = min(len(one), len(other))
+    if known == end or one.item(known) != other.item(known):
+        return known
+    return bisect_left(range(end), True, known + 1, key=lambda index: one.item(index) != other.item(index))

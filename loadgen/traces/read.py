@@ -1,5 +1,6 @@
 """From a path to a `Trace`: reads the files, settles the units, and groups the rows into sessions."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,9 +28,8 @@ def read_trace(path: Path, block_size: int | None = None, time_unit: str | None 
     size, size_reason = block_size or recording.block_size, ""
     if size is None:
         size, size_reason = work_out_block_size(rows)
-    times, unit, unit_reason = read_times(rows, time_unit or recording.time_unit)
+    times, unit, unit_reason = read_times(rows, time_unit, recording.time_unit)
     size_reason = size_reason or ("as given" if block_size else "stated in the trace")
-    unit_reason = unit_reason or ("as given" if time_unit else "stated in the trace")
     notes.insert(0, f"Block size: {size} tokens ({size_reason}). Time unit: {unit} ({unit_reason}).")
 
     order = times.argsort(kind="stable")
@@ -53,8 +53,11 @@ def _read_files(path: Path) -> Recording:
     recording = Recording()
     first_file: dict[str, str] = {}
     for name, data in trace_files(path):
+        data = _unwrap(data)
         if not data or data.isspace():
             continue
+        if b"\0" in data[:8]:
+            raise InputError(f"{name}: not UTF-8 text; save it as UTF-8 CSV or JSON lines")
         kind = next(kind for kind, reader in FORMATS.items() if reader.recognises(data[:HEAD_BYTES]))
         first_file.setdefault(kind, name)
         if len(first_file) > 1:
@@ -62,6 +65,12 @@ def _read_files(path: Path) -> Recording:
             raise InputError(f"{path} holds different traces ({mixed}); name one of them")
         FORMATS[kind].read(name, data, recording)
     return recording
+
+
+def _unwrap(data: bytes) -> bytes:
+    """Drops a Markdown fence around a pasted trace, or a comment above it, and keeps the line numbers."""
+    wrapper = re.match(rb"(```|//).*", data)
+    return data[wrapper.end() :].rstrip(b"`\r\n") if wrapper else data
 
 
 def _notes_on_ids(rows: list[Row], block_size: int) -> Iterator[str]:

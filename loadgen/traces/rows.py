@@ -42,6 +42,7 @@ class Recording:
     block_size: int | None = None
     time_unit: str | None = None
     inferred: bool = False
+    conversations: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
     def state_block_size(self, value: object, where: str) -> None:
@@ -171,3 +172,10 @@ def read_row(fields: Mapping[str, Any], place: str, number: int) -> Row:
     except TypeError:
         name = missing_fields(values)[0]
         raise InputError(f"{place} {number}, field {keys.get(name, name).strip()}: it is missing or empty") from None
+
+
+def json_error(data: bytes, error: Exception, where: str) -> InputError:
+    """Names the last key before the fault, which the parser gives only as a byte's position."""
+    end = int(position[1]) if (position := re.search(r"byte (\d+)", str(error))) else len(data)
+    keys = re.findall(rb'"(\w+)"\s*:', data[max(0, end - 100_000) : end])
+    return InputError(f"{where}{f', field {keys[-1].decode()}' if keys else ''}: not valid JSON ({error})")

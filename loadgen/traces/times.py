@@ -21,15 +21,14 @@ DATE_SPELLINGS = ["%Y %m %d"] + [
 ]
 
 
-def read_times(rows: list[Row], unit: str | None) -> tuple[NDArray[np.float64], str, str]:
-    """Each row's seconds from the earliest, the unit, and how that is known when it was not given."""
+def read_times(rows: list[Row], given: str | None, stated: str | None) -> tuple[NDArray[np.float64], str, str]:
+    """Each row's seconds from the earliest, the unit, and how that is known."""
     first = rows[0].timestamp
     if isinstance(first, str) and not NUMBER.fullmatch(first):
         times, unit, reason = _dates(rows), "date", "dates and times"
     else:
-        times, reason = _numbers(rows), ""
-        if unit is None:
-            unit, reason = _work_out_unit(times, rows)
+        times = _numbers(rows)
+        unit, reason = (given, "as given") if given else _work_out_unit(times, rows, stated)
     return np.round((times - times.min()) * UNIT_S.get(unit, 1.0), 6), unit, reason
 
 
@@ -52,7 +51,7 @@ def _numbers(rows: list[Row]) -> NDArray[np.float64]:
     return times
 
 
-def _work_out_unit(times: NDArray[np.float64], rows: list[Row]) -> tuple[str, str]:
+def _work_out_unit(times: NDArray[np.float64], rows: list[Row], stated: str | None) -> tuple[str, str]:
     least, span = times.min(), np.ptp(times)
     for unit in ("s", "ms", "us", "ns"):
         if 9e8 < np.median(times) * UNIT_S[unit] < 5e9:  # the years 1998 to 2128
@@ -60,7 +59,11 @@ def _work_out_unit(times: NDArray[np.float64], rows: list[Row]) -> tuple[str, st
                 raise rows[times.argmin()].error(
                     "timestamp", "not an epoch time like the others; mend it, or give --time-unit"
                 )
+            if stated not in (None, unit):
+                raise rows[0].error("timestamp", f"epoch {unit}, but the trace says {stated}; give --time-unit")
             return unit, "epoch times"
+    if stated:
+        return stated, "stated in the trace"
     whole = bool((times == np.round(times)).all())
     if 36_526 < least < 73_051 and span < 100 and not whole:  # the years 2000 to 2099
         raise InputError(
@@ -129,4 +132,6 @@ def _moment(text: str, spelling: str | None) -> datetime:
 
 @cache
 def _iso_date(text: str, spelling: str) -> str:
+    if "." in text and spelling.startswith("%m"):
+        raise ValueError  # dates with points have the day first
     return datetime.strptime(re.sub(r"\W+", " ", text).strip(), spelling).date().isoformat()

@@ -15,7 +15,8 @@ from loadgen.traces import agentic
 from loadgen.traces.blocks import BlockSet
 from loadgen.traces.cuts import Cuts, cut
 from loadgen.traces.read import read_trace
-from loadgen.traces.trace import Session, Trace
+from loadgen.traces.rows import MAX_TOKENS
+from loadgen.traces.trace import Session, Trace, Turn
 from router.inputs import InputError
 
 __all__ = ["Cuts", "Source", "open_source"]
@@ -145,19 +146,16 @@ class Source:
     @cached_property
     def _marked(self) -> list[list[Session]]:
         """The conversations, with each turn's `shared_blocks` set."""
-        seen: set[int] = set()
-        shared = BlockSet()
-        for group in self._conversations:
-            own = BlockSet()
-            for turn in (turn for session in group for turn in session.turns):
-                own.add(turn.block_ids)
-            shared.blocks |= own.blocks & seen
-            seen |= own.blocks
+        shared: dict[Turn, int] = {}
+        for groups in (self._conversations, reversed(self._conversations)):  # against those before it, then after it
+            others = BlockSet()
+            for group in groups:
+                turns = [turn for session in group for turn in session.turns]
+                shared.update({turn: max(shared.get(turn, 0), others.leading(turn.block_ids)) for turn in turns})
+                for turn in turns:
+                    others.add(turn.block_ids)
         return [
-            [
-                replace(s, turns=tuple(replace(t, shared_blocks=shared.leading(t.block_ids)) for t in s.turns))
-                for s in group
-            ]
+            [replace(s, turns=tuple(replace(turn, shared_blocks=shared[turn]) for turn in s.turns)) for s in group]
             for group in self._conversations
         ]
 
@@ -165,6 +163,8 @@ class Source:
 def open_source(
     trace: str, cuts: Cuts = NO_CUTS, *, block_size: int | None = None, time_unit: str | None = None
 ) -> Source:
+    if max(block_size or 0, cuts.min_output) > MAX_TOKENS:
+        raise InputError(f"--block-size and --min-output can be at most {MAX_TOKENS:,}")
     if cuts.max_output and cuts.min_output > cuts.max_output:
         raise InputError("--min-output is above --max-output")
     if trace.lower() == agentic.NAME:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from loadgen.traces.rows import Recording, Row, plain, read_row
+from loadgen.traces.rows import Recording, Row, json_error, plain, read_row
 from router.inputs import InputError
 
 
@@ -17,13 +17,14 @@ def read(name: str, data: bytes, recording: Recording) -> None:
     try:
         document = _entry(msgspec.json.decode(data), name)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name}: not valid JSON ({error}); a file holds one conversation") from None
+        raise json_error(data, error, name) from None
     if "blocksize" in document:
         recording.state_block_size(document["blocksize"], name)
     recording.time_unit = "s"
     conversation = str(document.get("id") or name)
-    if any(row.conversation == conversation for row in recording.rows):
+    if conversation in recording.conversations:
         conversation = name
+    recording.conversations.add(conversation)
     for row in _agent_rows(document, f"{name}, request", conversation, 0.0):
         row.conversation = conversation
         recording.rows.append(row)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from loadgen.traces.rows import Recording, read_row
+from loadgen.traces.rows import Recording, json_error, read_row
 from loadgen.traces.times import UNIT_S
 from router.inputs import InputError
 
@@ -19,13 +19,14 @@ def recognises(head: bytes) -> bool:
 
 
 def read(name: str, data: bytes, recording: Recording) -> None:
-    if re.match(rb"\s*\[", data):
+    if re.match(rb"\s*\[\s*\{", data):
         for number, item in enumerate(_decode(data, name), 1):
             _add(item, f"{name}, item", number, recording)
         return
     place = f"{name}, line"
     lines = [(number, line) for number, raw in enumerate(data.splitlines(), 1) if (line := raw.strip(b" \t,\0"))]
-    first = next(index for index, (_, line) in enumerate(lines) if b"{" in line)  # what is above it is a title
+    # What is above the first line with a key in it is a title.
+    first = next((index for index, (_, line) in enumerate(lines) if b'":' in line or line[:1] == b"{"), 0)
     captured = False
     for index in range(first, len(lines)):
         number, line = lines[index]
@@ -37,7 +38,7 @@ def read(name: str, data: bytes, recording: Recording) -> None:
             # A capture can stop in the middle of a row, and the next one can be joined on right there.
             joined = HEADER.search(line, 1)
             last = index + 1 == len(lines) or HEADER.match(lines[index + 1][1])
-            if captured and (joined or last):
+            if captured and (joined or (last and not line.endswith(b"}"))):
                 recording.notes.append(f"Left out {place} {number}, where a capture was cut short.")
                 if not joined:
                     continue
@@ -50,7 +51,7 @@ def _decode(data: bytes, where: str) -> Any:
     try:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{where}: not valid JSON ({error}); expected one object a request, in UTF-8") from None
+        raise json_error(data, error, where) from None
 
 
 def _add(item: object, place: str, number: int, recording: Recording) -> bool:

@@ -1,12 +1,14 @@
 """A table with a header, such as Azure's CSV. Lines above the header are a title."""
 
 import csv
+import re
 
 from loadgen.traces.rows import Recording, match_keys, missing_fields, read_row
 from router.inputs import InputError
 
 SEPARATORS = ",;\t|"
 TITLE_LINES = 50
+NOT_A_REQUEST = re.compile(r"(?i)#|total:?\s*$")  # a comment, or a spreadsheet's sums
 
 
 def recognises(head: bytes) -> bool:
@@ -24,7 +26,7 @@ def read(name: str, data: bytes, recording: Recording) -> None:
         header = next(reader)
         for cells in reader:
             number = top + reader.line_num
-            if cells == header or not "".join(cells).strip() or cells[0].startswith("#"):
+            if cells == header or not "".join(cells).strip() or NOT_A_REQUEST.match(cells[0]):
                 continue
             if "".join(cells[len(header) :]).strip():
                 raise InputError(f"{place} {number}: more cells than the header; quote values that hold {separator!r}")
