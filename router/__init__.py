@@ -1,1 +1,12 @@
-"""An HTTP router for vLLM and SGLang fleets that serve long, many-turn agent traffic."""
+"""An HTTP router for vLLM and SGLang fleets that serve long, many-turn agent traffic.
+
+The names below are enough to embed the router and to write a policy. All else is internal.
+"""
+
+from router.app import serve
+from router.config import Config, load_config
+from router.core.job import Job, Plan
+from router.core.view import Policy, View
+from router.inputs import InputError
+
+__all__ = ["Config", "InputError", "Job", "Plan", "Policy", "View", "load_config", "serve"]

@@ -7,7 +7,7 @@ import typer
 
 ProfileOption = Annotated[str, typer.Option("--profile", metavar="NAME|FILE", help="The GPU, model and link.")]
 SpeedOption = Annotated[
-    float, typer.Option("--speed", min=0.001, help="Run the clock this much faster; fleet, router and replay alike.")
+    float, typer.Option("--speed", min=0.001, max=1e4, help="Run the clock this much faster; fleet, router and replay alike.")
 ]
 SeedOption = Annotated[int, typer.Option("--seed", help="Seed for everything that is drawn at random.")]
 OutOption = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Where to write; default: under runs/.")]

@@ -26,6 +26,9 @@ class Dialect:
     name: str
 
     generates: ClassVar[bool] = False
+    names_model: ClassVar[bool] = True
+    stores: ClassVar[bool] = False
+    """Whether a worker may keep the reply for later requests to refer to."""
     conversation: ClassVar[Mapping[str, Render]] = {}
     """The fields that make up the prompt, in the engine's order, each with how to render one of its items."""
     telling: ClassVar[tuple[bytes, ...]] = ()

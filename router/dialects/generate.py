@@ -11,6 +11,7 @@ from router.dialects.prompt import Prompt, PromptReader
 
 class Generate(Dialect):
     generates = True
+    names_model = False
     telling = (b'"finish_reason":{', b'"finish_reason": {', b"[DONE]", b'"error"')
 
     def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:

@@ -23,6 +23,7 @@ class Responses(Dialect):
     """Its heartbeat is a comment: the SDK's stream helper refuses any event before `response.created`."""
 
     generates = True
+    stores = True
     conversation: ClassVar[Mapping[str, Render]] = {
         "tools": canonical.tool,
         "instructions": canonical.message,

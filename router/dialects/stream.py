@@ -33,6 +33,7 @@ class ReplyReader:
 
     def read_whole(self, body: bytes) -> None:
         """A reply that was not streamed."""
+        self.started = True
         self._note(as_dict(try_loads(body)))
 
     def feed(self, data: bytes) -> bytes:

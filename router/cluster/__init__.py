@@ -1,0 +1,1 @@
+"""Discovery, and state that outlives one router or is shared between replicas."""

@@ -1,0 +1,141 @@
+"""The configuration. Flags override `ROUTER_*` variables, which override the YAML file."""
+
+import json
+import ssl
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FilePath,
+    IPvAnyNetwork,
+    PositiveFloat,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsError
+
+from router.core.policies import DEFAULT_POLICY, POLICIES
+from router.core.settings import SchedulerSettings
+from router.dialects.session_names import SESSION_HEADERS
+from router.engines.endpoint import Endpoint
+from router.engines.handoffs import HANDOFFS
+from router.inputs import InputError, nearest, read_yaml, validated
+from router.profiles import DEFAULT_PROFILE
+from router.proxy.settings import ApiKey, Failures, Limits, usable_key
+
+T = TypeVar("T")
+
+
+def _as_list(value: Any) -> Any:
+    """A variable holds JSON, or words with commas or spaces between them."""
+    if not isinstance(value, str):
+        return value or []
+    return json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
+
+
+Listed = Annotated[list[T], NoDecode, BeforeValidator(_as_list)]
+Key = Annotated[SecretStr, AfterValidator(usable_key)]
+
+
+class Tls(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    cert: FilePath | None = Field(None, description="Certificate chain (PEM) with which to serve HTTPS")
+    key: FilePath | None = Field(None, description="Its private key, if that is a file of its own")
+    worker_ca: FilePath | None = Field(None, description="CA (PEM) to trust for `https://` workers")
+
+    def for_clients(self) -> ssl.SSLContext | None:
+        if not self.cert and not self.key:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self.cert or "", self.key)
+        except OSError:
+            raise InputError("tls.cert and tls.key must be a PEM certificate and its private key") from None
+        return context
+
+    def for_workers(self) -> ssl.SSLContext | None:
+        try:
+            return ssl.create_default_context(cafile=self.worker_ca) if self.worker_ca else None
+        except ssl.SSLError:
+            raise InputError("tls.worker_ca must be a PEM certificate") from None
+
+
+class Config(SchedulerSettings):
+    model_config = ConfigDict(coerce_numbers_to_str=True, protected_namespaces=())
+
+    version: Literal[1] = Field(1, description="The version of this format")
+    host: str = Field("127.0.0.1", description="Address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one")
+    workers: Listed[Endpoint] = Field([], description="Combined workers")
+    aggregators: Listed[Endpoint] = Field([], description="Workers that take heavy cold prefills")
+    handoff: str = Field("nixl", description="How KV moves: `nixl`, `mooncake` or `store`")
+    policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
+    profile: str = Field(DEFAULT_PROFILE, description="First guess at costs: a shipped profile's name, or a file")
+    speed: PositiveFloat = Field(1, description="Runs the clock faster, for rehearsals with `loadgen fleet`")
+    model_aliases: dict[str, str] = Field({}, description="Names, or patterns with `*`, and the models that they mean")
+    default_model: str | None = Field(None, description="For bodies that name no model, where several are served")
+    session_headers: Listed[str] = Field(list(SESSION_HEADERS), description="Headers that name a session, in order")
+    api_keys: Listed[ApiKey] = Field([], description="With any, every proxied route needs one")
+    trusted_gateways: Listed[IPvAnyNetwork] = Field([], description="Networks whose `x-router-priority` is believed")
+    worker_api_key: Key | None = Field(None, description="The engines' `--api-key`")
+    admin_key: Key | None = Field(None, description="Turns `/admin` on")
+    access_log: bool = Field(True, description="Write one JSON line for each request to stdout")
+    capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
+    state_file: Path | None = Field(None, description="Keeps sessions' homes and what was learnt across a restart")
+    tls: Tls = Tls()
+    limits: Limits = Limits()
+    failures: Failures = Failures()
+
+    @field_validator("policy", "handoff")
+    @classmethod
+    def _registered(cls, name: str, info: ValidationInfo) -> str:
+        known = POLICIES if info.field_name == "policy" else HANDOFFS
+        spelt = name.lower().replace("_", "-")
+        if spelt not in known:
+            raise ValueError(f"unknown name {name!r}; {nearest(name, known)}")
+        return spelt
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.workers and not self.admin_key:
+            raise ValueError("no combined worker: give --worker URL, or list `workers` in a --config file")
+        for endpoint, count in Counter(endpoint.id for endpoint in self.workers + self.aggregators).items():
+            if count > 1:
+                raise ValueError(f"{endpoint} is listed twice; a worker is either combined or an aggregator, once")
+        secrets = [key.key for key in self.api_keys] + [self.admin_key]
+        if len(set(secrets)) < len(secrets):
+            raise ValueError("api_keys and admin_key must all differ")
+        return self
+
+
+def load_config(file: Path | None = None, **flags: object) -> Config:
+    """A flag that is None was not given."""
+    from_file = read_yaml(file) if file else {}
+
+    class Sourced(BaseSettings, Config, env_prefix="ROUTER_", env_nested_delimiter="__", env_ignore_empty=True):  # type: ignore[misc]
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    try:
+        with validated(Config, str(file or "config")):
+            return Sourced(**given)
+    except SettingsError as error:
+        raise InputError(f"{error}: that ROUTER_ variable must hold JSON") from None

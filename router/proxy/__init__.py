@@ -1,0 +1,1 @@
+"""The HTTP side. `exchange.py` is one request's life."""

@@ -1,0 +1,53 @@
+"""Which headers cross the router."""
+
+import re
+import secrets
+from collections.abc import Mapping
+
+from multidict import CIMultiDict, MultiMapping
+
+from router.engines.endpoint import RANK_HEADER
+
+_HOP_BY_HOP = frozenset(
+    {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
+    | {"proxy-authorization", "proxy-authenticate", "proxy-connection", "x-request-id"}
+)
+_NOT_TO_WORKERS = _HOP_BY_HOP | {"host", "expect", "content-type", "content-encoding", "accept-encoding"}
+_NOT_TO_WORKERS |= {RANK_HEADER.lower()}
+_NOT_TO_CLIENTS = _HOP_BY_HOP | {"server", "date"}
+_OWN_PREFIXES = ("x-router-", "x-override-")
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    offered = headers.get("x-request-id", "")
+    return offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
+
+
+def to_worker(headers: MultiMapping[str], request_id: str, auth: Mapping[str, str] | None) -> CIMultiDict[str]:
+    """`auth` replaces the client's key; None passes that on."""
+    passed = _without(headers, _NOT_TO_WORKERS)
+    if auth is not None:
+        passed.popall("authorization", None)
+        passed.popall("x-api-key", None)
+        passed.update(auth)
+    elif "x-api-key" in passed:
+        passed.setdefault("Authorization", f"Bearer {passed['x-api-key']}")  # engines read no other
+    passed.extend({"Content-Type": "application/json", "Accept-Encoding": "identity", "X-Request-Id": request_id})
+    return passed
+
+
+def to_client(headers: MultiMapping[str]) -> CIMultiDict[str]:
+    return _without(headers, _NOT_TO_CLIENTS)
+
+
+def _without(headers: MultiMapping[str], dropped: frozenset[str]) -> CIMultiDict[str]:
+    if (connection := headers.get("connection", "keep-alive").lower()) != "keep-alive":
+        dropped |= {name.strip() for name in connection.split(",")}
+    return CIMultiDict(
+        [
+            (name, value)
+            for name, value in headers.items()
+            if (lower := name.lower()) not in dropped and not lower.startswith(_OWN_PREFIXES)
+        ]
+    )

@@ -1,0 +1,92 @@
+"""The client's side of a request. Its status is held back until there is something to say."""
+
+from collections.abc import Mapping
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from router.dialects.base import Dialect
+from router.dialects.errors import ApiError
+from router.dialects.json_text import dumps
+
+RETRY_AFTER_S = 5
+_EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
+
+
+class ClientLeft(Exception):
+    pass
+
+
+def json_reply(document: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=dumps(document), status=status, headers=headers, content_type="application/json")
+
+
+def error_reply(error: ApiError, dialect: Dialect, headers: Mapping[str, str] | None = None) -> web.Response:
+    response = json_reply(dialect.error_body(error), error.status, headers)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+class Reply:
+    def __init__(self, http: web.BaseRequest, dialect: Dialect, request_id: str) -> None:
+        self.headers = {"x-request-id": request_id}
+        self.response: web.StreamResponse | None = None
+        self.wrote = False
+        """Set by each write, and cleared by the watchdog."""
+        self._http = http
+        self._dialect = dialect
+        self._is_events = False
+
+    @property
+    def stalled(self) -> bool:
+        """Whether bytes are waiting for the client to read."""
+        transport = self._http.transport
+        return bool(transport and transport.get_write_buffer_size())
+
+    def send_whole(self, status: int, headers: CIMultiDict[str], body: bytes) -> None:
+        headers.update(self.headers)
+        self.response = web.Response(status=status, headers=headers, body=body)
+
+    async def start(self, status: int = 200, headers: Mapping[str, str] = _EVENT_STREAM) -> None:
+        """Sends the status, unless a heartbeat has done so."""
+        if self.response is None:
+            self.response = response = web.StreamResponse(status=status, headers=headers)
+            response.headers.update(self.headers)
+            self._is_events = response.headers.get("Content-Type", "").startswith("text/event-stream")
+            if self._is_events:
+                response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+            try:
+                await response.prepare(self._http)
+            except ConnectionError:
+                raise ClientLeft from None
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the client is behind, so that the worker's socket fills and not our memory."""
+        assert self.response is not None
+        self.wrote = True
+        try:
+            await self.response.write(data)
+        except ConnectionError:
+            raise ClientLeft from None
+
+    async def beat(self, heartbeat: bytes) -> None:
+        await self.start()
+        if self._is_events:
+            await self.write(heartbeat)
+
+    async def fail(self, error: ApiError, streams: bool, response_id: str) -> None:
+        if self.response is None and not (streams and self._dialect.wants_in_stream(error)):
+            self.response = error_reply(error, self._dialect, self.headers)
+            return
+        await self.start()
+        if self._is_events and not self.stalled:
+            await self.write(self._dialect.error_events(error, response_id))
+        else:
+            self.abort()  # a reply that lacks its last chunk cannot be taken for a whole one
+
+    def abort(self) -> None:
+        if self._http.transport:
+            self._http.transport.abort()

@@ -1,0 +1,163 @@
+"""Prometheus metrics. No label takes a value that a client chose."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.core.scheduler import Scheduler
+from router.core.worker import Worker
+from router.telemetry.record import Outcome, Record
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+TOKEN_SECONDS = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 5, 30, 120)
+OVERHEAD_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
+
+HANDOFF_OUTCOMES = ("completed", "prefill_failed", "prefill_late", "decode_failed", "abandoned")
+RETRY_CAUSES = ("connect", "broken", "status", "hung")
+PATHS = ("local", "offloaded")
+
+Values = Mapping[tuple[str, ...], float]
+
+
+class _Computed(Collector):
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        return self._collect()
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler, now: Callable[[], float]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter, histogram = self.counter, self._histogram
+        self.requests = counter("requests", "Requests that have ended", "dialect", "reason", "outcome")
+        self.ttft = histogram("ttft", "Time to the first token of streamed replies", SECONDS, "path", "priority")
+        self.tpot = histogram("tpot", "Mean time for each later token of a stream", TOKEN_SECONDS, "path", "priority")
+        self.latency = histogram("latency", "Time to the end of completed replies", SECONDS, "path", "priority")
+        self.queue_time = histogram("queue", "Time held in the router before dispatch", SECONDS, "priority")
+        self.overhead = histogram("overhead", "Time to read a prompt and decide", OVERHEAD_SECONDS)
+        self.tokens = counter("tokens", "Tokens that engines reported: prompt or output", "key", "kind")
+        self.checked = counter("checked_prompt_tokens", "Prompt tokens of local replies that report hits", "dialect")
+        self.predicted = counter("predicted_cached_tokens", "Of those, the tokens predicted to be cached", "dialect")
+        self.reported = counter("reported_cached_tokens", "Of those, the tokens reported as cached", "dialect")
+        self.mispredicted = counter("mispredicted_cached_tokens", "The gap between the two, either way", "dialect")
+        self.identified = counter("session_lookups", "Prompts, by what told their session", "identified_by")
+        self.handoffs = counter("handoffs", "Handoffs that were begun, by how they ended", "outcome")
+        self.handoff_tokens = counter("handoff_tokens", "Tokens that homes lacked in completed handoffs")
+        self.handoff_time = histogram("handoff", "Prefill leg, and decode leg to its first token", SECONDS, "leg")
+        self.transfers = counter("transfers", "Handoffs by the home's own counters: arrived or recomputed", "result")
+        self.stall = counter("decode_stall_seconds", "Predicted prefill time on homes, times the replies it stalled")
+        self.retries = counter("retries", "Attempts that failed before their first token", "cause")
+        self.served = counter("worker_requests", "Requests that ended with this worker as their home", "worker")
+        self.outages = counter("worker_outages", "Times that a worker was taken out: down, ejected or asleep", "state")
+
+        # A series that starts at zero shows its first event in `rate`; one that starts at one does not.
+        for child, values in (
+            (self.handoffs, HANDOFF_OUTCOMES),
+            (self.retries, RETRY_CAUSES),
+            (self.transfers, ("arrived", "recomputed")),
+            (self.outages, ("down", "ejected", "asleep")),
+        ):
+            for value in values:
+                child(value)
+        for path in PATHS:
+            self.ttft(path, "interactive"), self.tpot(path, "interactive"), self.latency(path, "interactive")
+        self._watch_scheduler(scheduler, now)
+
+    def counter(self, name: str, help: str, *labels: str) -> Callable[..., Counter]:
+        metric = Counter(f"router_{name}", help, labels, registry=self.registry)
+        return cache(metric.labels) if labels else lambda: metric
+
+    def _histogram(self, name: str, help: str, buckets: Sequence[float], *labels: str) -> Callable[..., Histogram]:
+        metric = Histogram(f"router_{name}_seconds", help, labels, registry=self.registry, buckets=buckets)
+        return cache(metric.labels) if labels else lambda: metric
+
+    def watch(self, name: str, help: str, read: Callable[[], float | Values], *labels: str) -> None:
+        """A figure that is read at each scrape. It is a gauge unless its name ends in `_total`."""
+        family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+
+        def collect() -> Iterable[Metric]:
+            metric, values = family(f"router_{name}", help, labels=labels), read()
+            for label_values, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+                metric.add_metric(label_values, value)
+            return [metric]
+
+        self.registry.register(_Computed(collect))
+
+    def observe(self, record: Record) -> None:
+        self.requests(record.dialect, record.reason or "none", record.outcome).inc()
+        if record.overhead_s is not None:
+            self.overhead().observe(record.overhead_s)
+        if record.identified_by:
+            self.identified(record.identified_by).inc()
+        if record.queue_s is not None:
+            self.queue_time(record.priority).observe(record.queue_s)
+        if record.worker:
+            self.served(record.worker).inc()
+        for kind, tokens in ("prompt", record.prompt_tokens), ("output", record.output_tokens):
+            if tokens is not None:
+                self.tokens(record.key or "none", kind).inc(tokens)
+        if record.identified_by:
+            self._observe_generation(record)
+
+    def _observe_generation(self, record: Record) -> None:
+        labels = PATHS[bool(record.prefill_worker)], record.priority
+        if record.ttft_s is not None:
+            self.ttft(*labels).observe(record.ttft_s)
+        if record.outcome is Outcome.OK and record.latency_s is not None:
+            self.latency(*labels).observe(record.latency_s)
+            if record.ttft_s is not None and record.output_tokens and record.output_tokens > 1:
+                self.tpot(*labels).observe((record.latency_s - record.ttft_s) / (record.output_tokens - 1))
+        if record.cached_tokens is not None and record.predicted_cached_tokens is not None and record.prompt_tokens:
+            self.checked(record.dialect).inc(record.prompt_tokens)
+            self.predicted(record.dialect).inc(record.predicted_cached_tokens)
+            self.reported(record.dialect).inc(record.cached_tokens)
+            self.mispredicted(record.dialect).inc(abs(record.predicted_cached_tokens - record.cached_tokens))
+
+    def _watch_scheduler(self, scheduler: Scheduler, now: Callable[[], float]) -> None:
+        fleet = scheduler.fleet
+
+        def each_worker(name: str, help: str, read: Callable[[Worker], float | None]) -> None:
+            def values() -> Values:
+                readings = ((worker, read(worker)) for worker in fleet.workers.values())
+                return {
+                    (worker.id, "aggregator" if worker.aggregator else "combined"): value
+                    for worker, value in readings
+                    if value is not None
+                }
+
+            self.watch(name, help, values, "worker", "role")
+
+        def advice(field: str) -> Callable[[Worker], float | None]:
+            return lambda worker: getattr(scheduler.tuner.advise(worker.kv_tokens), field, None)
+
+        def held() -> Values:
+            batch = sum(job.request.batch for job in scheduler.queue)
+            return {("interactive",): len(scheduler.queue) - batch, ("batch",): batch}
+
+        def barred() -> Values:
+            aggregators = [worker for worker in fleet.workers.values() if worker.aggregator]
+            homes = [worker for worker in fleet.workers.values() if not worker.aggregator]
+            return {(sender.id, home.id): sender.id in home.barred for sender in aggregators for home in homes}
+
+        each_worker("worker_up", "Whether the worker can take requests", lambda w: w.up)
+        each_worker("worker_draining", "Whether the worker is being drained", lambda w: w.draining)
+        each_worker("worker_active_requests", "Requests that this router has on it", lambda w: len(w.jobs))
+        each_worker("worker_foreign_requests", "Requests that came another way", lambda w: w.active - len(w.jobs))
+        each_worker("worker_prefill_backlog_tokens", "Prompt tokens still to prefill", lambda w: w.backlog_tokens)
+        each_worker("worker_prefill_backlog_seconds", "Predicted time for those", lambda w: w.backlog_s(now()))
+        each_worker("worker_kv_capacity_tokens", "KV capacity", lambda w: w.kv_tokens)
+        each_worker("worker_kv_fill_ratio", "Share of KV in open requests", lambda w: w.active_tokens / w.kv_tokens)
+        each_worker("worker_index_fill_ratio", "Share of KV that is cached", lambda w: w.index.tokens / w.kv_tokens)
+        each_worker("worker_sessions", "Sessions seen in the last minute", lambda w: fleet.sessions_left(w, now()))
+        each_worker("tuner_batch_size", "Advised most requests in a batch", advice("batch_size"))
+        each_worker("tuner_token_budget", "Advised most tokens in a step", advice("token_budget"))
+        self.watch("sessions", "Sessions remembered", lambda: len(fleet.sessions))
+        self.watch("queued_requests", "Requests held in the router", held, "priority")
+        self.watch("handoff_barred", "Whether the pair gets no handoffs", barred, "aggregator", "worker")

@@ -1,0 +1,144 @@
+"""A router in front of a simulated fleet, over real sockets."""
+
+import asyncio
+import json
+import random
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from loadgen.fleet import DEFAULT_MODEL, Fleet
+from router import Config, serve
+
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+}
+HEAVY = 3000
+"""The rig's `heavy_threshold`."""
+WORDS = "the shelf holds a red lamp and blue kite from grey boat near old door with green coat".split()
+
+
+def words(count, seed=0):
+    """Text of `count` tokens for the simulated fleet."""
+    return "".join(" " + word for word in random.Random(seed).choices(WORDS, k=count))
+
+
+def body(dialect, *turns, **fields):
+    """`turns` are the user's and the assistant's, in turn."""
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+    prompt = {
+        "chat": {"messages": messages},
+        "completions": {"prompt": "".join(turns), "max_tokens": 64},
+        "responses": {"input": messages},
+        "messages": {"messages": messages, "max_tokens": 64},
+    }[dialect]
+    return {"model": DEFAULT_MODEL, **prompt, **fields}
+
+
+async def until(condition, timeout=20):
+    async with asyncio.timeout(timeout):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    data: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.data)
+
+    @property
+    def events(self):
+        return [json.loads(line[5:]) for line in self.data.split(b"\n") if line.startswith(b"data: {")]
+
+    @property
+    def worker(self):
+        return self.headers["x-router-worker"]
+
+    @property
+    def reason(self):
+        return self.headers["x-router-reason"]
+
+    @property
+    def text(self):
+        """What was generated, in any dialect, streamed or not."""
+        assert self.status == 200, self.data
+        return "".join(map(_text_in, [self.json] if self.data.startswith(b"{") else self.events))
+
+
+def _text_in(document):
+    match document:
+        case (
+            {"choices": [{"text": str(text)}]}
+            | {"choices": [{"message": {"content": str(text)}}]}
+            | {"choices": [{"delta": {"content": str(text)}}]}
+            | {"type": "response.output_text.delta", "delta": text}
+            | {"output": [{"content": [{"text": text}]}]}
+            | {"delta": {"text": text}}
+            | {"content": [{"text": text}]}
+        ):
+            return text
+    return ""
+
+
+class Rig:
+    def __init__(self, fleet, running, client):
+        self.fleet, self.url, self.client = fleet, running.url, client
+        self.services = running._services
+
+    def worker(self, url):
+        return next(worker for worker in self.fleet.workers if worker.url == url)
+
+    async def send(self, method, path, **options):
+        async with self.client.request(method, self.url + path, **options) as reply:
+            return Answer(reply.status, reply.headers, await reply.read())
+
+    async def ask(self, dialect, document, session=None, headers=None):
+        headers = {**({"x-session-id": session} if session else {}), **(headers or {})}
+        return await self.send("POST", PATHS.get(dialect, dialect), json=document, headers=headers)
+
+    async def metric(self, name, **labels):
+        """The sum of the samples of `router_NAME` that have these labels."""
+        families = text_string_to_metric_families((await self.send("GET", "/metrics")).data.decode())
+        samples = [s for family in families for s in family.samples if s.name == f"router_{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    async def settled(self):
+        """Waits for the last request to end, and checks that every account is back at zero."""
+        services = self.services
+        await until(lambda: not services.gate.open_requests)
+        services.scheduler.fleet.check()
+        assert not services.scheduler.queue and not services.gate.held_bytes
+        for member in services.pool.members.values():
+            assert not member.legs and not any(member.worker.own_load(services.clock.now()))
+        assert not any(session.active for session in services.scheduler.fleet.sessions)
+
+
+@asynccontextmanager
+async def rig(workers=2, aggregators=0, fleet=None, fleet_speed=100, **config):
+    """The fleet's first workers are the aggregators. `fleet` holds its settings, and the other keywords the router's.
+
+    The router's own clock is not sped up, so that its timeouts stay far away on a loaded machine.
+    """
+    settings = {"lease_s": 1e6, "record": True, **({"handoff": config["handoff"]} if "handoff" in config else {})}
+    async with Fleet(workers + aggregators, speed=fleet_speed, **settings | (fleet or {})) as simulated:
+        endpoints = [{"url": w.url, "bootstrap_url": w.bootstrap_url} for w in simulated.workers]
+        failures = {"probe_interval_s": 0.1, "shutdown_grace_s": 1, **config.pop("failures", {})}
+        config = {"heavy_threshold": HEAVY, "access_log": False, "port": 0, "failures": failures, **config}
+        config = Config(aggregators=endpoints[:aggregators], workers=endpoints[aggregators:], **config)
+        async with (
+            serve(config) as running,
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client,
+        ):
+            made = Rig(simulated, running, client)
+            yield made
+            await made.settled()
