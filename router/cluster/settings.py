@@ -1,0 +1,47 @@
+"""The parts of the configuration for replicas and discovery. It needs neither of their extras."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr, field_validator
+
+PortNumber = Annotated[int, Field(ge=1, le=65535)]
+PortName = Annotated[str, Field(pattern=r"^[a-z0-9-]*[a-z][a-z0-9-]*$")]
+
+
+class ValkeySettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    url: SecretStr = Field(description="Such as `valkey://HOST:6379`; `valkeys://` for TLS. Redis will do too")
+    password: SecretStr | None = Field(None, description="The server's password, if the URL does not hold it")
+    prefix: str = Field(
+        "router", pattern=r"^[\w.:-]+$", description="Begins every key and channel; give each fleet its own"
+    )
+
+    @field_validator("url")
+    @classmethod
+    def _address(cls, url: SecretStr) -> SecretStr:
+        text = url.get_secret_value().strip()
+        scheme, _, rest = text.rpartition("://")
+        text = f"{scheme.lower() or 'valkey'}://{rest}"
+        try:
+            parts = urlsplit(text)
+            usable = parts.scheme in ("valkey", "valkeys", "redis", "rediss") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise ValueError("expected an address such as valkey://10.0.0.9:6379")
+        return SecretStr(text)
+
+
+class KubernetesSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    selector: str = Field(min_length=1, description="Label selector of the engines' pods, such as `app=vllm`")
+    namespace: str | None = Field(None, description="Where they are; by default the router's own namespace")
+    port: PortNumber | PortName = Field(8000, description="The engines' port: a number, or a container port's name")
+    scheme: Literal["http", "https"] = Field("http", description="What the engines speak on that port")
+    role_label: str = Field(
+        "prefill-router/role", description="A pod with this label set to `aggregator` is one; without it, `combined`"
+    )
+    kubeconfig: FilePath | None = Field(None, description="For a router outside the cluster; inside, leave it out")
