@@ -41,7 +41,8 @@ def convert(
         stderr.print(note)
     with stderr.status("Writing"):
         write_trace(trace, out)
-    written = {"requests": trace.requests, "sessions": len(trace.sessions), "block_size": trace.block_size}
+    sessions = len(trace.conversations() if trace.inferred else trace.sessions)
+    written = {"requests": trace.requests, "sessions": sessions, "block_size": trace.block_size}
     if as_json:
         print_json({"file": str(out), **written, "notes": trace.notes})
     else:

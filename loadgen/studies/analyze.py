@@ -158,7 +158,8 @@ def _what_if(requests: Requests, threshold: int, profile: Profile, span_s: float
     moved = int(inputs.sum())
     share = moved / int(requests.input_tokens.sum())
     # The aggregator is taken to hold what the home holds: mostly the prefixes that all sessions share.
-    prefill_s = sum(map(profile.prefill_s, new.tolist(), (inputs - new).tolist()), 0.0)
+    prefill_s = float(np.sum(profile.prefill_s(new, inputs - new)))  # type: ignore[arg-type]  # plain arithmetic
+    transfer_s = len(inputs) * profile.transfer_s(moved / max(1, len(inputs)))
     return WhatIf(
         heavy_threshold=threshold,
         offloaded_requests=len(inputs),
@@ -175,7 +176,7 @@ def _what_if(requests: Requests, threshold: int, profile: Profile, span_s: float
         colocated_new_tokens=spread(requests.new_at_home[~offloaded]),
         aggregator_prefill_s=prefill_s,
         aggregator_busy=prefill_s / span_s if span_s else None,
-        link_busy=sum(map(profile.transfer_s, inputs.tolist())) / span_s if span_s else None,
+        link_busy=transfer_s / span_s if span_s else None,
     )
 
 

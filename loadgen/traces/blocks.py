@@ -12,6 +12,7 @@ from loadgen.traces.trace import Ids, scramble
 
 DEFAULT_BLOCK_SIZE = 512
 BLOCK_SIZES = (DEFAULT_BLOCK_SIZE, 64, 16, 256, 128, 32, 1024, 2048, 4096, 8, 4, 2, 1)  # the commonest first
+ID_BYTES = 8
 BATCH_ROWS = 128  # enough to spread numpy's cost for a call, few enough to stay in the CPU's cache
 MADE_UP_IDS = 0xD1B54A32D192ED03  # where the ids of blocks that had none begin; far from any counter
 
@@ -42,16 +43,19 @@ def chain(rows: list[Row], block_size: int) -> Iterator[Ids]:
         counts = [-(-row.input_length // block_size) for row in batch]
         raw = array("Q")
         for row, count in zip(batch, counts, strict=True):
-            known = row.hash_ids[:count] if row.hash_ids else ()
-            raw.extend(known)
-            raw.extend(range(made_up, made_up := made_up + count - len(known)))
+            known = row.hash_ids or ()
+            raw.extend(known[:count] if len(known) > count else known)
+            if len(known) < count:
+                raw.extend(range(made_up, made_up := made_up + count - len(known)))
         ends = np.cumsum(counts)
         starts = ends - counts
         positions = (np.arange(len(raw)) - np.repeat(starts, counts)).astype(np.uint64)
         # A running sum of each id mixed with its position is a chain that needs no loop over the blocks.
         terms = scramble(np.frombuffer(raw, np.uint64) + positions * np.uint64(MADE_UP_IDS))
         sums = np.cumsum(terms)
-        scopes = np.array([xxh3_64_intdigest((row.conversation or "").encode()) for row in batch], np.uint64)
+        scopes = np.array(
+            [xxh3_64_intdigest(r.conversation.encode()) if r.conversation else 0 for r in batch], np.uint64
+        )
         sums += np.repeat(scopes + terms[starts] - sums[starts], counts)
         yield from (sums[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
 
@@ -68,33 +72,40 @@ def are_chained(rows: Iterable[Row]) -> bool:
 
 
 class BlockSet:
-    """An unbounded cache of prompts: a prefix tree, kept as one entry for each branch rather than for each block."""
+    """An unbounded cache of prompts: a prefix tree, kept as one entry for each branch rather than for each block.
+
+    Prompts are held as bytes, and positions count bytes, since a slice costs half of what a numpy item does.
+    """
 
     def __init__(self) -> None:
-        self._branches: dict[int, Ids] = {}  # a branch's first id -> a whole prompt that ends with that branch
+        self._branches: dict[bytes, bytes] = {}  # a branch's first id -> a whole prompt that ends with that branch
 
     def leading(self, ids: Ids) -> int:
         """How many of the prompt's first blocks are here."""
-        seen = 0
-        while seen < len(ids) and (other := self._branches.get(ids.item(seen))) is not None:
-            seen = _common(ids, other, seen + 1)
-        return seen
+        prompt, seen = ids.tobytes(), 0
+        while other := self._branches.get(prompt[seen : seen + ID_BYTES]):
+            seen = _common(prompt, other, seen + ID_BYTES)
+        return seen // ID_BYTES
 
     def add(self, ids: Ids) -> int:
         """Returns what `leading` would have. The prompt becomes one branch, so its next turn finds it in few steps."""
-        seen = 0
-        while seen < len(ids) and (other := self._branches.pop(ids.item(seen), None)) is not None:
-            seen = _common(ids, other, seen + 1)
-            if seen < len(other):
-                self._branches[other.item(seen)] = other
-        if len(ids):
-            self._branches[ids.item(0)] = ids
-        return seen
+        prompt, seen, branches = ids.tobytes(), 0, self._branches
+        while other := branches.pop(prompt[seen : seen + ID_BYTES], None):
+            seen = _common(prompt, other, seen + ID_BYTES)
+            if rest := other[seen : seen + ID_BYTES]:
+                branches[rest] = other
+        branches[prompt[:ID_BYTES]] = prompt
+        return seen // ID_BYTES
 
 
-def _common(one: Ids, other: Ids, known: int) -> int:
+def _common(one: bytes, other: bytes, known: int) -> int:
     """The length of the common prefix, which is at least `known`. Chained ids never agree again once they differ."""
-    end = min(len(one), len(other))
-    if known == end or one.item(known) != other.item(known):
+    if one[known : known + ID_BYTES] != other[known : known + ID_BYTES]:
         return known
-    return bisect_left(range(end), True, known + 1, key=lambda index: one.item(index) != other.item(index))
+    end = min(len(one), len(other))
+    if one.startswith(other[: end - ID_BYTES]):  # the usual next turn, which may differ in the partial block
+        known = max(known, end - ID_BYTES)
+    places = range(known, end, ID_BYTES)
+    return known + ID_BYTES * bisect_left(
+        places, True, key=lambda at: one[at : at + ID_BYTES] != other[at : at + ID_BYTES]
+    )

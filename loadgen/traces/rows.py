@@ -86,7 +86,9 @@ def _timestamp(value: Any) -> float | str:
 
 
 def _name(value: Any) -> str:
-    if isinstance(value, list | dict | bool):
+    if type(value) is int:
+        return str(value)
+    if isinstance(value, (list, dict, bool)):
         raise TypeError
     text = str(value).strip()
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
