@@ -150,8 +150,8 @@ def save_search(folder: Path, search: Search) -> None:
 
 
 def load_results(folder: Path) -> tuple[list[Run], list[Search]]:
-    """Everything in a folder that a command wrote, runs in the order in which they were made."""
-    runs = sorted(map(_load_run, _run_files(folder)), key=lambda run: run.setup.made_at)
+    """Everything in a folder that a command wrote."""
+    runs = [_load_run(path) for path in _run_files(folder)]
     searches = [_read(path, _SearchFile).search for path in folder.glob("capacity.json")]
     if not runs and not searches:
         raise InputError(f"no results in {folder}: give a folder that replay, simulate, capacity or demo wrote")
