@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from router.dialects import DIALECTS
 from router.dialects.base import Dialect
 from router.dialects.errors import ApiError
-from router.proxy import headers
+from router.proxy import headers, logs
 from router.proxy.admin import Admin
 from router.proxy.exchange import Exchange
 from router.proxy.reply import error_reply, json_reply
@@ -30,6 +30,15 @@ class Routes:
         }
         self._services = services
         self._admin = admin
+
+    def server(self) -> web.Server:
+        return web.Server(
+            self.handle,
+            handler_cancellation=True,  # how a request learns that its client has left
+            access_log=None,
+            logger=logs.guarded("router.http"),
+            keepalive_timeout=self._services.gate.limits.header_read_s,
+        )
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, method = http.rel_url.raw_path, http.method

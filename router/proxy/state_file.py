@@ -39,6 +39,13 @@ class StateFile:
         self._services = services
         self._writing = asyncio.Lock()
 
+    async def __aenter__(self) -> None:
+        self.restore()
+        self._services.spawn(self.keep_saving())
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.save()
+
     def restore(self) -> None:
         services = self._services
         try:
