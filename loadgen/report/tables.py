@@ -17,7 +17,8 @@ from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR, Score, sample, score
 MISSING = "–"
 MOST_WORKERS = 128
 BAR = f"{ON_TIME_BAR:.0%} on time and a slowdown of at most {SLOWDOWN_BAR:g}×"
-LAG_S, LAG_SHARE = 0.25, 0.02  # an eighth of the default TTFT limit, for enough requests to move the on-time share
+LAG_S = 0.25  # an eighth of the default TTFT limit
+LAG_SHARE, SPOILT_SHARE = 0.02, 0.25  # of requests sent later than that: worth a warning, and past judging
 SOURCES = {
     "simulator": "the simulator: an engine model in virtual time, not GPUs",
     "simulated fleet": "the simulated fleet: an engine model behind real HTTP, not GPUs",
@@ -163,6 +164,8 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
     top = best.score
     if top.failed == top.requests:
         return "No request succeeded." if any(run.records for run in runs) else "No request ended."
+    if any(len(_lags_s(run)) > SPOILT_SHARE * len(run.records) for run in runs):
+        return "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle."
     share, slowdown = percent(top.on_time_share), FIGURES["Slowdown"](top)
     if not others:
         outcome = "meets" if top.meets_bar else "misses"
@@ -186,9 +189,13 @@ def cautions(runs: Sequence[Run], searches: Sequence[Search] = ()) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def _lags_s(run: Run) -> list[float]:
+    return [lag_s for record in run.records if (lag_s := record.sent_s - record.due_s) > LAG_S]
+
+
 def _cautions(run: Run) -> list[str]:
     lines = [] if run.complete else ["The run was cut short: the figures cover the requests that had ended."]
-    lags_s = [lag_s for record in run.records if (lag_s := record.sent_s - record.due_s) > LAG_S]
+    lags_s = _lags_s(run)
     if len(lags_s) > LAG_SHARE * len(run.records):
         lines.append(
             f"The load generator could not keep up: {len(lags_s):,} requests were sent over {seconds(LAG_S)} "

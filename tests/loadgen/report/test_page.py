@@ -99,6 +99,10 @@ def test_the_timeline_shows_where_most_prefill_fell_due():
             "b had the most requests on time: 100.0%, against 0.0% for a. The bar was met by b.",
         ),
         ({"a": [LATE], "b": [LATE]}, "a, b: a tie, with 0.0% of requests on time. The bar was met by none of them."),
+        (
+            {"a": [record()], "b": [record(sent_s=0.5)]},
+            "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle.",
+        ),
         ({"a": []}, "No request ended."),
     ],
 )
