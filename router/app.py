@@ -3,8 +3,8 @@
 import asyncio
 import ssl
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from router.core.view import Policy
 from router.dialects.json_text import dumps
 from router.engines.client import EngineClient
 from router.engines.handoffs import HANDOFFS
+from router.inputs import InputError
 from router.profiles import load_profile
 from router.proxy import watchdog
 from router.proxy.admin import Admin
@@ -59,12 +60,17 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
         services = _assemble(config, policy or POLICIES[config.policy], client)
         stack.push_async_callback(services.cancel_tasks)
         _start_writers(config, services, stack)
+        if config.kv_events:
+            with _extra("events"):
+                from router.proxy import cache_events
+            cache_events.start(services)
         await _join_fleet(config, services)
         if config.state_file:
             state = StateFile(config.state_file, services)
             state.restore()
             services.spawn(state.keep_saving())
             stack.push_async_callback(state.save)
+        _join_cluster(config, services)
 
         routes = Routes(services, Admin(services, config.admin_key.get_secret_value() if config.admin_key else None))
         services.spawn(watchdog.watch(services, routes.exchanges))
@@ -147,6 +153,26 @@ async def _join_fleet(config: Config, services: Services) -> None:
     for endpoint in config.workers:
         pool.add(endpoint, aggregator=False)
     await _until(lambda: all(member.state is not State.STARTING for member in pool.members.values()), FIRST_PROBES_S)
+
+
+def _join_cluster(config: Config, services: Services) -> None:
+    if config.kubernetes:
+        with _extra("kubernetes"):
+            from router.proxy import discovery
+        discovery.start(config.kubernetes, services)
+    if config.valkey:
+        with _extra("valkey"):
+            from router.proxy import replicas
+        replicas.start(config.valkey, services)
+
+
+@contextmanager
+def _extra(name: str) -> Iterator[None]:
+    """Around the import of an optional part, so that a router without it pays nothing for it."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"this config needs {error.name}: run `pip install '.[{name}]'` in the checkout") from None
 
 
 async def _listen(config: Config, routes: Routes, tls: ssl.SSLContext | None, stack: AsyncExitStack) -> str:

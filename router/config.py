@@ -22,6 +22,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsError
 
+from router.cluster.settings import KubernetesSettings, ValkeySettings
 from router.core.policies import DEFAULT_POLICY, POLICIES
 from router.core.settings import SchedulerSettings
 from router.dialects.session_names import SESSION_HEADERS
@@ -91,6 +92,9 @@ class Config(SchedulerSettings):
     access_log: bool = Field(True, description="Write one JSON line for each request to stdout")
     capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
     state_file: Path | None = Field(None, description="Keeps sessions' homes and what was learnt across a restart")
+    kv_events: bool = Field(False, description="Follow the engines' KV events; needs the `events` extra")
+    valkey: ValkeySettings | None = None
+    kubernetes: KubernetesSettings | None = None
     tls: Tls = Tls()
     limits: Limits = Limits()
     failures: Failures = Failures()
@@ -106,7 +110,7 @@ class Config(SchedulerSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not self.workers and not self.admin_key:
+        if not (self.workers or self.kubernetes or self.admin_key):
             raise ValueError("no combined worker: give --worker URL, or list `workers` in a --config file")
         for endpoint, count in Counter(endpoint.id for endpoint in self.workers + self.aggregators).items():
             if count > 1:

@@ -21,9 +21,23 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep only the last of a repeated key, and so lose the first list of workers without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
+    """A key with nothing after it, such as a section whose lines are all commented out, counts as not given."""
     try:
-        document = yaml.safe_load(path.read_bytes())
+        document = yaml.load(path.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -32,7 +46,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not valid YAML; save it as UTF-8 text ({error})") from None
     if not isinstance(document, dict | None):
         raise InputError(f"{path}: expected `key: value` lines")
-    return {str(key): value for key, value in (document or {}).items()}
+    return {str(key): value for key, value in (document or {}).items() if value is not None}
 
 
 @contextmanager

@@ -1,0 +1,47 @@
+"""Live traffic is captured, and the capture is analysed and replayed with the hits that the traffic had."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from loadgen.runs.client import Target
+from loadgen.runs.folder import RunWriter, Setup
+from loadgen.runs.replay import replay
+from loadgen.traces.workload import open_source
+from tests.rig import body, rig, words
+
+CODE = "".join(f"x[{n}] = f({n * 7}, 'é漢');\n" for n in range(150))
+
+
+def hit_ratio(fleet):
+    counters = [worker.counters for worker in fleet.workers]
+    return sum(c.cached_tokens for c in counters) / sum(c.prompt_tokens for c in counters)
+
+
+async def test_a_capture_holds_no_text_and_replays_with_the_same_hit_ratio(tmp_path):
+    file = tmp_path / "capture.jsonl"
+    async with rig(1, capture=file) as r:
+        for session, dialect in enumerate(["chat", "messages", "responses", "chat"]):
+            turns = [words(3000) + CODE * session + words(4000, session + 1)]
+            for turn in range(5):
+                answer = await r.ask(dialect, body(dialect, *turns, stream=True), "secret" * session)
+                turns += [answer.text, CODE if turn % 2 else words(1500, turn + 10 * session)]
+        live = hit_ratio(r.fleet)
+    text = file.read_text()
+    assert "secret" not in text and "shelf" not in text and json.loads(text.splitlines()[0])["version"] == 1
+
+    source = open_source(str(file))
+    assert [(len(s.turns), s.named) for s in source.trace.sessions] == [(5, False), (5, True), (5, True), (5, True)]
+    async with rig(1) as r:
+        setup = Setup(name="again", source="live", trace="capture", profile=r.fleet.profile)
+        await replay(source.workload(), Target(r.url, chat=True), RunWriter(tmp_path / "run", setup), 1)
+        assert hit_ratio(r.fleet) == pytest.approx(live, abs=0.03) and live > 0.7
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+async def test_a_full_disk_stops_the_capture_and_not_the_router(caplog):
+    async with rig(1, capture="/dev/full") as r:
+        while not await r.metric("dropped_lines_total", file="capture"):
+            assert (await r.ask("chat", body("chat", "hi"))).status == 200
+        assert "the capture has stopped" in caplog.text
