@@ -1,9 +1,11 @@
 """The parts of the configuration for replicas and discovery. It needs neither of their extras."""
 
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr, field_validator
+
+TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 PortNumber = Annotated[int, Field(ge=1, le=65535)]
 PortName = Annotated[str, Field(pattern=r"^[a-z0-9-]*[a-z][a-z0-9-]*$")]
@@ -22,8 +24,8 @@ class ValkeySettings(BaseModel):
     @classmethod
     def _address(cls, url: SecretStr) -> SecretStr:
         text = url.get_secret_value().strip()
-        scheme, _, rest = text.rpartition("://")
-        text = f"{scheme.lower() or 'valkey'}://{rest}"
+        scheme, _, rest = (text if "://" in text else f"valkey://{text}").partition("://")
+        text = f"{scheme.lower()}://{rest}"
         try:
             parts = urlsplit(text)
             usable = parts.scheme in ("valkey", "valkeys", "redis", "rediss") and parts.hostname and parts.port != 0
@@ -31,6 +33,8 @@ class ValkeySettings(BaseModel):
             usable = False
         if not usable:
             raise ValueError("expected an address such as valkey://10.0.0.9:6379")
+        if parse_qs(parts.query).keys() - (TLS_OPTIONS if parts.scheme in ("valkeys", "rediss") else ()):
+            raise ValueError(f"only a valkeys:// address takes options, and only {', '.join(TLS_OPTIONS)}")
         return SecretStr(text)
 
 
