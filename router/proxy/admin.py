@@ -1,5 +1,6 @@
 """`/admin`: list, add, drain and remove workers, and explain a decision."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from router.proxy.reply import json_reply
 from router.proxy.services import Services
 
 Handler = Callable[[web.BaseRequest, bytes], Awaitable[web.Response]]
+
+log = logging.getLogger(__name__)
 
 
 class Admin:
@@ -37,13 +40,13 @@ class Admin:
         if not handler:
             offered = "; ".join(f"{', '.join(methods)} {path}" for path, methods in self.routes.items())
             raise ApiError(404, "unknown_route", f"The admin routes are: {offered}.")
-        ticket = Ticket(self._services.gate, None)
+        ticket = Ticket(self._services.gate)
         try:
             return await handler(http, await self._services.intake.receive(http, ticket))
         except InputError as error:
             raise ApiError(400, "invalid_worker", str(error)) from None
         finally:
-            ticket.free_bytes()
+            ticket.leave()
 
     async def _list(self, http: web.BaseRequest, data: bytes) -> web.Response:
         return self._show(list(self._services.pool.members.values()))
@@ -57,20 +60,22 @@ class Admin:
             endpoint = Endpoint.model_validate(fields)
         if pool.find(endpoint.id):
             raise ApiError(409, "worker_exists", f"{endpoint.id} is in the fleet already.")
-        return self._show([pool.add(endpoint, role == "aggregator")], status=201)
+        member = pool.add(endpoint, role == "aggregator")
+        member.by_admin = True
+        return self._edited([member], "added", status=201)
 
     async def _remove(self, http: web.BaseRequest, data: bytes) -> web.Response:
         members = self._named(http, data)
         for member in members:
             self._services.pool.remove(member)
-        return self._show(members)
+        return self._edited(members, "removed")
 
     async def _drain(self, http: web.BaseRequest, data: bytes) -> web.Response:
         members = self._named(http, data)
         for member in members:
             member.worker.draining = http.method == "POST"
         self._services.dispatcher.poll()
-        return self._show(members)
+        return self._edited(members, "is draining" if http.method == "POST" else "is no longer draining")
 
     async def _explain(self, http: web.BaseRequest, data: bytes) -> web.Response:
         """The body and headers are the request's own; `?path=` names its route."""
@@ -86,11 +91,17 @@ class Admin:
         url = http.query.get("url") or as_dict(try_loads(data)).get("url")
         if not isinstance(url, str):
             raise InputError('name the worker, as ?url=… or {"url": …}')
+        address, mark, rank = url.partition("#")
         with validated(Endpoint, "url"):
-            members = self._services.pool.find(url) or self._services.pool.find(Endpoint(url=url).url)
+            members = self._services.pool.find(Endpoint(url=address).url + mark + rank)
         if not members:
             raise ApiError(404, "unknown_worker", "That worker is not in the fleet; GET /admin/workers lists them.")
         return members
+
+    def _edited(self, members: list[Member], change: str, status: int = 200) -> web.Response:
+        log.info("/admin: %s %s", ", ".join(member.endpoint.id for member in members), change)
+        self._services.pool.edited.set()
+        return self._show(members, status)
 
     def _show(self, members: list[Member], status: int = 200) -> web.Response:
         return json_reply({"workers": list(map(self._describe, members))}, status)
@@ -111,5 +122,5 @@ class Admin:
             "sessions": services.scheduler.fleet.sessions_left(worker, services.clock.now()),
             "barred_aggregators": sorted(worker.barred),
             "draining": worker.draining,
-            "can_stop": services.pool.is_drained(member),
+            "can_stop": services.pool.can_stop(member),
         }

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -41,6 +42,12 @@ class Call:
     previous_response: str | None = None
     stores: bool = False
 
+    @classmethod
+    def about(cls, response_id: str) -> "Call":
+        """Reads or cancels a stored response."""
+        request = Request("", (), 0, 0, may_hand_off=False, streams=False, generates=False)
+        return cls(request, None, {}, {}, Prompt((), 0), previous_response=response_id)
+
 
 class Intake:
     def __init__(self, models: Models, limits: Limits, block_size: int, session_headers: Sequence[str]) -> None:
@@ -49,7 +56,7 @@ class Intake:
         self._limits = limits
         self._session_headers = session_headers
         self._reader = PromptReader(block_size, limits.max_json_depth)
-        self._one_large = asyncio.Lock()  # a parse takes several times the body's size in memory
+        self._large = ThreadPoolExecutor(1)  # one at a time: a parse takes several times the body's size in memory
 
     async def receive(self, http: web.BaseRequest, ticket: Ticket) -> bytes:
         most = self._limits.max_body_bytes
@@ -81,8 +88,7 @@ class Intake:
             if len(data) < THREAD_BYTES:
                 call = self._parse(data, dialect, http)
             else:
-                async with self._one_large:
-                    call = await asyncio.to_thread(self._parse, data, dialect, http)
+                call = await asyncio.wrap_future(self._large.submit(self._parse, data, dialect, http))
         except (TooDeep, RecursionError):
             message = f"The JSON is nested more than {self._limits.max_json_depth} deep (limits.max_json_depth)."
             raise ApiError(400, "json_too_deep", message) from None
@@ -102,7 +108,7 @@ class Intake:
             estimator.learn(prompt.blocks, prompt.length, prompt.makeup, call.estimate.base, prompt_tokens)
 
     def _parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> Call:
-        if len(data) > (most := self._limits.max_json_values) and data.count(b",") > most:
+        if len(data) > (most := self._limits.max_json_values) and sum(map(data.count, b",[{")) > most:
             raise ApiError(413, "too_many_values", f"The body has over {most} values (limits.max_json_values).")
         body = Body(data)
         self._reader.check_depth(body, skip=dialect.conversation)

@@ -21,6 +21,7 @@ class State(StrEnum):
     EJECTED = "ejected"
     """It hung or kept failing. Only a real generation brings it back."""
     ASLEEP = "asleep"
+    REMOVED = "removed"
 
 
 @dataclass(eq=False)
@@ -38,6 +39,8 @@ class Member:
     legs: set["Leg"] = field(default_factory=set)
     tags_sessions: bool = False
     """Whether requests carry their session's id, for its KV events."""
+    by_admin: bool = False
+    """Whether `/admin` added it, so that only the state file can bring it back after a restart."""
 
     @property
     def engine(self) -> Engine:

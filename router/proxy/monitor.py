@@ -1,7 +1,6 @@
 """Probes one worker for as long as it is in the fleet: takes it in, notices restarts and hangs, and takes it back."""
 
 import asyncio
-import logging
 
 import aiohttp
 
@@ -9,7 +8,9 @@ from router.core.worker import Observation
 from router.engines import probe
 from router.engines.client import EngineClient, TransportError
 from router.engines.metrics import EngineMetrics
+from router.proxy import logs
 from router.proxy.clock import Clock
+from router.proxy.leg import is_out_of_sockets
 from router.proxy.member import Member, State
 from router.proxy.pool import Pool
 from router.proxy.settings import Failures
@@ -22,8 +23,9 @@ TRIAL_EVERY = 5
 """Probes between an ejected worker's trial generations."""
 TRIAL_TIMEOUTS = 4
 """A trial generation gets this many probe timeouts."""
+UNREADABLE = "its answers to probes cannot be read"
 
-log = logging.getLogger(__name__)
+log = logs.guarded(__name__)
 
 
 class Monitor:
@@ -38,6 +40,8 @@ class Monitor:
         self._clock = clock
         self._probes = 0
         self._missed = 0
+        self._checked_at = clock.now()
+        self._quiet_s = 0.0
 
     async def run(self) -> None:
         while True:
@@ -47,8 +51,12 @@ class Monitor:
                 self._missed = 0
             except (*TransportError, probe.Unhealthy) as error:
                 self._miss(error, began)
+            except Exception:
+                if self._member.problem != UNREADABLE:
+                    log.exception("%s: %s", self._member.endpoint.id, UNREADABLE)
+                self._miss(probe.Unhealthy(UNREADABLE), began)
             self._probes += 1
-            self._check_for_hang(began)
+            self._check_for_hang()
             await asyncio.sleep(self._clock.real(self._failures.probe_interval_s, at_least=0.25))
 
     async def _probe(self) -> None:
@@ -81,6 +89,7 @@ class Monitor:
         if _restarted(before, metrics):
             log.warning("%s has restarted with an empty cache", member.endpoint.id)
             member.worker.clear_cache()
+            member.worker.returned_at = self._clock.now()
             self._transfers.forgive(member)
         # A long prefill moves no token counter until it ends, but it takes more memory with each chunk.
         if metrics.progress != before.progress or (metrics.kv_usage or 0) > (before.kv_usage or 0):
@@ -105,11 +114,14 @@ class Monitor:
         for rank in ranks:
             endpoint = member.endpoint.model_copy(update={"rank": rank})
             if endpoint.id not in self._pool.members:
-                self._pool.add(endpoint, member.worker.aggregator)
+                added = self._pool.add(endpoint, member.worker.aggregator)
+                added.by_admin, added.worker.draining = member.by_admin, member.worker.draining
         self._pool.remove(member)
 
     def _miss(self, error: Exception, began: float) -> None:
         member = self._member
+        if is_out_of_sockets(error):
+            return
         self._missed += 1
         gone = isinstance(error, aiohttp.ClientConnectorError)
         if gone and member.metrics.started_at is None:
@@ -119,14 +131,22 @@ class Monitor:
         elif gone or isinstance(error, probe.Unhealthy) or self._missed >= MISSED_PROBES or not member.worker.up:
             self._pool.set_state(member, State.DOWN, str(error) or "its probes time out")
 
-    def _check_for_hang(self, probed_at: float) -> None:
-        member = self._member
-        if not member.legs or (member.metrics.progress is None and not self._missed):
-            return  # idle, or it has no counters that would tell a hang from a long reply
-        quiet_s = probed_at - max(member.moved_at, min(leg.heard_at for leg in member.legs))
+    def _check_for_hang(self) -> None:
+        """Quiet time adds up across requests, or clients that give up early would hide a hang for ever."""
+        member, clock = self._member, self._clock
+        since, self._checked_at = self._checked_at, clock.now()
+        if member.moved_at >= since:
+            self._quiet_s = 0
+            return
+        if member.metrics.progress is None and not self._missed:
+            return  # it has no counters that would tell a hang from a long reply
+        if not any(leg.computes and not leg.stalled and leg.heard_at <= since for leg in member.legs):
+            return
+        self._quiet_s += self._checked_at - since
         prefill_s = max((prefill.seconds for prefill in member.worker.prefills.values()), default=0)
-        if quiet_s > self._clock.real(self._failures.hang_s + 3 * prefill_s, at_least=2) * self._clock.speed:
-            self._pool.set_state(member, State.EJECTED, f"no progress for {quiet_s:.0f} s")
+        if self._quiet_s / clock.speed > clock.real(self._failures.hang_s + 3 * prefill_s, at_least=2):
+            self._pool.set_state(member, State.EJECTED, f"no progress for {self._quiet_s:.0f} s")
+            self._quiet_s = 0
             for leg in member.legs:
                 leg.interrupt()
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from router.core.fleet import FleetState
@@ -12,6 +13,8 @@ from router.proxy.clock import Clock
 from router.proxy.member import Member, State
 from router.proxy.settings import Failures
 from router.telemetry.metrics import Metrics
+
+FIRST_PROBES_S = 3
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +27,14 @@ class Pool:
         self.on_added: list[Callable[[Member], asyncio.Task[None]]] = []
         """Each starts a task that follows the member for as long as it is in the fleet."""
         self.on_changed: Callable[[], None] = lambda: None
+        self.edited = asyncio.Event()
+        """Set when an operator has changed the fleet, and cleared once the state file knows."""
         self._fleet = fleet
         self._failures = failures
         self._clock = clock
         self._metrics = metrics
-        self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
+        self._followed: dict[Worker, tuple[Member, list[asyncio.Task[None]]]] = {}
+        self._leaving: set[Worker] = set()
 
     @property
     def ready(self) -> bool:
@@ -40,41 +46,57 @@ class Pool:
 
     def member_of(self, worker: Worker) -> Member:
         """Of a worker in a plan, which may have been removed since."""
-        member = self.members.get(worker.id)
-        if member and member.worker is worker:
-            return member
-        url, _, rank = worker.id.partition("#")
-        return Member(Endpoint(url=url, rank=int(rank) if rank else None), worker)
+        return self._followed[worker][0]
 
     def add(self, endpoint: Endpoint, aggregator: bool) -> Member:
         member = Member(endpoint, self._fleet.add_worker(endpoint.id, aggregator, endpoint.node))
         self.members[endpoint.id] = member
-        self._tasks[member] = [follow(member) for follow in self.on_added]
+        self._followed[member.worker] = member, [follow(member) for follow in self.on_added]
         return member
 
     def remove(self, member: Member) -> None:
-        """Its open requests run to their end."""
+        """Its open requests run to their end. It is watched until then, so that a hang still ends them."""
+        if member.state is State.REMOVED:
+            return
+        member.state, member.problem = State.REMOVED, None
         del self.members[member.endpoint.id]
         self._fleet.remove_worker(member.worker)
-        for task in self._tasks.pop(member):
-            task.cancel()
+        self._leaving.add(member.worker)
+        self.forget_finished()
         self.refresh_models()
         self.on_changed()
 
-    def is_drained(self, member: Member) -> bool:
-        """Whether its engine can be stopped."""
+    def forget_finished(self) -> None:
+        for worker in [worker for worker in self._leaving if not worker.jobs]:
+            self._leaving.remove(worker)
+            for task in self._followed.pop(worker)[1]:
+                task.cancel()
+
+    async def first_probes(self) -> None:
+        """Waits a little to hear from every worker, so that the first requests see the whole fleet."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_PROBES_S):
+                while any(member.state is State.STARTING for member in self.members.values()):
+                    await asyncio.sleep(0.02)
+
+    def can_stop(self, member: Member) -> bool:
+        """Whether its engine can be stopped at no cost to any client."""
         worker = member.worker
-        return worker.draining and not worker.active and not self._fleet.sessions_left(worker, self._clock.now())
+        if worker.jobs or not (worker.draining or member.state is State.REMOVED):
+            return False
+        return not worker.up or not (worker.active or self._fleet.sessions_left(worker, self._clock.now()))
 
     def refresh_models(self) -> None:
         identities = [member.identity for member in self.members.values() if member.identity]
         self.models = {name: entry for identity in identities for name, entry in identity.models.items()}
 
     def set_state(self, member: Member, state: State, problem: str | None = None) -> None:
-        if member.state is State.EJECTED and state is State.DOWN:
+        if member.state is State.REMOVED:
+            return
+        if member.state is State.EJECTED and state is not State.UP:
             return  # still owes a generation
         was, member.state, member.problem = member.state, state, problem
-        if was is state or self.members.get(member.endpoint.id) is not member:
+        if was is state:
             return
         member.worker.up = state is State.UP
         if state is State.UP:
@@ -87,9 +109,10 @@ class Pool:
             log.warning("%s is %s: %s", member.endpoint.id, state, problem)
         self.on_changed()
 
-    def succeeded(self, member: Member) -> None:
-        member.failed_requests.clear()
-        member.moved_at = self._clock.now()
+    def succeeded(self, member: Member, computed: bool) -> None:
+        if computed:
+            member.failed_requests.clear()
+            member.moved_at = self._clock.now()
 
     def failed(self, member: Member, request_hash: int) -> None:
         """Only different requests count, and the last worker stays, so that bad requests cannot fell the fleet."""

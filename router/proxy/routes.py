@@ -52,7 +52,7 @@ class Routes:
                 return await self._proxy(http, _RESPONSES, stored[1])
             if path in self.own and method in ("GET", "HEAD"):
                 return self.own[path](http)
-            if path.startswith("/admin/"):
+            if path == "/admin" or path.startswith("/admin/"):
                 return await self._admin.handle(http)
             if dialect or path in self.own:
                 raise ApiError(405, "wrong_method", f"Use {'POST' if dialect else 'GET'} for this route.")

@@ -1,7 +1,6 @@
 """The parts of one router that its requests share."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from router.core.job import Job
 from router.core.scheduler import Scheduler
 from router.engines.client import EngineClient
 from router.engines.handoffs.base import Handoff
+from router.proxy import logs
 from router.proxy.clock import Clock
 from router.proxy.dispatcher import Dispatcher
 from router.proxy.gate import Gate
@@ -22,7 +22,7 @@ from router.proxy.transfers import Transfers
 from router.telemetry.metrics import Metrics
 from router.telemetry.record import Record
 
-log = logging.getLogger(__name__)
+log = logs.guarded(__name__)
 
 
 @dataclass

@@ -1,8 +1,17 @@
 """The parts of the configuration that the proxy reads."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, SecretStr, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 MIB = 2**20
 Priority = Literal["interactive", "batch"]
@@ -32,12 +41,18 @@ class ApiKey(_Section):
 class Limits(_Section):
     max_body_bytes: PositiveInt = Field(64 * MIB, description="Largest request body, after decompression too")
     max_json_depth: int = Field(128, ge=8, le=256, description="Most levels of arrays and objects in a body")
-    max_json_values: PositiveInt = Field(4_000_000, description="Most values in a body, counted by its commas")
+    max_json_values: PositiveInt = Field(4_000_000, description="Most values in a body, counted by `,`, `[` and `{`")
     max_open_requests: PositiveInt = Field(10_000, description="Most requests open at once")
     max_held_bytes: PositiveInt = Field(1024 * MIB, description="Most bytes of request bodies in memory at once")
     header_read_s: PositiveFloat = Field(75, description="Time for a connection to send a request's headers, or idle")
     body_read_s: PositiveFloat = Field(120, description="Time for a client to send its body")
     client_stall_s: PositiveFloat = Field(300, description="Time that a client may read nothing of its reply")
+
+    @model_validator(mode="after")
+    def _room_for_one_body(self) -> Self:
+        if self.max_held_bytes < self.max_body_bytes:
+            raise ValueError(f"max_held_bytes must be at least max_body_bytes ({self.max_body_bytes})")
+        return self
 
 
 class Failures(_Section):
