@@ -1,6 +1,7 @@
 """The charts of `breakdown` and `crossover`."""
 
 from pathlib import Path
+from statistics import median
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
@@ -25,13 +26,18 @@ def draw_breakdown(study: Breakdown, curve: bool) -> Figure:
     axes = figure.subplots()
     width = 0.44 if study.run else 0.86
     legend = {}
+    # A few stalled requests must not flatten every other bar.
+    seen_ms = [cell.measured.total_ms for cell in study.cells if cell.measured] or [0]
+    model_ms = [cell.curve_total_ms if curve else cell.total_ms for cell in study.cells]
+    ceiling = 2 * max(*model_ms, median(seen_ms))
 
     def stack(x: float, parts: list[tuple[str, float, str]]) -> None:
         top = 0.0
         for label, ms, colour in parts:
-            legend[label] = bar = axes.bar(x, ms, width, bottom=top, color=colour)
+            legend[label] = bar = axes.bar(x, min(ms, max(0, ceiling - top)), width, min(top, ceiling), color=colour)
             top += ms
-        axes.bar_label(bar, [f"{top:,.0f}"], padding=2, fontsize=8, rotation=90 if study.run else 0)
+        total = f"{top:,.0f}" + (" (cut)" if top > ceiling else "")
+        axes.bar_label(bar, [total], padding=2, fontsize=8, rotation=90 if study.run else 0)
 
     stride = len(HIT_RATIOS) + 1  # a gap between input lengths
     places = [INPUT_TOKENS.index(cell.input_tokens) * stride + HIT_RATIOS.index(cell.hit_ratio) for cell in study.cells]
@@ -57,7 +63,7 @@ def draw_breakdown(study: Breakdown, curve: bool) -> Figure:
         parse_math=False,
     )
     axes.set_ylabel("Latency (ms)")
-    axes.set_ylim(0, axes.dataLim.y1 * 1.12)
+    axes.set_ylim(0, axes.dataLim.y1 * (1.22 if study.run else 1.08))
     axes.margins(x=0.02)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import median
 
 from loadgen.runs.client import Target, connect
 from loadgen.studies.fit import Fit, Sample, fit_prefill, fit_steps, fit_transfer
@@ -122,11 +122,9 @@ async def _measure_prefills(worker: Prober, profile: Profile, budget_s: float) -
         prompts[tokens] = new_prompt(tokens)
         return Sample(tokens, await worker.first_token_s(prompts[tokens]))
 
-    # Twice the prompt takes two to four times as long.
-    samples = (await _climb("prefill", _lengths(profile, _SHORTEST_PREFILL), measure, budget_s, growth=3))[
-        -_FITTED_SIZES:
-    ]
-    return samples, [prompts[sample.tokens] for sample in samples[-3:]]
+    # Twice the prompt takes two to four times as long. Noise can only add to a prefill, so the fastest counts.
+    samples = await _climb("prefill", _lengths(profile, _SHORTEST_PREFILL), measure, budget_s, growth=3, settle=min)
+    return samples[-_FITTED_SIZES:], [prompts[sample.tokens] for sample in samples[-3:]]
 
 
 async def _measure_steps(worker: Prober, profile: Profile, cached: list[list[int]], budget_s: float) -> list[Sample]:
@@ -155,21 +153,32 @@ async def _measure_steps(worker: Prober, profile: Profile, cached: list[list[int
 async def _measure_transfers(
     worker: Prober, aggregator: Server, handoff: type[Handoff], profile: Profile, budget_s: float
 ) -> list[Sample]:
+    """A transfer is what the fastest decode leg takes beyond the fastest request that has the same KV at home."""
+    at_home: dict[int, list[float]] = defaultdict(list)
+
     async def measure(tokens: int) -> Sample:
-        return Sample(tokens, max(await worker.transfer_s(new_prompt(tokens), aggregator, handoff), _CLOCK_NOISE_S))
+        pulling_s, at_home_s = await worker.hand_off(new_prompt(tokens), aggregator, handoff)
+        at_home[tokens].append(at_home_s)
+        return Sample(tokens, pulling_s)
 
     if worker.server.metrics.prefix_caching is False:
         raise ProbeError("the worker's prefix caching is off; start it with --enable-prefix-caching")
     deadline_s = time.monotonic() + budget_s
     lengths = _lengths(profile, max(profile.block_size, _SHORTEST_TRANSFER))
     await measure(lengths[0])  # a pair's first transfer includes a handshake
-    return (await _climb("transfer", lengths, measure, deadline_s - time.monotonic(), growth=3))[-_FITTED_SIZES:]
+    legs = await _climb("transfer", lengths, measure, deadline_s - time.monotonic(), growth=3, settle=min)
+    return [Sample(leg.tokens, max(leg.seconds - min(at_home[leg.tokens]), _CLOCK_NOISE_S)) for leg in legs]
 
 
 async def _climb(
-    what: str, sizes: Sequence[int], measure: Callable[[int], Awaitable[Sample | None]], budget_s: float, growth: float
+    what: str,
+    sizes: Sequence[int],
+    measure: Callable[[int], Awaitable[Sample | None]],
+    budget_s: float,
+    growth: float,
+    settle: Callable[[list[float]], float] = median,
 ) -> list[Sample]:
-    """Measures rising sizes while the next should fit the budget, then repeats them, and gives each one's median."""
+    """Measures rising sizes while the next should fit the budget, repeats them, and settles on a time for each."""
     deadline_s = time.monotonic() + budget_s
     samples: dict[int, list[Sample]] = defaultdict(list)
     cost_s: dict[int, float] = {}
@@ -187,7 +196,9 @@ async def _climb(
         stderr.print(f"Timing {what}: {size:,}")
         if not (await take(size) or await take(size)):  # once may be a hiccup that bunched the tokens
             break
-    for size in list(cost_s) * (_MOST_ROUNDS - 1):
+    # Cheap sizes are repeated first: a delay of a few milliseconds spoils them most.
+    repeats = sorted((cost_s[size] * count, size) for size in cost_s for count in range(2, _MOST_ROUNDS + 1))
+    for _, size in repeats:
         if time.monotonic() + cost_s[size] <= deadline_s:
             await take(size)
-    return [taken[0]._replace(seconds=median_low(s.seconds for s in taken)) for taken in samples.values()]
+    return [taken[0]._replace(seconds=settle([sample.seconds for sample in taken])) for taken in samples.values()]

@@ -77,8 +77,8 @@ class Prober:
     async def first_token_s(self, prompt: list[int], fields: Fields | None = None) -> float:
         return (await self._stream(self._body(prompt, 1) | (fields or {})))[0]
 
-    async def transfer_s(self, prompt: list[int], aggregator: Server, kind: type[Handoff]) -> float:
-        """What a decode leg takes beyond the same request again, which finds its KV at home."""
+    async def hand_off(self, prompt: list[int], aggregator: Server, kind: type[Handoff]) -> tuple[float, float]:
+        """The time of a decode leg, and of the same request again, which finds its KV at home."""
         url, handoff = aggregator.endpoint.url, kind(aggregator.client, aggregator.endpoint)
         try:
             async with asyncio.timeout(self.target.timeout_s):
@@ -90,7 +90,7 @@ class Prober:
                 pulling_s = await self.first_token_s(
                     prompt, handoff.decode_fields(msgspec.json.decode(reply, type=dict))
                 )
-                at_home_s = await self.first_token_s(prompt)
+                at_home_s = min([await self.first_token_s(prompt) for _ in range(2)])
                 after = await self.server.received_tokens()
         except (HandoffError, msgspec.DecodeError, *TransportError) as error:
             raise ProbeError(f"aggregator {url}: {str(error) or 'timed out'}") from None
@@ -102,7 +102,7 @@ class Prober:
                 f"only {after - before:,.0f} of {len(prompt):,} tokens reached the worker by transfer; "
                 "check --handoff and both engines' connectors"
             )
-        return pulling_s - at_home_s
+        return pulling_s, at_home_s
 
     async def step(self, prompts: list[list[int]], output_tokens: int) -> Sample | None:
         """None where the worker would not decode them all at once."""

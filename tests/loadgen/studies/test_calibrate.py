@@ -68,14 +68,15 @@ async def test_a_failed_transfer_keeps_the_rest_of_the_profile(tmp_path):
 async def test_each_handoff_is_timed_and_leaves_nothing_pinned(engine, handoff):
     profile = load_profile().model_copy(update={"transfer_base_s": 0.5})
     async with Fleet(2, profile=profile, engine=engine, handoff=handoff) as fleet, probing(fleet) as (worker, sender):
-        assert await worker.transfer_s(new_prompt(513), sender, HANDOFFS[handoff]) > 0
+        pulling_s, _ = await worker.hand_off(new_prompt(513), sender, HANDOFFS[handoff])
+        assert pulling_s >= 0.5
         assert not fleet.workers[1].pinned
 
 
 async def test_a_prompt_that_the_worker_prefilled_itself_is_not_taken_for_a_transfer():
     async with Fleet(2, speed=50) as fleet, probing(fleet) as (worker, sender):
         with pytest.raises(ProbeError, match="only 0 of 513 tokens"):
-            await worker.transfer_s(new_prompt(513), sender, HANDOFFS["store"])
+            await worker.hand_off(new_prompt(513), sender, HANDOFFS["store"])
 
 
 async def test_an_earlier_profile_is_not_overwritten(tmp_path):
