@@ -12,9 +12,10 @@ import typer
 
 from router import app
 from router.config import Config, load_config
-from router.console import new_cli, run_async, run_cli
+from router.console import JsonFlag, new_cli, print_json, run_async, run_cli
 from router.core.policies import POLICIES
 from router.engines.handoffs import HANDOFFS
+from router.inputs import InputError
 
 cli = new_cli("Routes long, many-turn agent traffic to a vLLM or SGLang fleet.")
 log = logging.getLogger("router")
@@ -62,6 +63,49 @@ def serve(
     config = _config(context)
     with suppress(asyncio.CancelledError):
         run_async(_serve_until_signalled(config))
+
+
+@cli.command()
+def check(
+    context: typer.Context,
+    file: ConfigFile = None,
+    workers: Workers = None,
+    aggregators: Aggregators = None,
+    handoff: Handoff = None,
+    policy: PolicyName = None,
+    heavy_threshold: Heavy = None,
+    profile: Profile = None,
+    host: Host = None,
+    port: Port = None,
+    speed: Speed = None,
+    capture: Capture = None,
+    state_file: StateFile = None,
+    json: JsonFlag = False,
+) -> None:
+    """Try the config and the fleet with a few short prompts and real handoffs, and say what to change."""
+    from router.preflight import check_fleet, show  # not loaded for `serve`
+
+    report = run_async(check_fleet(_config(context)))
+    print_json(report) if json else show(report)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@cli.command()
+def status(
+    url: Annotated[str, typer.Option("--url", metavar="URL", help="The router.")] = "http://127.0.0.1:8000",
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the table live, until Ctrl-C.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Show a running router's fleet and traffic. Exits with 1 if a worker is down or a pair gets no handoffs."""
+    from router.status import show_status, watch_status  # not loaded for `serve`
+
+    if watch and json:
+        raise InputError("--json prints one document, so it does not go with --watch")
+    if watch:
+        with suppress(KeyboardInterrupt):
+            run_async(watch_status(url))
+    elif not run_async(show_status(url, json)):
+        raise typer.Exit(1)
 
 
 def _config(context: typer.Context) -> Config:

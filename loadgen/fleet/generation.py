@@ -32,7 +32,9 @@ async def read_body(request: web.Request) -> Json:
     return body
 
 
-def check_model(worker: Worker, options: Options) -> None:
+def check_model(worker: Worker, path: str, options: Options) -> None:
+    if worker.settings.engine == "sglang" and path != Responses.path:
+        return  # it serves its model under any name
     names = (worker.settings.model, *worker.settings.loras)
     if options.model and options.model not in names:
         raise Refusal(404, f"The model `{options.model}` does not exist. Valid aliases: {', '.join(names)}.", "model")
@@ -53,7 +55,7 @@ async def generate(worker: Worker, request: web.Request) -> web.StreamResponse:
     try:
         if worker.statuses:
             raise Refusal(worker.statuses.popleft(), "The engine was told to fail this request.")
-        check_model(worker, options)
+        check_model(worker, request.path, options)
         generation = Generation(worker, request, body, options, handoff)
     except Refusal:
         handoff.decline()
@@ -72,7 +74,8 @@ class Generation:
         earlier = options.previous_response_id if path == Responses.path else None
         history = find_response(worker, earlier).messages if earlier else []
         self.ask = read_ask(path, body, options, settings, worker.context, history)
-        self.rank = _pick_rank(worker, headers.get("x-data-parallel-rank") if settings.engine == "vllm" else None)
+        deaf = path == (Responses.path if settings.engine == "vllm" else "/generate")  # these ignore the header
+        self.rank = _pick_rank(worker, None if deaf else headers.get("x-data-parallel-rank"))
         session = options.session_id or (headers.get("x-session-id") if settings.engine == "vllm" else None)
         self.job = LiveJob(self.ask, settings, worker.profile.block_size, session)
         self.job.lease_s = handoff.lease_s(self.ask)

@@ -61,7 +61,7 @@ def _authorised(worker: Worker, request: web.Request) -> bool:
 
 async def _checked_body(worker: Worker, request: web.Request) -> Json:
     body = await read_body(request)
-    check_model(worker, read_options(request.path, body, worker.settings))
+    check_model(worker, request.path, read_options(request.path, body, worker.settings))
     return body
 
 
@@ -172,7 +172,7 @@ def _loads(worker: Worker) -> Json:
         }
         for rank in worker.ranks
     ]
-    return {"process_start_time": worker.started, "loads": loads}
+    return {"version": worker.settings.engine_version, "process_start_time": worker.started, "loads": loads}
 
 
 def _server_info(worker: Worker) -> Json:

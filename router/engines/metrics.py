@@ -11,14 +11,18 @@ from prometheus_client.samples import Sample
 _REQUESTS = ("num_requests_running", "num_requests_waiting", "num_running_reqs", "num_queue_reqs")
 _KV_USAGE = ("kv_cache_usage_perc", "token_usage")
 _PROGRESS = ("prompt_tokens_total", "generation_tokens_total", "iteration_tokens_total_count", "realtime_tokens_total")
+_PREFETCHED = "prefetched_tokens_total"
+"""SGLang files it under rank 0 whichever data-parallel rank fetched, unless attention is data-parallel too."""
 _OTHERS = (
     "cache_config_info",
     "max_total_num_tokens",
     "page_size",
     "hicache_host_total_tokens",
     "prompt_tokens_by_source_total",
+    "prefix_cache_hits_total",
+    "cached_tokens_total",
     "external_prefix_cache_hits_total",
-    "prefetched_tokens_total",
+    _PREFETCHED,
     "engine_sleep_state",
 )
 # Picking lines first makes the parse about twenty times cheaper, and it runs for every worker every second.
@@ -46,6 +50,10 @@ class EngineMetrics:
     """A sum of counters that move while the engine works."""
     received_tokens: float | None = None
     """Prompt tokens that came from another worker or a shared store."""
+    computed_tokens: float | None = None
+    """Prompt tokens that it prefilled itself."""
+    hit_tokens: float | None = None
+    """Prompt tokens that it found cached."""
     asleep: bool = False
 
 
@@ -57,8 +65,9 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
         for sample in family.samples:
             own = sample.labels.get("dp_rank") or sample.labels.get("engine")
             ranks.add(own)
-            if (rank is None or own in (None, str(rank))) and math.isfinite(sample.value):
-                found[sample.name.rpartition(":")[2]].append(sample)
+            name = sample.name.rpartition(":")[2]
+            if (rank is None or own in (None, str(rank)) or name == _PREFETCHED) and math.isfinite(sample.value):
+                found[name].append(sample)
 
     def total(*names: str, **labels: str) -> float | None:
         values = [s.value for name in names for s in found[name] if labels.items() <= s.labels.items()]
@@ -74,7 +83,7 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
     requests = [count for name in _REQUESTS if (count := most(name)) is not None]
     received = total("prompt_tokens_by_source_total", source="external_kv_transfer")
     if received is None:
-        received = total("external_prefix_cache_hits_total", "prefetched_tokens_total")
+        received = total("external_prefix_cache_hits_total") if config else total(_PREFETCHED, tp_rank="0")
     return EngineMetrics(
         ranks=tuple(sorted(int(own) for own in ranks if own and own.isdecimal())),
         started_at=most("process_start_time_seconds"),
@@ -86,6 +95,8 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
         prefix_caching={"True": True, "False": False}.get(config.get("enable_prefix_caching", "")),
         progress=total(*_PROGRESS),
         received_tokens=received,
+        computed_tokens=total("prompt_tokens_by_source_total", source="local_compute"),
+        hit_tokens=total("prefix_cache_hits_total", "cached_tokens_total"),
         asleep=total("engine_sleep_state", sleep_state="awake") == 0,
     )
 

@@ -40,6 +40,7 @@ class _Rank(msgspec.Struct):
     dp_rank: int = 0
     num_running_reqs: int = 0
     num_waiting_reqs: int = 0
+    num_unreceived_reqs: int = 0  # sent to the scheduler, which is in the middle of a step
     num_used_tokens: int = 0
     max_total_num_tokens: int = 0
 
@@ -62,7 +63,8 @@ async def identify(client: EngineClient, endpoint: Endpoint) -> Identity:
     version = None
     if engine is not Engine.PLAIN:
         with suppress(Unhealthy, msgspec.DecodeError):
-            info = await _get(client, endpoint, "/version" if engine is Engine.VLLM else "/server_info")
+            # SGLang's /server_info has it too, but waits for the scheduler to end its step.
+            info = await _get(client, endpoint, "/version" if engine is Engine.VLLM else "/v1/loads")
             version = msgspec.json.decode(info, type=dict).get("version")
     contexts = [context for entry in listed if isinstance(context := entry.get("max_model_len"), int)]
     return Identity(engine, version, models, max(contexts, default=None))
@@ -82,8 +84,8 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
         with suppress(Unhealthy, ValueError):
             metrics = read_metrics((await _get(client, endpoint, "/metrics")).decode(), endpoint.rank)
     if engine is Engine.SGLANG:
-        if metrics.requests is not None and metrics.received_tokens is None:
-            metrics = replace(metrics, received_tokens=0)  # the counter appears with its first count
+        if metrics.requests is not None or metrics.kv_tokens:  # each counter appears with its first count
+            metrics = replace(metrics, received_tokens=metrics.received_tokens or 0, hit_tokens=metrics.hit_tokens or 0)
         # This route is always on, unlike its metrics, and it alone has the start time.
         with suppress(Unhealthy, ValueError, msgspec.DecodeError):
             loads = msgspec.json.decode(await _get(client, endpoint, "/v1/loads"), type=_Loads)
@@ -92,7 +94,7 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
                 metrics,
                 ranks=tuple(sorted({rank.dp_rank for rank in loads.loads})),
                 started_at=loads.process_start_time or metrics.started_at,
-                requests=own.num_running_reqs + own.num_waiting_reqs,
+                requests=own.num_running_reqs + own.num_waiting_reqs + own.num_unreceived_reqs,
                 kv_usage=own.num_used_tokens / own.max_total_num_tokens if own.max_total_num_tokens else None,
                 kv_tokens=own.max_total_num_tokens or metrics.kv_tokens,
             )

@@ -21,6 +21,8 @@ class Handoff(ABC):
     """One for each request that is handed off."""
 
     engines: ClassVar[tuple[Engine, ...]] = (Engine.VLLM,)
+    advice: ClassVar[str]
+    """What an operator should look at when its KV does not arrive."""
 
     def __init__(self, client: EngineClient, aggregator: Endpoint) -> None:
         self._client = client

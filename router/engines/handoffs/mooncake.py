@@ -17,6 +17,12 @@ class _Rank(msgspec.Struct):
 
 
 class Mooncake(Handoff):
+    advice = (
+        """Start both with --kv-transfer-config '{"kv_connector":"MooncakeConnector","kv_role":ROLE}', where ROLE is """
+        '"kv_producer" on aggregators and "kv_consumer" on the others. The router and the combined workers must both '
+        "reach the aggregator's bootstrap_url, whose port is its VLLM_MOONCAKE_BOOTSTRAP_PORT. If the engines have "
+        "another connector, change --handoff."
+    )
     _sender: dict[str, str]
 
     async def prefill_fields(self) -> Fields:

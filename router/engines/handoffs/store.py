@@ -8,6 +8,11 @@ from router.engines.probe import Engine
 
 class Store(Handoff):
     engines = tuple(Engine)
+    advice = (
+        "Give both the same store, page size and parallel layout. For SGLang: --enable-hierarchical-cache "
+        "--hicache-write-policy write_through --hicache-storage-backend mooncake --hicache-storage-prefetch-policy "
+        "wait_complete. For vLLM: the MooncakeStoreConnector. If the engines have another connector, change --handoff."
+    )
 
     async def prefill_fields(self) -> Fields:
         return {}

@@ -1,0 +1,123 @@
+"""Checks of one worker: that it generates, reports its figures, and finds a conversation's last turn in its cache."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from router.core.request import Usage
+from router.engines.probe import Engine
+from router.preflight.report import Finding, Result
+from router.preflight.subject import CHAT, Counted, Subject, Trouble, fresh_text
+
+MESSAGES = "/v1/messages"
+_METRICS = {Engine.VLLM: "Start it without --disable-log-stats.", Engine.SGLANG: "Start it with --enable-metrics."}
+_CACHING = {
+    Engine.VLLM: "Start it with --enable-prefix-caching.",
+    Engine.SGLANG: "Start it without --disable-radix-cache.",
+    Engine.PLAIN: "Turn its prompt cache on, or every turn is prefilled from the start.",
+}
+_USAGE = {
+    Engine.VLLM: "Start it with --enable-prompt-tokens-details.",
+    Engine.SGLANG: "Start it with --enable-cache-report.",
+}
+_TOOLS = {
+    Engine.VLLM: "For agents, start it with --enable-auto-tool-choice and the model's --tool-call-parser.",
+    Engine.SGLANG: "For agents, start it with the model's --tool-call-parser.",
+}
+_LATE_SYSTEM = (
+    "Claude Code adds system messages in mid-conversation. Give the engine a --chat-template that leaves them in "
+    "place: if they move to the front, each turn is prefilled again. An old vLLM must be upgraded too."
+)
+_TOOL = {"name": "read", "description": "Reads a file.", "input_schema": {"type": "object", "properties": {}}}
+
+
+async def check_worker(subject: Subject) -> AsyncIterator[Finding]:
+    for finding in _check_metrics(subject):
+        yield finding
+    if subject.too_small:
+        yield subject.found("prefix cache", Result.WARNING, "its context is too short to try", "Raise its context.")
+        return
+    findings = await _check_second_turn(subject)
+    for finding in findings:
+        yield finding
+    if findings[0].result is Result.OK:
+        async for finding in _check_claude_code(subject):
+            yield finding
+
+
+def _check_metrics(subject: Subject) -> Iterator[Finding]:
+    metrics, context = subject.metrics, subject.identity.context
+    if subject.engine is Engine.PLAIN:
+        yield subject.found("metrics", Result.SKIPPED, "not vLLM or SGLang, so the profile gives its KV capacity")
+    elif metrics.hit_tokens is None:
+        yield subject.found("metrics", Result.FAILED, "its /metrics has no token counters", _METRICS[subject.engine])
+    elif context and metrics.kv_tokens and metrics.kv_tokens < context:
+        detail = f"its KV of {metrics.kv_tokens:,} tokens cannot hold its context of {context:,}"
+        yield subject.found("metrics", Result.WARNING, detail, "Give it more memory or a shorter context.")
+    else:
+        yield subject.found("metrics", Result.OK, "load and token counters are there")
+
+
+async def _check_second_turn(subject: Subject) -> list[Finding]:
+    """The prefix cache first, then usage details."""
+    first = [{"role": "user", "content": fresh_text(subject.prompt_words)}]
+    second = [*first, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}]
+    sent = (await subject.ask(CHAT, {"messages": first})).usage
+    usage, counted = await subject.ask_and_count(CHAT, {"messages": second})
+    cache = _judge_hit(subject, "prefix cache", sent, usage, counted, _CACHING[subject.engine])
+    if usage.cached_tokens is not None:
+        return [cache, subject.found("usage details", Result.OK, "replies report cached tokens")]
+    if cache.result is Result.FAILED:  # SGLang leaves out a count of zero
+        return [cache, subject.found("usage details", Result.SKIPPED, "there was no hit to report")]
+    advice = _USAGE.get(subject.engine)
+    detail = "replies do not report cached tokens, so the router cannot correct its predictions"
+    return [cache, subject.found("usage details", Result.FAILED if advice else Result.SKIPPED, detail, advice)]
+
+
+async def _check_claude_code(subject: Subject) -> AsyncIterator[Finding]:
+    check, tools = "Claude Code turn", [_TOOL]
+    first = [{"role": "user", "content": fresh_text(subject.prompt_words)}, _reminder()]
+    second = [*first, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}, _reminder()]
+    try:
+        try:
+            sent = (await subject.ask(MESSAGES, _as_claude_code(first, tools))).usage
+        except Trouble as trouble:
+            if trouble.status != 400 or "tool" not in trouble.detail:
+                raise
+            yield subject.found(
+                "tool calls", Result.WARNING, trouble.detail, _TOOLS.get(subject.engine, trouble.advice)
+            )
+            tools = []
+            sent = (await subject.ask(MESSAGES, _as_claude_code(first, tools))).usage
+        usage, counted = await subject.ask_and_count(MESSAGES, _as_claude_code(second, tools))
+    except Trouble as trouble:
+        if trouble.status in (404, 405):
+            yield subject.found(check, Result.SKIPPED, f"it has no {MESSAGES}, so Claude Code cannot use it")
+        else:
+            yield subject.found(
+                check, Result.FAILED, trouble.detail, _LATE_SYSTEM if trouble.status == 400 else trouble.advice
+            )
+    else:
+        yield _judge_hit(subject, check, sent, usage, counted, _LATE_SYSTEM)
+
+
+def _as_claude_code(messages: list[dict[str, str]], tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """Its billing block differs in every request."""
+    billing = f"x-anthropic-billing-header: cc_version=2; cc_entrypoint=cli; cch={secrets.token_hex(3)[:5]};"
+    system = [{"type": "text", "text": text} for text in (billing, "You are a coding agent.")]
+    return {"system": system, "messages": messages, **({"tools": tools} if tools else {})}
+
+
+def _reminder() -> dict[str, str]:
+    return {"role": "system", "content": f"Remember {fresh_text(4)}."}
+
+
+def _judge_hit(subject: Subject, check: str, first: Usage, second: Usage, counted: Counted, advice: str) -> Finding:
+    hit = counted.hit if second.cached_tokens is None else second.cached_tokens
+    if hit is None or first.prompt_tokens is None:
+        return subject.found(check, Result.SKIPPED, "it does not say what it found cached")
+    # The head of the prompt may hit either way, so what counts is how much was missed.
+    if first.prompt_tokens - hit < subject.prompt_words / 2:
+        return subject.found(check, Result.OK, "a second turn hits the cache")
+    detail = f"a second turn found {hit:,} of the first turn's {first.prompt_tokens:,} tokens cached"
+    return subject.found(check, Result.FAILED, detail, advice)

@@ -1,0 +1,67 @@
+"""Checks that send nothing: the config against the fleet, and the workers against each other."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from router.config import Config
+from router.inputs import nearest
+from router.preflight.report import Finding, Result
+from router.preflight.subject import Subject
+
+
+def check_config(config: Config, subjects: list[Subject]) -> list[Finding]:
+    return list(_config_faults(config, subjects)) or [Finding("config", "every key", Result.OK, "valid")]
+
+
+def _config_faults(config: Config, subjects: list[Subject]) -> Iterator[Finding]:
+    homes = [subject for subject in subjects if not subject.aggregator]
+    served = {model for home in homes for model in home.identity.models}
+    named = {f"model_aliases.{alias}": model for alias, model in config.model_aliases.items()}
+    if config.default_model and config.default_model not in config.model_aliases:
+        named["default_model"] = config.default_model
+    for key, model in named.items():
+        if served and model not in served:
+            detail = f"no combined worker serves {model!r}; {nearest(model, served)}"
+            yield Finding("config", key, Result.FAILED, detail, "Name a model that the workers list.")
+    if not config.workers:
+        advice = "Name the workers to check with --worker and --aggregator."
+        yield Finding("config", "workers", Result.FAILED, "it lists no combined worker", advice)
+    if config.aggregators and config.policy in ("sticky", "round-robin"):
+        detail = f"{config.policy} never uses an aggregator"
+        yield Finding("config", "policy", Result.WARNING, detail, "Use aggregate, or list every worker as combined.")
+    longest = max((s.identity.context for s in subjects if s.aggregator and s.identity.context), default=None)
+    if longest and config.heavy_threshold >= longest:
+        detail = f"no prompt can have {config.heavy_threshold:,} new tokens in a context of {longest:,}"
+        yield Finding("config", "heavy_threshold", Result.WARNING, detail, "Lower it, or the aggregators stay idle.")
+
+
+def check_alike(subjects: list[Subject], template_tokens: dict[str, int | None]) -> list[Finding]:
+    """`template_tokens` is how long each worker found the same short chat to be."""
+    traits: dict[str, tuple[Callable[[Subject], object], str]] = {
+        "engine": (lambda s: f"{s.engine} {s.identity.version or ''}".strip(), "Run one version of one engine."),
+        "context length": (lambda s: s.identity.context, "Give them one --max-model-len (SGLang: --context-length)."),
+        "token count for one chat": (lambda s: template_tokens[s.id], "Give them one model and one --chat-template."),
+    }
+    findings = []
+    models = Counter(subject.model for subject in subjects if not subject.aggregator)
+    for subject in subjects:
+        peers = [peer for peer in subjects if peer.model == subject.model]
+        # Workers that differ can still serve side by side, but not hand KV to each other.
+        result = Result.FAILED if any(peer.aggregator for peer in peers) else Result.WARNING
+        for name, (read, advice) in traits.items():
+            usual = Counter(map(read, peers)).most_common(1)[0][0]
+            if read(subject) != usual:
+                other = next(peer for peer in peers if read(peer) == usual)
+                detail = f"its {name} is {read(subject)}, and that of {other.id} is {usual}"
+                findings.append(subject.found("workers alike", result, detail, advice))
+        if models and subject.model != (usual := models.most_common(1)[0][0]):
+            useless = subject.aggregator and subject.model not in models
+            if useless or not subject.aggregator:
+                detail = f"it serves {subject.model}, and the combined workers mostly serve {usual}"
+                advice = "Unless the fleet is meant to serve several models, give them one --served-model-name."
+                findings.append(
+                    subject.found("workers alike", Result.FAILED if useless else Result.WARNING, detail, advice)
+                )
+    if findings or len(subjects) < 2:
+        return findings
+    return [s.found("workers alike", Result.OK, "one engine, version, model, context and template") for s in subjects]

@@ -1,0 +1,55 @@
+"""One real handoff. A home that gets no KV answers all the same, so only its counters can prove that KV arrived."""
+
+import asyncio
+
+from router.dialects import DIALECTS
+from router.dialects.body import Body
+from router.dialects.json_text import dumps
+from router.engines.handoffs import HANDOFFS
+from router.engines.handoffs.base import HandoffError
+from router.engines.probe import Engine
+from router.preflight.report import Finding, Result
+from router.preflight.subject import CHAT, Subject, Trouble, fresh_text
+
+
+async def check_handoff(aggregator: Subject, home: Subject) -> Finding:
+    result, detail, advice = await _hand_off(aggregator, home)
+    return Finding("handoff", f"{aggregator.id} → {home.id}", result, detail, advice)
+
+
+async def _hand_off(aggregator: Subject, home: Subject) -> tuple[Result, str, str | None]:
+    name = home.config.handoff
+    kind = HANDOFFS[name]
+    if home.engine not in kind.engines:
+        advice = "Use --handoff store." if home.engine is Engine.SGLANG else "List every worker as combined."
+        return Result.FAILED, f"{name} does not work on a {home.engine} server", advice
+    if aggregator.too_small or home.too_small:
+        return Result.SKIPPED, "the context is too short to try", None
+    words = min(aggregator.prompt_words, home.prompt_words)
+    chat = {"messages": [{"role": "user", "content": fresh_text(words)}]}
+    handoff, leg = kind(aggregator.client, aggregator.endpoint), "prefill"
+    try:
+        async with asyncio.timeout(home.config.failures.hang_s):
+            edits = {**DIALECTS[CHAT].one_token(Body(dumps(chat))), **await handoff.prefill_fields()}
+            fields = handoff.decode_fields((await aggregator.ask(CHAT, chat, edits)).document)
+        leg = "decode"
+        usage, counted = await home.ask_and_count(CHAT, chat, fields)
+    except HandoffError as error:
+        return Result.FAILED, f"the aggregator gave no KV: {error}", kind.advice
+    except Trouble as trouble:
+        return Result.FAILED, f"the {leg} leg failed: {trouble.detail}", kind.advice
+    except TimeoutError:
+        return Result.FAILED, "the prefill leg did not end", kind.advice
+
+    if counted.received is None:
+        advice = "Turn its metrics on, or list every worker as combined."
+        return Result.FAILED, "the home has no counter that would show KV arriving", advice
+    detail = f"{counted.received:,} of {usage.prompt_tokens or words:,} tokens arrived"
+    if counted.computed is not None:
+        detail += f", {counted.computed:,} were computed again"
+    # A store holds whole blocks only, and its last writes may be late.
+    if counted.received < words / 2:
+        return Result.FAILED, detail, kind.advice
+    if (counted.computed or 0) > words / 2:
+        return Result.WARNING, detail, "Other requests are in these counts. Check again while the worker is idle."
+    return Result.OK, detail, None

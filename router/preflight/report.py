@@ -1,0 +1,89 @@
+"""What the checks found, and how it is printed."""
+
+from collections import Counter, defaultdict
+from enum import StrEnum
+
+import msgspec
+from rich.table import Column, Table
+from rich.text import Text
+
+from router.console import stdout
+
+
+class Result(StrEnum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    subject: str
+    """A worker, a pair, or a key of the config."""
+    result: Result
+    detail: str
+    advice: str | None = None
+
+
+class WorkerFacts(msgspec.Struct):
+    worker: str
+    role: str
+    engine: str
+    version: str | None
+    models: list[str]
+    context: int | None
+    kv_tokens: int | None
+
+
+class Report(msgspec.Struct):
+    passed: bool
+    workers: list[WorkerFacts]
+    findings: list[Finding]
+
+
+_STYLES = {Result.OK: "green", Result.SKIPPED: "dim", Result.WARNING: "yellow", Result.FAILED: "bold red"}
+
+
+def show(report: Report) -> None:
+    """Failures come last, next to the prompt."""
+    if report.workers:
+        stdout.print(_worker_table(report.workers), "")
+    groups: defaultdict[tuple[Result, str, str | None], list[Finding]] = defaultdict(list)
+    for finding in sorted(report.findings, key=lambda finding: list(Result).index(finding.result)):
+        groups[finding.result, finding.check, finding.advice].append(finding)
+    table = Table.grid(
+        Column(no_wrap=True), Column(no_wrap=True, style="bold"), Column(overflow="fold"), padding=(0, 2)
+    )
+    for (result, check, advice), findings in groups.items():
+        text = Text("\n".join(_lines(findings, brief=result is Result.OK)))
+        if advice:
+            text.append(f"\n→ {advice}", "cyan")
+        table.add_row(Text(result, _STYLES[result]), check, text)
+    stdout.print(table)
+    counts = Counter(result for result, _, _ in groups)
+    failed, warned = counts[Result.FAILED], counts[Result.WARNING]
+    verdict = f"Not ready: {failed} to mend" if failed else "Ready"
+    stdout.print(f"\n{verdict}{f', with {warned} to look at' if warned else ''}.", style="bold")
+
+
+def _lines(findings: list[Finding], brief: bool) -> list[str]:
+    subjects, unit = defaultdict(list), "pairs" if findings[0].check == "handoff" else "workers"
+    for finding in findings:
+        subjects[finding.detail].append(finding.subject)
+    return [
+        f"{f'{len(names)} {unit}' if brief and len(names) > 1 else ', '.join(names)}: {detail}"
+        for detail, names in subjects.items()
+    ]
+
+
+def _worker_table(workers: list[WorkerFacts]) -> Table:
+    words = (Column(name, overflow="fold") for name in ("role", "engine", "models"))
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("context", "KV tokens"))
+    table = Table(Column("worker", no_wrap=True), *words, *numbers, box=None, pad_edge=False)
+    for facts in workers:
+        sizes = (f"{size:,}" if size else "?" for size in (facts.context, facts.kv_tokens))
+        table.add_row(
+            facts.worker, facts.role, f"{facts.engine} {facts.version or ''}", ", ".join(facts.models), *sizes
+        )
+    return table
