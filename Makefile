@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-engines test-clients test-deploy test-cluster soak bench-policy bench-proxy
+.PHONY: demo test lint test-engines test-deploy test-cluster soak bench-policy bench-proxy
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
@@ -20,6 +20,10 @@ lint: .venv/installed-dev
 test-engines test-clients test-deploy test-cluster: test-%: .venv/installed-dev
 	bash tests/suites/$*/install.sh
 	$(PYTEST) -q tests/suites/$* $(ARGS)
+
+test-clients: .venv/installed-dev
+	bash tests/suites/clients/install.sh
+	bash tests/suites/clients/isolated.sh $(PYTEST) -q tests/suites/clients $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)

@@ -66,10 +66,7 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
             cache_events.start(services)
         await _join_fleet(config, services)
         if config.state_file:
-            state = StateFile(config.state_file, services)
-            state.restore()
-            services.spawn(state.keep_saving())
-            stack.push_async_callback(state.save)
+            await stack.enter_async_context(StateFile(config.state_file, services))
         _join_cluster(config, services)
 
         routes = Routes(services, Admin(services, config.admin_key.get_secret_value() if config.admin_key else None))
@@ -176,13 +173,7 @@ def _extra(name: str) -> Iterator[None]:
 
 
 async def _listen(config: Config, routes: Routes, tls: ssl.SSLContext | None, stack: AsyncExitStack) -> str:
-    server = web.Server(
-        routes.handle,
-        handler_cancellation=True,  # how a request learns that its client has left
-        access_log=None,
-        keepalive_timeout=config.limits.header_read_s,
-    )
-    runner = web.ServerRunner(server, shutdown_timeout=1)
+    runner = web.ServerRunner(routes.server(), shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     await web.TCPSite(runner, config.host, config.port, ssl_context=tls, backlog=4096).start()

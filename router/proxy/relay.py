@@ -58,9 +58,9 @@ async def answer(
 
 
 async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
+    body = await _read_some(response)
     if reply.response is not None:
         raise LegFailed("broken", ApiError(502, "worker_failed", "The worker did not stream its reply."))
-    body = await _read_some(response)
     whole = response.content.at_eof()
     reader.read_whole(body if whole else b"")
     started(False)
