@@ -66,7 +66,7 @@ def latency_chart(runs: Sequence[Run]) -> Figure:
     _distributions(latency, [run.sample.latency_s for run in runs], "Latency (s)")
     for limit_s in {run.setup.limits.tpot_s for run in runs if run.setup.limits.tpot_s > 0}:
         tpot.axvline(limit_s * 1e3, color=INK, linewidth=0.8, linestyle=":")
-        tpot.annotate("limit", (limit_s * 1e3, 1), (4, 4), textcoords="offset points", color=INK)
+        tpot.annotate("limit", (limit_s * 1e3, 0.9), (4, 4), textcoords="offset points", color=INK)
     ttft.set_ylabel("Percentile")
     return figure
 
@@ -115,10 +115,10 @@ def _figure(names: list[str], panels: int, height_in: float) -> tuple[Figure, li
 def _distributions(axes: Axes, columns: list[Column], title: str) -> None:
     for values, (colour, dashes) in zip(columns, itertools.cycle(LINES)):
         if (values > 0).any():
-            slower = np.geomspace(0.998, max(1e-3, 0.5 / len(values)), 400)  # so many points, however many requests
+            slower = np.geomspace(0.9, max(1e-3, 0.5 / len(values)), 400)  # so many points, however many requests
             within = np.quantile(values, 1 - slower, method="inverted_cdf")
             axes.plot(within, slower, color=colour, linestyle=dashes, linewidth=1.6)
-    axes.set(xscale="log", yscale="log", ylim=(1, 0.9e-3), xlabel=title)
+    axes.set(xscale="log", yscale="log", ylim=(0.9, 0.9e-3), xlabel=title)
     axes.set_yticks([0.5, 0.1, 0.01, 0.001], ["p50", "p90", "p99", "p99.9"])
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(

@@ -199,7 +199,7 @@ def _cautions(run: Run) -> list[str]:
     if len(lags_s) > LAG_SHARE * len(run.records):
         lines.append(
             f"The load generator could not keep up: {len(lags_s):,} requests were sent over {seconds(LAG_S)} "
-            f"late (at worst {seconds(max(lags_s))}), and that counts in their latency. Lower --speed or --load."
+            f"late (at worst {seconds(max(lags_s))}), and that counts in their latency. Lower the speed or the load."
         )
     kinds: dict[str, list[str]] = {}
     for error in filter(None, (record.error for record in run.records)):

@@ -4,7 +4,7 @@ A client sees only when a request left, and its first and last token. Prefills a
 first token, and last what the profile says for the tokens that were not cached.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,12 +34,12 @@ MARKS = {
 Point = tuple[float, float]
 
 
-class Window(NamedTuple):
+class Span(NamedTuple):
     start_s: float
     end_s: float
 
 
-def busiest_window(shown: Run, among: Sequence[Run]) -> Window:
+def busiest_window(shown: Run, among: Sequence[Run]) -> Span:
     """Where the most ideal prefill fell due. Runs of the same traffic get one window, so it favours no policy."""
     runs = [run for run in among if run.setup.traffic == shown.setup.traffic]
     records = sorted((record for run in runs for record in run.records), key=lambda record: record.due_s)
@@ -49,65 +49,69 @@ def busiest_window(shown: Run, among: Sequence[Run]) -> Window:
     work_s = np.cumsum([0, *(record.ideal_prefill_s for record in records)])
     start_s = due_s[np.argmax(work_s[np.searchsorted(due_s, due_s + 0.8 * width_s)] - work_s[:-1])]
     start_s = max(0, min(start_s - width_s / 20, last_s - width_s))
-    return Window(start_s, start_s + width_s)
+    return Span(start_s, start_s + width_s)
 
 
-def _work(record: Record, profile: Profile) -> tuple[float, float, float]:
-    """When its prefill began, when that ended, and when its first token came."""
+def _prefill(record: Record, profile: Profile) -> Span:
     if record.first_token_s is None:
-        return record.end_s, record.end_s, record.end_s
+        return Span(record.end_s, record.end_s)
     hit = record.ideal_cached_tokens if record.hit_tokens is None else record.hit_tokens
     transfer_s = profile.transfer_s(record.input_tokens - hit) if record.prefill_worker else 0
-    prefilled_s = max(record.sent_s, record.first_token_s - transfer_s)
-    began_s = max(record.sent_s, prefilled_s - profile.prefill_s(record.input_tokens - hit, hit))
-    return began_s, prefilled_s, record.first_token_s
+    end_s = max(record.sent_s, record.first_token_s - transfer_s)
+    return Span(max(record.sent_s, end_s - profile.prefill_s(record.input_tokens - hit, hit)), end_s)
 
 
-def _heights(records: list[Record]) -> list[float]:
-    """Where each request goes in its lane, from -0.4 to 0.4, so that those in flight together do not overlap."""
+def _stacked(stays: dict[int, Span], lane: int) -> dict[int, float]:
+    """A height in the lane for each stay, such that those that overlap in time get different ones."""
     free_s: list[float] = []
-    rows = []
-    for record in records:
-        row = next((row for row, at_s in enumerate(free_s) if at_s < record.due_s), len(free_s))
-        free_s[row : row + 1] = [record.end_s]
-        rows.append(row)
-    return [(row + 0.5) / len(free_s) * 0.8 - 0.4 for row in rows]
+    rows = {}
+    for key, stay in sorted(stays.items(), key=lambda item: item[1]):
+        row = rows[key] = next((row for row, at_s in enumerate(free_s) if at_s < stay.start_s), len(free_s))
+        free_s[row : row + 1] = [stay.end_s]
+    return {key: lane + (row + 0.5) / len(free_s) * 0.8 - 0.4 for key, row in rows.items()}
 
 
 def shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str, list[list[Point]]]:
+    """A request that was handed off waits in its aggregator's lane, and comes to its home's with its KV."""
     drawn: dict[str, list[list[Point]]] = {mark: [] for mark in MARKS}
+    prefills = [_prefill(record, run.setup.profile) for record in records]
+    stays: dict[str, dict[int, Span]] = defaultdict(dict)
+    for index, (record, prefill) in enumerate(zip(records, prefills, strict=True)):
+        if record.prefill_worker:
+            stays[worker_name(record.prefill_worker)][index] = Span(record.due_s, prefill.end_s)
+        arrived_s = prefill.end_s if record.prefill_worker else record.due_s
+        stays[worker_name(record.worker)][index] = Span(arrived_s, record.end_s)
+    heights = {name: _stacked(stays[name], lane) for name, lane in lanes.items()}
 
-    def band(mark: str, lane: int, start_s: float, end_s: float) -> None:
-        top, bottom = lane - 0.44, lane + 0.44
-        drawn[mark].append([(start_s, top), (end_s, top), (end_s, bottom), (start_s, bottom)])
-
-    for name, lane in lanes.items():
-        own = [record for record in records if worker_name(record.worker) == name]
-        for record, height in zip(own, _heights(own), strict=True):
-            y = lane + height
-            began_s, prefilled_s, first_s = _work(record, run.setup.profile)
-            if record.prefill_worker is None:
-                band("prefill", lane, began_s, prefilled_s)
-            elif (source := lanes.get(worker_name(record.prefill_worker))) is not None:
-                band("prefill", source, began_s, prefilled_s)
-                drawn["KV transfer"].append([(prefilled_s, source), (prefilled_s, y), (first_s, y)])
-            stalled = (record.tpot_s or 0) > run.setup.limits.tpot_s
-            drawn["waiting"].append([(record.due_s, y), (first_s, y)])
-            drawn["decoding over the TPOT limit" if stalled else "decoding"].append([(first_s, y), (record.end_s, y)])
-            if record.error is not None:
-                drawn["failed"].append([(record.end_s, y)])
-            elif 2 * (record.hit_tokens or 0) > record.input_tokens:
-                drawn["cache hit"].append([(first_s, y)])
+    for index, (record, (began_s, prefilled_s)) in enumerate(zip(records, prefills, strict=True)):
+        home, source = worker_name(record.worker), worker_name(record.prefill_worker or record.worker)
+        if home not in lanes or source not in lanes:
+            continue
+        y, source_y = heights[home][index], heights[source][index]
+        top, bottom = lanes[source] - 0.44, lanes[source] + 0.44
+        first_s = record.end_s if record.first_token_s is None else record.first_token_s
+        drawn["waiting"].append([(record.due_s, source_y), (prefilled_s, source_y)])
+        drawn["prefill"].append([(began_s, top), (prefilled_s, top), (prefilled_s, bottom), (began_s, bottom)])
+        if record.prefill_worker:
+            drawn["KV transfer"].append([(prefilled_s, source_y), (prefilled_s, y), (first_s, y)])
+        stalled = (record.tpot_s or 0) > run.setup.limits.tpot_s
+        drawn["decoding over the TPOT limit" if stalled else "decoding"].append([(first_s, y), (record.end_s, y)])
+        if record.error is not None:
+            drawn["failed"].append([(record.end_s, y)])
+        elif 2 * (record.hit_tokens or 0) > record.input_tokens:
+            drawn["cache hit"].append([(first_s, y)])
     return drawn
 
 
 @styled
-def timeline_chart(run: Run, window: Window) -> Figure:
+def timeline_chart(run: Run, window: Span) -> Figure:
     seen = (record for record in run.records if record.end_s > window.start_s and record.due_s < window.end_s)
     records = sorted(seen, key=lambda record: record.due_s)[: 3 * MOST_REQUESTS]
     uses = Counter(worker_name(record.worker) for record in run.records)
-    uses.update(worker_name(record.prefill_worker) for record in run.records if record.prefill_worker)
-    names = sorted((name for name, _ in uses.most_common(MOST_LANES)), key=worker_order)
+    senders = Counter(worker_name(record.prefill_worker) for record in run.records if record.prefill_worker)
+    busiest = (name for name, _ in (uses + senders).most_common(MOST_LANES))
+    names = sorted(busiest, key=lambda name: (name not in senders, worker_order(name)))
+    roles = ["\n(aggregator)" if name in senders and "aggregator" not in name else "" for name in names]
     drawn = shapes(run, records, {name: lane for lane, name in enumerate(names)})
 
     height_in = 0.8 + max(1.5, LANE_IN * len(names))
@@ -116,7 +120,7 @@ def timeline_chart(run: Run, window: Window) -> Figure:
     axes.set_rasterization_zorder(0)  # as pixels, so that the page's size does not grow with the run's
     axes.add_collection(PolyCollection(drawn["prefill"], facecolors=MARKS["prefill"], linewidths=0, zorder=-3))
     keys: list[Patch | Line2D] = [Patch(color=MARKS["prefill"])]
-    for mark, width in (("KV transfer", 1.2), ("waiting", 0.8), ("decoding", 2), ("decoding over the TPOT limit", 2)):
+    for mark, width in (("KV transfer", 1.2), ("waiting", 0.6), ("decoding", 2), ("decoding over the TPOT limit", 2)):
         axes.add_collection(LineCollection(drawn[mark], colors=MARKS[mark], linewidths=width, zorder=-2))
         keys.append(Line2D([], [], color=MARKS[mark], linewidth=width))
     for mark, marker in (("cache hit", "o"), ("failed", "x")):
@@ -124,7 +128,7 @@ def timeline_chart(run: Run, window: Window) -> Figure:
         keys += axes.plot(x, y, marker, color=MARKS[mark], markersize=3, zorder=-1)
     axes.hlines(np.arange(len(names)) - 0.5, *window, color=FAINT, linewidth=0.8, zorder=-4)
     axes.set(xlim=window, ylim=(len(names) - 0.5, -0.5), xlabel="Seconds into the run")
-    axes.set_yticks(range(len(names)), [label(name, 20) for name in names])
+    axes.set_yticks(range(len(names)), [label(name, 20) + role for name, role in zip(names, roles, strict=True)])
     axes.tick_params(axis="y", length=0)
     figure.legend(keys, list(MARKS), loc="upper right", ncols=len(MARKS), borderpad=0, columnspacing=1.4)
     return figure

@@ -20,7 +20,7 @@ WORDS = """
     car cat cut die dog dry due eat end eye far fat few fit fix fly fun gas got gun hit hot ice job key law lay led
     leg lie log lot low map may men met mix net nor off oil own pay per red run sat saw sea set sit six son sun tax
     ten top try via war web why win won yes yet app sum cap cup row
-""".split()  # noqa: SIM905
+""".split()
 # Ids 500 to 755 exist in the smallest real vocabularies, and lie past their byte tokens.
 _ID_CELLS = np.array([f"{500 + byte}," for byte in range(256)], "S4").view(np.uint32)
 _WORD_CELLS = np.array([f" {WORDS[byte % len(WORDS)]}" for byte in range(256)], "S4").view(np.uint32)
