@@ -14,7 +14,7 @@ from router.core.request import Request
 
 SESSIONS_PER_NAME = 8
 SIDE_CALL_RATIO = 4
-"""A name's earlier prompts count as side calls, and leave it its first turn, when they are this many times shorter."""
+"""A name's earlier prompt that is this many times shorter was a side call, even if neither is a conversation."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,8 +26,10 @@ class Session:
     tokens: int = 0
     shared: int = 0
     """Leading blocks that other sessions have too, such as a system prompt. They are no evidence."""
-    extended: bool = False
-    """Whether the last prompt held all of the one before."""
+    first_blocks: int = 0
+    """The length of the first prompt seen. Until another session shows how much is shared, all of it may be."""
+    length: float = 0.0
+    """Of the last prompt, as in `Request`."""
     home: str | None = None
     turns: int = 0
     active: int = 0
@@ -56,6 +58,16 @@ def common_blocks(one: Sequence[int], other: Sequence[int]) -> int:
     if most and one[most - 1] == other[most - 1]:
         return most
     return bisect_left(range(most), True, key=lambda i: one[i] != other[i])
+
+
+def _main(namesakes: Collection[Session]) -> Session:
+    return max(namesakes, key=lambda session: session.tokens)
+
+
+def _was_side_call(earlier: Session, request: Request) -> bool:
+    """Such a call leaves a name its first turn. A title's can be long: OpenCode's holds the whole first message."""
+    ratio = 1 if request.opening and earlier.turns == 1 else SIDE_CALL_RATIO
+    return earlier.tokens * ratio < request.tokens
 
 
 class SessionTable:
@@ -89,7 +101,7 @@ class SessionTable:
         """Changes nothing."""
         name = request.session_name
         namesakes = self.named(name) if name else ()
-        first_turn = all(other.tokens * SIDE_CALL_RATIO < request.tokens for other in namesakes)
+        first_turn = all(_was_side_call(other, request) for other in namesakes)
         if match := self._among(namesakes, request, first_turn):
             return match
         covered = next(filter(None, map(self._by_anchor.get, reversed(request.blocks))), None)
@@ -98,7 +110,7 @@ class SessionTable:
         # The count keeps equal prompts apart, and the hash keeps apart the sessions of different replicas.
         session = Session(f"{name or ''}.{request.blocks[-1] if request.blocks else 0:x}.{self._started}", name)
         if namesakes:
-            session.home = max(namesakes, key=lambda other: other.tokens).home
+            session.home = _main(namesakes).home
         return Match(session, first_turn, covered)
 
     @staticmethod
@@ -106,6 +118,8 @@ class SessionTable:
         best, most = None, -1
         for session in namesakes:
             common, size = common_blocks(session.blocks, request.blocks), len(session.blocks)
+            if not size and session is not _main(namesakes):
+                continue  # every prompt covers a side call of less than a block
             has_evidence = size > session.shared
             covers = common > (session.shared + size) // 2 if has_evidence else common == size
             if covers and common > most and not (request.opening and (common < size or not has_evidence)):
@@ -114,11 +128,20 @@ class SessionTable:
 
     @staticmethod
     def _continues(session: Session, request: Request) -> bool:
-        """A prompt that mostly covers a session's last one may only have a long system prompt in common with it."""
-        if request.opening is not None:
-            return not request.opening
-        whole = common_blocks(session.blocks, request.blocks) == len(session.blocks)
-        return session.extended or (whole and not session.active)
+        """A prompt that mostly covers a session's last one may only share its system prompt, or its examples.
+
+        Holding what the session added after its first prompt is proof. Short of that, a next turn waits for the
+        reply and grows; a stranger that passes for one is soon followed by another that does not.
+        """
+        if request.opening:
+            return False
+        common = common_blocks(session.blocks, request.blocks)
+        if common > session.first_blocks:
+            return True
+        if session.active or request.length < session.length:
+            return False
+        # Chat clients may rewrite the end of the last prompt, as when they drop a reminder or earlier reasoning.
+        return common == len(session.blocks) or (request.opening is False and request.length > session.length)
 
     def record(self, match: Match, request: Request, shared: int, now: float) -> None:
         """Makes the prompt its session's last. `shared` is how many of its leading blocks the fleet had seen."""
@@ -127,19 +150,17 @@ class SessionTable:
         if other := match.lookalike:
             common = common_blocks(other.blocks, request.blocks)
             shared = max(shared, common)
-            if request.opening or not other.extended:
+            if request.opening or common <= other.first_blocks:
                 self._unanchor(other)
                 other.shared = common
                 self._anchor(other)
         if session.turns:
-            common = common_blocks(session.blocks, request.blocks)
-            session.extended = common == len(session.blocks) < len(request.blocks)
-            session.shared = min(session.shared, common)
+            session.shared = min(session.shared, common_blocks(session.blocks, request.blocks))
         else:
-            session.shared = shared
+            session.shared, session.first_blocks = shared, len(request.blocks)
             self._started += 1
         session.name = session.name or request.session_name
-        session.blocks, session.tokens = request.blocks, request.tokens
+        session.blocks, session.tokens, session.length = request.blocks, request.tokens, request.length
         session.turns += 1
         session.active += 1
         session.last_seen = now
@@ -159,7 +180,7 @@ class SessionTable:
             namesakes = self._by_name.setdefault(session.name, [])
             namesakes.append(session)
             if len(namesakes) > SESSIONS_PER_NAME:
-                main = max(namesakes, key=lambda other: other.tokens)
+                main = _main(namesakes)
                 self._unlist(next(other for other in namesakes if other is not main))
 
     def touch(self, session: Session, now: float, home: str | None) -> None:

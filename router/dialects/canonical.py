@@ -1,9 +1,11 @@
 """A conversation's parts as canonical bytes: equal where an engine would see equal text, whatever the JSON spelling."""
 
+import string
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from router.core.tokens import Makeup
 from router.dialects.json_text import as_dict, dumps
 
 BILLING_PREFIX = "x-anthropic-billing-header"
@@ -12,6 +14,10 @@ BILLING_PREFIX = "x-anthropic-billing-header"
 END_OF_TEXT, END_OF_MESSAGE, MEDIUM = "\x1f", "\x1e", "\x1d"
 MEDIUM_FILL = "\x1c" * 4000
 """An image takes the room of about a thousand tokens, whatever its size in bytes, so blocks stay even in tokens."""
+
+_WORDS = (string.ascii_lowercase + " " + END_OF_TEXT).encode()
+_CAPITALS, _DIGITS, _NON_ASCII = string.ascii_uppercase.encode(), string.digits.encode(), bytes(range(128, 256))
+_KINDS = _WORDS, _NON_ASCII, MEDIUM_FILL[0].encode(), _CAPITALS, _DIGITS, END_OF_MESSAGE.encode()
 
 _TEXTS = frozenset({"text", "input_text", "output_text"})
 _MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"})
@@ -26,14 +32,26 @@ def is_billing(part: object) -> bool:
 
 
 def is_reply(item: object) -> bool:
-    return isinstance(item, dict) and (item.get("role") == "assistant" or item.get("type") == "function_call")
+    return isinstance(item, dict) and (item.get("role") == "assistant" or str(item.get("type")).endswith("_call"))
+
+
+def makeup(text: bytes) -> Makeup:
+    """Each kind of byte is counted as it is taken out, the commonest first, so that little is read twice."""
+    counts = []
+    for kind in _KINDS:
+        rest = text.translate(None, kind)
+        counts.append(len(text) - len(rest))
+        text = rest
+    words, non_ascii, fill, capitals, digits, messages = counts
+    return Makeup(words, len(text), non_ascii, fill / len(MEDIUM_FILL), messages, 0, capitals, digits)
 
 
 def tool(definition: Any) -> str:
     """Templates print a tool's JSON, so the order of its keys counts."""
-    if isinstance(definition, dict):
-        definition = {key: value for key, value in definition.items() if key != "cache_control"}
-    return dumps(definition).decode() + END_OF_MESSAGE
+    function = as_dict(definition).get("function", definition)
+    if isinstance(function, dict):
+        function = {key: value for key, value in function.items() if key != "cache_control"}
+    return dumps(function).decode() + END_OF_MESSAGE
 
 
 def system_block(block: Any) -> str:
@@ -46,7 +64,7 @@ def message(item: Any) -> str:
 
 def _content(value: Any) -> str:
     if isinstance(value, str):
-        return value + END_OF_TEXT
+        return value and value + END_OF_TEXT
     if isinstance(value, list):
         return "".join(map(_content, value))
     if not isinstance(value, dict):

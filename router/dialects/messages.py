@@ -8,7 +8,7 @@ from router.core.request import Usage
 from router.dialects import canonical
 from router.dialects.base import Dialect, Event, counted, event
 from router.dialects.body import REMOVE, Body, Edits
-from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
+from router.dialects.errors import CONTEXT_EXCEEDED, ApiError, context_limit
 from router.dialects.json_text import as_dict
 from router.dialects.prompt import Render
 
@@ -73,8 +73,7 @@ class Messages(CountTokens):
 
 def _too_long(engine_text: str) -> str:
     """Claude Code compacts on Anthropic's wording, and reads from its two numbers how much must go."""
-    limit = re.search(r"context length (?:is|of) (\d+)|context length \((\d+)", engine_text)
-    most = int(limit[1] or limit[2]) if limit else None
-    asked = max(map(int, re.findall(r"(\d{1,12}) (?:input )?tokens", engine_text)), default=0)
+    most = context_limit(engine_text)
+    asked = max(map(int, re.findall(r"(?<=length )\d{1,12}|\d{1,12}(?= (?:input )?tokens)", engine_text)), default=0)
     counts = f": {asked} tokens > {most} maximum" if most and asked > most else ""
     return f"prompt is too long{counts}. {engine_text}"

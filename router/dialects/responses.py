@@ -7,7 +7,7 @@ from router.core.request import Usage
 from router.dialects import canonical
 from router.dialects.base import Dialect, Event, counted, event
 from router.dialects.body import REMOVE, Body, Edits
-from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
+from router.dialects.errors import ApiError
 from router.dialects.json_text import as_dict
 from router.dialects.prompt import Render
 
@@ -68,10 +68,7 @@ class Responses(Dialect):
 
 
 class _Codex(Responses):
-    """Codex's idle timer counts only events, and it sees a full context only in `response.failed`."""
+    """Codex's idle timer counts only events."""
 
     def heartbeat(self, request_id: str, model: str) -> bytes:
         return event({"type": "keepalive"}, "keepalive")
-
-    def wants_in_stream(self, error: ApiError) -> bool:
-        return error.code == CONTEXT_EXCEEDED

@@ -13,6 +13,8 @@ class Models:
         self.default = default
         self._pool = pool
         self._aliases = aliases
+        # The longest wins, and not the first: tools that write YAML often sort its keys.
+        self._patterns = sorted((alias for alias in aliases if "*" in alias), key=len, reverse=True)
 
     def resolve(self, asked: str | None) -> tuple[str, str]:
         """The name to send, and the name under which workers list it."""
@@ -28,19 +30,23 @@ class Models:
         if name in self._aliases:
             name = self._aliases[name]
         elif name not in served:
-            name = next((model for pattern, model in self._aliases.items() if fnmatchcase(name, pattern)), name)
-        # Ollama lists `name:latest` for `name`, and SGLang takes `name:adapter` for a LoRA.
-        for listed in name, f"{name}:latest", name.partition(":")[0]:
-            if listed in served:
-                return name, listed
+            name = next((self._aliases[pattern] for pattern in self._patterns if fnmatchcase(name, pattern)), name)
+        if listed := self._listed(name):
+            return name, listed
         if not all(member.identity for member in self._pool.members.values()) and name in self._aliases.values():
             raise ApiError(503, "no_worker", "No worker that serves this model is up.")
         raise ApiError(404, "model_not_found", f"The model {name[:100]!r} does not exist. {self._choices()}")
 
     def listing(self) -> list[dict[str, Any]]:
         served = self._pool.models
-        aliased = {alias: served[name] | {"id": alias} for alias, name in self._aliases.items() if name in served}
+        meant = {alias: self._listed(name) for alias, name in self._aliases.items()}
+        aliased = {alias: served[listed] | {"id": alias} for alias, listed in meant.items() if listed}
         return list((served | aliased).values())
+
+    def _listed(self, name: str) -> str | None:
+        """Ollama lists `name:latest` for `name`, and SGLang takes `name:adapter` for a LoRA."""
+        spellings = name, f"{name}:latest", name.partition(":")[0]
+        return next((listed for listed in spellings if listed in self._pool.models), None)
 
     def _choices(self) -> str:
         return f"Served: {', '.join(entry['id'] for entry in self.listing())}."

@@ -1,0 +1,70 @@
+import math
+import random
+from operator import mul
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from router.core.tokens import FIRST_WEIGHTS, KNOWN_PREFIXES, Makeup, TokenEstimator
+
+TRUE = Makeup(words=0.15, symbols=0.8, non_ascii=0.55, media=400, messages=5, templates=20, capitals=0.7, digits=2.5)
+KINDS = {
+    "english": Makeup(9300, symbols=400, capitals=250, digits=50, messages=2),
+    "code": Makeup(8000, symbols=1500, capitals=400, digits=100, messages=9),
+    "chinese": Makeup(300, symbols=200, non_ascii=9500, messages=2),
+    "base64": Makeup(4100, symbols=300, capitals=4100, digits=1500, messages=2),
+    "images": Makeup(500, media=6, messages=2),
+}
+
+
+def count(makeup):
+    return round(sum(map(mul, TRUE, makeup)))
+
+
+def test_mixed_traffic_teaches_every_kind_at_once():
+    estimator, rng = TokenEstimator(), random.Random(1)
+    assert estimator.estimate([], KINDS["chinese"]).tokens < 0.7 * count(KINDS["chinese"])
+    for makeup in rng.choices(list(KINDS.values()), k=200):
+        estimator.learn([], 0, makeup, None, round(count(makeup) * rng.gauss(1, 0.1)))
+    for makeup in KINDS.values():
+        assert estimator.estimate([], makeup).tokens == pytest.approx(count(makeup), rel=0.1)
+
+
+def test_one_wild_count_does_little_harm():
+    estimator, english = TokenEstimator(), KINDS["english"]
+    for tokens in [count(english)] * 30 + [10**9]:
+        estimator.learn([], 0, english, None, tokens)
+    assert estimator.estimate([], english).tokens == pytest.approx(count(english), rel=0.05)
+
+
+def test_a_known_prefix_keeps_its_true_count():
+    estimator = TokenEstimator()
+    estimator.learn([1, 2], 2.5, Makeup(5000), None, 5000)
+    estimate = estimator.estimate([1, 2, 3], Makeup(7000))
+    assert estimate.known == (2, 4000)
+    assert estimate.tokens == round(5000 + 2000 * estimator.weights[0])
+
+
+def test_known_prefixes_are_bounded():
+    estimator = TokenEstimator()
+    estimator.learn([0], 1, Makeup(2048), None, 500)
+    for block in range(1, KNOWN_PREFIXES + 1):
+        estimator.remember(block, estimator.known(block - 1))
+    assert not estimator.known(0) and estimator.known(1)
+
+
+AMOUNTS = st.sampled_from([0, 1, 1000, 2**26])
+LESSONS = st.tuples(st.builds(Makeup, *[AMOUNTS] * len(Makeup._fields)), st.sampled_from([1, 5000, 2**32]), AMOUNTS)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(LESSONS, min_size=5, max_size=40))
+def test_no_lessons_make_the_weights_senseless(lessons):
+    estimator = TokenEstimator()
+    for makeup, tokens, block in lessons:
+        estimate = estimator.estimate([block], makeup)
+        assert estimate.tokens >= max(1, estimate.known[1])
+        estimator.learn([block], 1.5, makeup, estimate.base, tokens)
+        for weight, first in zip(estimator.weights, FIRST_WEIGHTS, strict=True):
+            assert math.isfinite(weight) and first / 21 < weight < first * 21

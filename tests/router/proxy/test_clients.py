@@ -1,0 +1,162 @@
+"""What clients need of the wire: encodings, heartbeats, and errors that they recognise."""
+
+import asyncio
+import gzip
+import json
+import sys
+from contextlib import asynccontextmanager
+
+import anthropic
+import openai
+import pytest
+
+from loadgen.fleet import expected_reply
+from tests.rig import PATHS, Answer, body, rig, until, words
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of completions
+
+CODEX = {"originator": "codex_exec"}
+BILLING = {"type": "text", "text": "x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch=1a2b3;"}
+BEATING = {"failures": {"heartbeat_s": 0.05}, "max_active": 1}
+
+
+async def test_compressed_bodies_reach_the_worker_as_they_were_written():
+    async with rig(1) as r:
+        data = json.dumps(body("responses", words(500)), indent=1).encode()
+        for encoding, compress in ("gzip", gzip.compress), ("zstd", zstd.compress), ("GZIP", gzip.compress):
+            headers = {"content-encoding": encoding}
+            assert (await r.send("POST", PATHS["responses"], data=compress(data), headers=headers)).text
+            seen = r.fleet.workers[0].requests[-1]
+            assert seen.body == data and "content-encoding" not in seen.headers
+
+
+async def test_the_query_and_anthropic_headers_go_through():
+    async with rig(1) as r:
+        headers = {"anthropic-version": "2023-06-01", "anthropic-beta": "one-2025-01-01,two-2026-01-01"}
+        assert (await r.ask("/v1/messages?beta=true", body("messages", "Hello"), headers=headers)).text
+        (seen,) = r.fleet.workers[0].requests
+        assert seen.path == "/v1/messages?beta=true" and all(seen.headers[key] == headers[key] for key in headers)
+
+
+async def test_a_websocket_upgrade_gets_426():
+    async with rig(1) as r:
+        upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+        assert (await r.send("GET", PATHS["responses"], headers=upgrade)).status == 426
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_the_billing_block_costs_no_hits_and_is_removed_only_before_sglang(engine):
+    async with rig(1, fleet={"engine": engine}) as r:
+        rules = {"type": "text", "text": words(2000), "cache_control": {"type": "ephemeral"}}
+        for mark in "1a2b3", "fffff":
+            system = [BILLING | {"text": BILLING["text"].replace("1a2b3", mark)}, rules]
+            answer = await r.ask("messages", body("messages", "Hello", system=system))
+        assert json.loads(r.fleet.workers[0].requests[-1].body)["system"] == system[engine == "sglang" :]
+        assert answer.json["usage"]["cache_read_input_tokens"] > 1500
+        assert await r.metric("predicted_cached_tokens_total", dialect="messages") > 1500
+
+
+@asynccontextmanager
+async def busy(r):
+    """Fills the only worker, so that the next request waits in the router. Yields what lets it go on."""
+    worker = r.fleet.workers[0]
+    worker.freeze()
+    first = asyncio.create_task(r.ask("chat", body("chat", "Wait")))
+    await until(lambda: worker.active)
+    yield worker.thaw
+    await first
+
+
+async def streamed(r, dialect, document, on_headers=lambda: None):
+    """The reply's text, by the official SDK's stream helper. A stream's headers come early only with a heartbeat."""
+    options = {"api_key": "none", "max_retries": 0}
+    if dialect == "messages":
+        async with (
+            anthropic.AsyncAnthropic(base_url=r.url, **options) as sdk,
+            sdk.messages.stream(**document) as stream,
+        ):
+            on_headers()
+            return await stream.get_final_text()
+    async with openai.AsyncOpenAI(base_url=r.url + "/v1", **options) as sdk:
+        if dialect == "completions":
+            stream = await sdk.completions.create(**document, stream=True)
+            on_headers()
+            return "".join([chunk.choices[0].text async for chunk in stream])
+        async with (sdk.responses if dialect == "responses" else sdk.chat.completions).stream(**document) as stream:
+            on_headers()
+            if dialect == "responses":
+                return (await stream.get_final_response()).output_text
+            return (await stream.get_final_completion()).choices[0].message.content
+
+
+@pytest.mark.parametrize("dialect", PATHS)
+async def test_the_sdks_pass_over_heartbeats(dialect):
+    async with rig(1, **BEATING) as r, busy(r) as release:
+        document = body(dialect, "Hello")
+        assert await streamed(r, dialect, document, release) == expected_reply(PATHS[dialect], document)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "headers", "beat"),
+    [
+        ("chat", {}, b'"choices":[{"index":0,"delta":{},'),
+        ("completions", {}, b'"choices":[{"index":0,"text":"",'),
+        ("messages", {}, b"event: ping\n"),
+        ("responses", {}, b": keep-alive\n"),
+        ("responses", CODEX, b"event: keepalive\n"),
+    ],
+)
+async def test_heartbeats_repeat_in_the_client_s_dialect_and_forbid_buffering(dialect, headers, beat):
+    async with rig(1, **BEATING) as r, busy(r) as release:
+        document = body(dialect, "Hello", stream=True)
+        async with r.client.post(r.url + PATHS[dialect], json=document, headers=headers) as reply:
+            assert (reply.status, reply.headers["X-Accel-Buffering"]) == (200, "no")
+            for _ in range(2):
+                assert beat in await reply.content.readuntil(b"\n\n")
+            release()
+            await reply.read()
+
+
+def assert_native(dialect, error):
+    assert "This model's maximum context length is 1000 tokens." in error["message"]
+    assert error["type"] == "invalid_request_error"
+    if dialect == "messages":
+        assert error["message"].startswith("prompt is too long: 1") and " tokens > 1000 maximum" in error["message"]
+    else:
+        assert error["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_prompt_over_the_context_is_a_native_400(engine):
+    async with rig(1, fleet={"engine": engine, "context": 1000}) as r:
+        for dialect in PATHS:
+            for stream in False, True:
+                answer = await r.ask(dialect, body(dialect, words(1200), stream=stream))
+                assert answer.status == 400
+                assert_native(dialect, answer.json["error"])
+        assert len(r.fleet.workers[0].requests) == 8
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_after_a_heartbeat_the_sdks_still_raise_the_native_error(engine):
+    async with rig(1, fleet={"engine": engine, "context": 1000}, **BEATING) as r:
+        for dialect in PATHS:
+            async with busy(r) as release:
+                with pytest.raises((openai.APIError, anthropic.APIError)) as raised:
+                    await streamed(r, dialect, body(dialect, words(1200)), release)
+            assert_native(dialect, raised.value.body.get("error", raised.value.body))
+
+
+async def test_after_a_heartbeat_codex_is_told_of_a_full_context_in_a_failed_response():
+    async with rig(1, fleet={"context": 1000}, **BEATING) as r, busy(r) as release:
+        document = body("responses", words(1200), stream=True)
+        async with r.client.post(r.url + PATHS["responses"], json=document, headers=CODEX) as reply:
+            release()
+            last = Answer(reply.status, reply.headers, await reply.read()).events[-1]
+        assert last["type"] == "response.failed"
+        assert_native("responses", last["response"]["error"])

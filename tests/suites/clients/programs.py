@@ -1,0 +1,139 @@
+"""The real clients, each with an empty environment and a scratch home, set up as docs/clients.md says."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import socket
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+
+from loadgen.fleet import DEFAULT_MODEL
+
+TOOLS = Path(__file__).parents[3] / ".tools"
+AGENTS = TOOLS / "agents/node_modules/.bin"
+CONTEXT = 131_072
+
+
+@asynccontextmanager
+async def started(home, *command, output, **environment):
+    path = f"{Path(shutil.which('node')).parent}:/usr/bin:/usr/sbin:/bin"
+    environment |= {"HOME": str(home), "PATH": path}
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        cwd=home,
+        env=environment,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=output,
+        stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+async def run(home, *command, **environment):
+    """What the command printed."""
+    log = home / "output.log"
+    with log.open("wb") as output:
+        async with started(home, *command, output=output, **environment) as process:
+            await process.wait()
+    return log.read_text()
+
+
+class Codex:
+    dialect = "responses"
+    shell = '[[call exec_command {"cmd": "echo $((6 * 7))-lamps"}]]'
+
+    def __init__(self, home, url, idle_s=300, provider=""):
+        self.home, self._resume = home, ()
+        (home / ".codex").mkdir()
+        (home / ".codex/config.toml").write_text(f"""
+            model = "{DEFAULT_MODEL}"
+            model_provider = "router"
+            model_context_window = {CONTEXT}
+
+            [model_providers.router]
+            name = "router"
+            base_url = "{url}/v1"
+            wire_api = "responses"
+            stream_idle_timeout_ms = {idle_s * 1000}
+            {provider}
+        """)
+
+    async def say(self, text):
+        resume, self._resume = self._resume, ("resume", "--last")
+        return await run(self.home, AGENTS / "codex", "exec", "--skip-git-repo-check", *resume, text)
+
+
+class OpenCode:
+    dialect = "chat"
+    shell = '[[call bash {"command": "echo $((6 * 7))-lamps", "description": "Counts"}]]'
+
+    def __init__(self, home, url, idle_s=300, package="@ai-sdk/openai-compatible"):
+        self.home, self._resume = home, ()
+        provider = {
+            "npm": package,
+            "options": {"baseURL": f"{url}/v1", "apiKey": "none", "chunkTimeout": idle_s * 1000},
+            "models": {DEFAULT_MODEL: {"limit": {"context": CONTEXT, "output": 8192}}},
+        }
+        config = {"model": f"router/{DEFAULT_MODEL}", "provider": {"router": provider}}
+        (home / "opencode.json").write_text(json.dumps(config))
+
+    async def say(self, text):
+        resume, self._resume = self._resume, ("--continue",)
+        offline = dict.fromkeys(("OPENCODE_DISABLE_MODELS_FETCH", "OPENCODE_DISABLE_AUTOUPDATE"), "1")
+        # One word to an argument: OpenCode would quote an argument that has spaces, and escape the quotes in it.
+        return await run(self.home, AGENTS / "opencode", "run", *resume, "--", *text.split(), **offline)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@asynccontextmanager
+async def _server(home, port, probe, *command, **environment):
+    url, log = f"http://127.0.0.1:{port}", home / "server.log"
+    with log.open("wb") as output:
+        async with started(home, *command, output=output, **environment) as process, aiohttp.ClientSession() as client:
+            while True:
+                assert process.returncode is None, log.read_text()
+                with suppress(aiohttp.ClientError):
+                    async with client.get(url + probe):
+                        break
+                await asyncio.sleep(0.5)
+            yield url
+
+
+def nginx(home, upstream):
+    """Its defaults: replies are buffered, HTTP/1.0 to the router, and a timeout after 60 s of silence."""
+    port = free_port()
+    folders = "".join(
+        f"{kind}_temp_path {home}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (home / "nginx.conf").write_text(f"""
+        daemon off; master_process off; user root; pid {home}/nginx.pid; events {{}}
+        http {{
+            access_log {home}/access.log; {folders}
+            server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {upstream}; }} }}
+        }}
+    """)
+    return _server(home, port, "/health", "nginx", "-e", "stderr", "-c", home / "nginx.conf")
+
+
+def litellm(home, upstream, **models):
+    """`models` are names for clients, each with its `litellm_params`."""
+    port = free_port()
+    common = {"model": f"hosted_vllm/{DEFAULT_MODEL}", "api_base": f"{upstream}/v1", "api_key": "none"}
+    listed = [{"model_name": name, "litellm_params": common | params} for name, params in models.items()]
+    (home / "litellm.yaml").write_text(json.dumps({"model_list": listed, "router_settings": {"num_retries": 0}}))
+    command = TOOLS / "litellm/bin/litellm", "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", str(port)
+    return _server(home, port, "/health/liveliness", *command, LITELLM_LOCAL_MODEL_COST_MAP="True")
