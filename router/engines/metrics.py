@@ -102,4 +102,4 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
 
 
 def _number(value: str | float | None) -> int | None:
-    return int(value) if isinstance(value, float) or (value and value.isdecimal()) else None
+    return None if value is None or (isinstance(value, str) and not value.isdecimal()) else int(value)

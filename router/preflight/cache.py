@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from router.core.request import Usage
@@ -10,6 +11,7 @@ from router.preflight.report import Finding, Result
 from router.preflight.subject import CHAT, Counted, Subject, Trouble, fresh_text
 
 MESSAGES = "/v1/messages"
+_LARGE_BLOCK = 512
 _METRICS = {Engine.VLLM: "Start it without --disable-log-stats.", Engine.SGLANG: "Start it with --enable-metrics."}
 _CACHING = {
     Engine.VLLM: "Start it with --enable-prefix-caching.",
@@ -38,6 +40,9 @@ async def check_worker(subject: Subject) -> AsyncIterator[Finding]:
         yield subject.found("prefix cache", Result.WARNING, "its context is too short to try", "Raise its context.")
         return
     findings = await _check_second_turn(subject)
+    if findings[0].result is Result.FAILED and not subject.metrics.block_size:  # its blocks may outsize the prompt
+        subject = replace(subject, metrics=replace(subject.metrics, block_size=_LARGE_BLOCK))
+        findings = await _check_second_turn(subject)
     for finding in findings:
         yield finding
     if findings[0].result is Result.OK:

@@ -10,7 +10,9 @@ from router.preflight.subject import Subject
 
 
 def check_config(config: Config, subjects: list[Subject]) -> list[Finding]:
-    return list(_config_faults(config, subjects)) or [Finding("config", "every key", Result.OK, "valid")]
+    return list(_config_faults(config, subjects)) or [
+        Finding("config", "settings", Result.OK, "valid, and they suit the fleet")
+    ]
 
 
 def _config_faults(config: Config, subjects: list[Subject]) -> Iterator[Finding]:

@@ -48,7 +48,7 @@ _STYLES = {Result.OK: "green", Result.SKIPPED: "dim", Result.WARNING: "yellow", 
 def show(report: Report) -> None:
     """Failures come last, next to the prompt."""
     if report.workers:
-        stdout.print(_worker_table(report.workers), "")
+        stdout.print(*_kinds(report.workers), "", sep="\n")
     groups: defaultdict[tuple[Result, str, str | None], list[Finding]] = defaultdict(list)
     for finding in sorted(report.findings, key=lambda finding: list(Result).index(finding.result)):
         groups[finding.result, finding.check, finding.advice].append(finding)
@@ -77,13 +77,10 @@ def _lines(findings: list[Finding], brief: bool) -> list[str]:
     ]
 
 
-def _worker_table(workers: list[WorkerFacts]) -> Table:
-    words = (Column(name, overflow="fold") for name in ("role", "engine", "models"))
-    numbers = (Column(name, justify="right", no_wrap=True) for name in ("context", "KV tokens"))
-    table = Table(Column("worker", no_wrap=True), *words, *numbers, box=None, pad_edge=False)
+def _kinds(workers: list[WorkerFacts]) -> list[str]:
+    """A line for each set of workers that are alike."""
+    roles: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for facts in workers:
-        sizes = (f"{size:,}" if size else "?" for size in (facts.context, facts.kv_tokens))
-        table.add_row(
-            facts.worker, facts.role, f"{facts.engine} {facts.version or ''}", ", ".join(facts.models), *sizes
-        )
-    return table
+        sizes = [f"{name} {size:,}" for name, size in (("context", facts.context), ("KV", facts.kv_tokens)) if size]
+        roles[", ".join([f"{facts.engine} {facts.version or 'server'}", *facts.models, *sizes])][facts.role] += 1
+    return [f"{' + '.join(f'{n} {role}' for role, n in counts.items())}: {kind}" for kind, counts in roles.items()]

@@ -96,8 +96,11 @@ def kill(process):
 
 
 def _healthy(port):
-    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://127.0.0.1:{port}/health", timeout=10
+    with (
+        suppress(OSError),
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://127.0.0.1:{port}/health", timeout=10
+        ),
     ):
         return True
     return False

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+from router.engines.metrics import EngineMetrics, read_metrics
+
+RECORDED = (Path(__file__).parents[2] / "wire/vllm/metrics.reply.txt").read_text()
+
+
+def sglang(*lines):
+    return "\n".join("sglang:" + line.replace("'", '"') for line in lines) + "\n"
+
+
+def test_a_real_vllms_metrics():
+    assert read_metrics(RECORDED) == EngineMetrics(
+        ranks=(0,),
+        started_at=1798196428.8,
+        requests=0,
+        kv_usage=0,
+        kv_tokens=46_592,
+        block_size=128,
+        prefix_caching=True,
+        progress=23_352 + 349 + 349,
+        received_tokens=7198,
+        computed_tokens=7706,
+        hit_tokens=8448,
+    )
+
+
+def test_what_an_engine_does_not_say_is_none():
+    assert read_metrics("# nothing\nother_metric 3\nvllm:kv_cache_usage_perc NaN\n") == EngineMetrics()
+
+
+def test_an_older_vllm_gives_its_capacity_in_blocks_and_its_transfers_as_external_hits():
+    text = (
+        'vllm:cache_config_info{block_size="16",num_gpu_blocks="10",engine="0"} 1\n'
+        'vllm:external_prefix_cache_hits_total{engine="0"} 32\n'
+    )
+    assert (read_metrics(text).kv_tokens, read_metrics(text).received_tokens) == (160, 32)
+
+
+def test_each_data_parallel_rank_is_read_apart():
+    text = RECORDED + RECORDED.replace('engine="0"', 'engine="1"').replace(" 7198.0", " 5.0")
+    assert read_metrics(text).ranks == (0, 1)
+    assert [read_metrics(text, rank).received_tokens for rank in (0, 1, None)] == [7198, 5, 7203]
+
+
+def test_a_sleeping_engine_says_so():
+    assert read_metrics(RECORDED.replace('"awake"} 1.0', '"awake"} 0.0')).asleep
+
+
+def test_sglangs_tensor_parallel_ranks_are_not_added_up():
+    names = {"num_running_reqs": 3, "num_queue_reqs": 1, "max_total_num_tokens": 900, "prefetched_tokens_total": 512}
+    metrics = read_metrics(sglang(*(f"{name}{{tp_rank='{tp}'}} {n}" for name, n in names.items() for tp in (0, 1))))
+    assert (metrics.requests, metrics.kv_tokens, metrics.received_tokens) == (4, 900, 512)
+
+
+def test_sglangs_prefetches_count_for_every_rank_since_it_files_them_all_under_the_first():
+    text = sglang("num_running_reqs{dp_rank='1',tp_rank='0'} 0", "prefetched_tokens_total{dp_rank='0',tp_rank='0'} 512")
+    assert read_metrics(text, rank=1).received_tokens == 512

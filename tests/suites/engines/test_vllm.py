@@ -1,0 +1,157 @@
+"""The router in front of two real vLLM engines with NIXL."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from router.engines.client import EngineClient
+from router.engines.endpoint import Endpoint
+from router.engines.probe import Engine, scrape
+from router.profiles import load_profile
+from tests.rig import PATHS
+from tests.suites.engines.routed import (
+    HEAVY_WORDS,
+    check,
+    command,
+    greedy,
+    prefill_leg,
+    prove_handoff,
+    prove_release,
+    routed,
+)
+from tests.suites.engines.vllm import CONTEXT, kill, metric, prose, tokens_by_source, until_metric
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("dialect", PATHS)
+async def test_a_heavy_first_turn_is_handed_off_and_the_second_hits_at_home(vllm, dialect, stream):
+    await prove_handoff(vllm, dialect, stream)
+
+
+async def test_the_release_call_frees_pinned_kv(vllm):
+    await prove_release(vllm, "nixl")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+async def test_a_client_that_leaves_stops_the_home(vllm, stream):
+    async with routed(vllm) as rig:
+        before = await metric(vllm.home, "generation_tokens_total")
+        endless = greedy(vllm, "chat", prose(10), tokens=3000, ignore_eos=True, stream=stream)
+        asking = asyncio.create_task(rig.ask("chat", endless))
+        await until_metric(vllm.home, "generation_tokens_total", lambda tokens: tokens >= before + 3)
+        asking.cancel()
+        await until_metric(vllm.home, "num_requests_running", lambda requests: requests == 0, timeout_s=30)
+        assert await metric(vllm.home, "generation_tokens_total") < before + 100
+
+
+async def test_a_client_that_leaves_in_the_prefill_leg_leaves_nothing_pinned(vllm):
+    async with routed(vllm) as rig:
+        before, steps = await tokens_by_source(vllm.home), await metric(vllm.aggregator, "prefix_cache_queries_total")
+        asking = asyncio.create_task(rig.ask("chat", greedy(vllm, "chat", prose(2 * HEAVY_WORDS), stream=True)))
+        await until_prefilling(rig, vllm)
+        asking.cancel()
+        await until_metric(vllm.aggregator, "prefix_cache_queries_total", lambda tokens: tokens > steps)
+        await until_metric(vllm.aggregator, "kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
+        assert await rig.metric("handoffs_total", outcome="abandoned") == 1
+        assert await tokens_by_source(vllm.home) == before
+
+
+@pytest.mark.parametrize("dialect", PATHS)
+@pytest.mark.parametrize("words", [CONTEXT + 10, 100 * CONTEXT])
+async def test_a_prompt_over_the_context_comes_back_as_the_dialects_own_error(vllm, dialect, words):
+    async with routed(vllm) as rig:
+        answer = await rig.ask(dialect, greedy(vllm, dialect, prose(words)))
+    assert answer.status == 400
+    error = answer.json["error"]
+    assert str(CONTEXT) in error["message"]
+    if dialect == "messages":
+        assert error["message"].startswith("prompt is too long")
+    else:
+        assert error["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("prompts", ["tokens", "chat"])
+async def test_in_a_replay_predicted_hits_are_within_a_block_of_the_engines(vllm, prompts, tmp_path):
+    rows = [{"format": "prefill-router-trace", "version": 1, "block_size": vllm.block_size, "time_unit": "s"}]
+    for session, lengths in enumerate([(210, 270, 345), (100, 150, 230), (90, 140)]):
+        for turn, tokens in enumerate(lengths):
+            blocks = [0, *range(100 * session + 1, 100 * session + tokens // vllm.block_size)]  # one is shared
+            times = {"timestamp": 15 * session + turn, "think_time": 0}
+            rows.append(
+                {"session_id": session, "input_length": tokens, "output_length": 3, "hash_ids": blocks, **times}
+            )
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text("\n".join(map(json.dumps, rows)))
+
+    records = []
+    async with routed(vllm) as rig:
+        rig.services.on_ended.append(lambda record, _: records.append(record))
+        options = "--prompts", prompts, "--salt", random.getrandbits(31), "--out", tmp_path / "run"
+        await command("loadgen", "replay", trace, "--url", rig.url, *options)
+    assert [record.outcome for record in records] == ["ok"] * 8
+    assert any(record.prefill_worker for record in records)
+    hits = [(r.predicted_cached_tokens, r.cached_tokens) for r in records if not r.prefill_worker]
+    print("predicted and real cached tokens:", hits)
+    assert sum(real >= 64 for _, real in hits) >= 5
+    assert max(abs(predicted - real) for predicted, real in hits) <= vllm.block_size
+
+
+async def test_check_passes_a_pair_that_hands_off(vllm):
+    status, findings = await check(vllm, "nixl")
+    assert status == 0
+    for name in "prefix cache", "usage details", "Claude Code turn", "handoff":
+        assert findings[name]["result"] == "ok"
+    assert "--enable-auto-tool-choice" in findings["tool calls"]["advice"]
+
+
+async def test_check_fails_a_handoff_that_answers_but_moves_no_kv(vllm):
+    status, findings = await check(vllm, "store")
+    assert (status, findings["handoff"]["result"]) == (1, "failed")
+    assert findings["handoff"]["detail"].startswith("0 of ")
+
+
+async def test_calibrate_writes_a_profile_of_this_engine(vllm, tmp_path):
+    out = tmp_path / "cpu.yaml"
+    pair = "--url", vllm.home, "--aggregator", vllm.aggregator, "--handoff", "nixl"
+    status, _ = await command("loadgen", "calibrate", *pair, "--budget", 45, "--out", out)
+    assert status == 0
+    profile = load_profile(str(out))
+    assert (profile.block_size, profile.context, profile.kv_tokens) == (vllm.block_size, CONTEXT, 23_296)
+    assert profile.prefill_s(256) > 10 * load_profile("h20-qwen3-coder-30b").prefill_s(256)
+
+
+async def test_with_the_aggregator_killed_the_client_still_gets_its_answer(vllm):
+    """Last, since the pair does not survive it."""
+    if not vllm.aggregator_process:
+        pytest.skip("these engines are not the suite's to kill")
+    async with routed(vllm) as rig, EngineClient() as client:
+        orphan = prose(100)
+        _, fields = await prefill_leg(client, vllm, "nixl", orphan)
+        asking = asyncio.create_task(rig.ask("chat", greedy(vllm, "chat", prose(2 * HEAVY_WORDS), stream=True)))
+        await until_prefilling(rig, vllm)
+        kill(vllm.aggregator_process)
+        later = rig.ask("messages", greedy(vllm, "messages", prose(HEAVY_WORDS)))
+        for answer in await asking, await later:
+            assert answer.text and "x-router-prefill-worker" not in answer.headers
+        assert await rig.metric("handoffs_total", outcome="prefill_failed") == 1
+
+        # KV that is lost between the legs shows only in the counters that the router audits.
+        home = Endpoint(url=vllm.home)
+        before = await scrape(client, home, Engine.VLLM)
+        leg = json.dumps({"prompt": orphan, "max_tokens": 1, **fields}).encode()
+        assert (await client.call(vllm.home + "/v1/completions", leg))[0] == 200
+        after = await scrape(client, home, Engine.VLLM)
+        assert after.received_tokens == before.received_tokens
+        assert after.computed_tokens >= before.computed_tokens + 100
+
+
+async def until_prefilling(rig, vllm):
+    """The engine reports a step only at its end, so this goes by the router's account."""
+    async with asyncio.timeout(60):
+        while not await rig.metric("worker_active_requests", worker=vllm.aggregator):
+            await asyncio.sleep(0.05)
+    await asyncio.sleep(0.5)
