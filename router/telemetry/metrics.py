@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from router.core.job import Reason
 from router.core.scheduler import Scheduler
 from router.core.worker import Worker
 from router.telemetry.record import Outcome, Record
@@ -18,6 +20,7 @@ OVERHEAD_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0
 HANDOFF_OUTCOMES = ("completed", "prefill_failed", "prefill_late", "decode_failed", "abandoned")
 RETRY_CAUSES = ("connect", "broken", "status", "hung")
 PATHS = ("local", "offloaded")
+LATER_TURNS = frozenset((Reason.HOME, Reason.MOVED, Reason.COLD))
 
 Values = Mapping[tuple[str, ...], float]
 
@@ -35,9 +38,13 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self._scheduler = scheduler
+        self._served: dict[str, int] = {}
+        self._dialects: set[str] = set()
         counter, histogram = self.counter, self._histogram
         self.requests = counter("requests", "Requests that have ended", "dialect", "reason", "outcome")
         self.ttft = histogram("ttft", "Time to the first token of streamed replies", SECONDS, "path", "priority")
+        self.first_tokens = counter("first_tokens", "Streamed replies that began on_time or late", "priority", "timing")
         self.tpot = histogram("tpot", "Mean time for each later token of a stream", TOKEN_SECONDS, "path", "priority")
         self.latency = histogram("latency", "Time to the end of completed replies", SECONDS, "path", "priority")
         self.queue_time = histogram("queue", "Time held in the router before dispatch", SECONDS, "priority")
@@ -47,6 +54,7 @@ class Metrics:
         self.predicted = counter("predicted_cached_tokens", "Of those, the tokens predicted to be cached", "dialect")
         self.reported = counter("reported_cached_tokens", "Of those, the tokens reported as cached", "dialect")
         self.mispredicted = counter("mispredicted_cached_tokens", "The gap between the two, either way", "dialect")
+        self.later_turns = counter("later_turn_tokens", "Prompt tokens after a session's first turn", "cache")
         self.identified = counter("session_lookups", "Prompts, by what told their session", "identified_by")
         self.handoffs = counter("handoffs", "Handoffs that were begun, by how they ended", "outcome")
         self.handoff_tokens = counter("handoff_tokens", "Tokens that homes lacked in completed handoffs")
@@ -54,7 +62,6 @@ class Metrics:
         self.transfers = counter("transfers", "Handoffs by the home's own counters: arrived or recomputed", "result")
         self.stall = counter("decode_stall_seconds", "Predicted prefill time on homes, times the replies it stalled")
         self.retries = counter("retries", "Attempts that failed before their first token", "cause")
-        self.served = counter("worker_requests", "Requests that ended with this worker as their home", "worker")
         self.outages = counter("worker_outages", "Times that a worker was taken out: down, ejected or asleep", "state")
 
         # A series that starts at zero shows its first event in `rate`; one that starts at one does not.
@@ -63,11 +70,14 @@ class Metrics:
             (self.retries, RETRY_CAUSES),
             (self.transfers, ("arrived", "recomputed")),
             (self.outages, ("down", "ejected", "asleep")),
+            (self.later_turns, ("hit", "miss")),
+            (self.queue_time, ("interactive",)),
         ):
             for value in values:
                 child(value)
         for path in PATHS:
             self.ttft(path, "interactive"), self.tpot(path, "interactive"), self.latency(path, "interactive")
+        self.first_tokens("interactive", "on_time"), self.first_tokens("interactive", "late")
         self._watch_scheduler(scheduler, now)
 
     def counter(self, name: str, help: str, *labels: str) -> Callable[..., Counter]:
@@ -91,6 +101,10 @@ class Metrics:
         self.registry.register(_Computed(collect))
 
     def observe(self, record: Record) -> None:
+        if record.dialect not in self._dialects:  # so that its first error, or its first moved session, shows in `rate`
+            self._dialects.add(record.dialect)
+            for reason, outcome in product((*Reason, "none"), Outcome):
+                self.requests(record.dialect, reason, outcome)
         self.requests(record.dialect, record.reason or "none", record.outcome).inc()
         if record.overhead_s is not None:
             self.overhead().observe(record.overhead_s)
@@ -98,8 +112,8 @@ class Metrics:
             self.identified(record.identified_by).inc()
         if record.queue_s is not None:
             self.queue_time(record.priority).observe(record.queue_s)
-        if record.worker:
-            self.served(record.worker).inc()
+        if record.worker in self._scheduler.fleet.workers:
+            self._served[record.worker] = self._served.get(record.worker, 0) + 1
         for kind, tokens in ("prompt", record.prompt_tokens), ("output", record.output_tokens):
             if tokens is not None:
                 self.tokens(record.key or "none", kind).inc(tokens)
@@ -108,8 +122,18 @@ class Metrics:
 
     def _observe_generation(self, record: Record) -> None:
         labels = PATHS[bool(record.prefill_worker)], record.priority
+        prompt = record.prompt_tokens or record.estimated_tokens or 0
+        # A handoff leaves both unknown. Its prompt was mostly new, and counts as wholly so.
+        cached = record.predicted_cached_tokens if record.cached_tokens is None else record.cached_tokens
+        cached = min(prompt, cached or 0)
         if record.ttft_s is not None:
             self.ttft(*labels).observe(record.ttft_s)
+            prefill_s = self._scheduler.cost.prefill_s(prompt - cached, cached)
+            late = record.ttft_s > self._scheduler.settings.ttft_target_s + 2 * prefill_s
+            self.first_tokens(record.priority, "late" if late else "on_time").inc()
+        if record.outcome is Outcome.OK and record.reason in LATER_TURNS:
+            self.later_turns("hit").inc(cached)
+            self.later_turns("miss").inc(prompt - cached)
         if record.outcome is Outcome.OK and record.latency_s is not None:
             self.latency(*labels).observe(record.latency_s)
             if record.ttft_s is not None and record.output_tokens and record.output_tokens > 1:
@@ -141,6 +165,11 @@ class Metrics:
             batch = sum(job.request.batch for job in scheduler.queue)
             return {("interactive",): len(scheduler.queue) - batch, ("batch",): batch}
 
+        def served() -> Values:
+            """A series ends with its worker, since pods come and go."""
+            self._served = {worker_id: self._served.get(worker_id, 0) for worker_id in fleet.workers}
+            return {(worker_id,): count for worker_id, count in self._served.items()}
+
         def barred() -> Values:
             aggregators = [worker for worker in fleet.workers.values() if worker.aggregator]
             homes = [worker for worker in fleet.workers.values() if not worker.aggregator]
@@ -158,6 +187,7 @@ class Metrics:
         each_worker("worker_sessions", "Sessions seen in the last minute", lambda w: fleet.sessions_left(w, now()))
         each_worker("tuner_batch_size", "Advised most requests in a batch", advice("batch_size"))
         each_worker("tuner_token_budget", "Advised most tokens in a step", advice("token_budget"))
+        self.watch("worker_requests_total", "Requests that ended with this worker as their home", served, "worker")
         self.watch("sessions", "Sessions remembered", lambda: len(fleet.sessions))
         self.watch("queued_requests", "Requests held in the router", held, "priority")
         self.watch("handoff_barred", "Whether the pair gets no handoffs", barred, "aggregator", "worker")

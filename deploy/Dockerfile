@@ -1,0 +1,30 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t prefill-router:0.1.0 .
+# `--target workbench` keeps `loadgen` as well.
+FROM python:3.11.14-slim AS base
+RUN install -d -o 10001 -g 10001 /var/lib/prefill-router
+ENV PATH=/opt/venv/bin:$PATH ROUTER_HOST=0.0.0.0 MPLCONFIGDIR=/tmp
+
+FROM base AS build
+WORKDIR /src
+COPY pyproject.toml README.md LICENSE ./
+COPY router router
+COPY loadgen loadgen
+RUN python -m venv /opt/venv && pip install --no-cache-dir '.[events,valkey,kubernetes]'
+
+FROM base AS workbench
+COPY --from=build /opt/venv /opt/venv
+USER 10001:10001
+WORKDIR /var/lib/prefill-router
+CMD ["loadgen", "--help"]
+
+# Only loadgen uses these, and they are most of the size.
+FROM build AS trimmed
+RUN pip uninstall -y matplotlib numpy pillow fonttools contourpy kiwisolver setuptools pip && rm /opt/venv/bin/loadgen
+
+FROM base AS router
+COPY --from=trimmed /opt/venv /opt/venv
+USER 10001:10001
+WORKDIR /var/lib/prefill-router
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.getenv('ROUTER_PORT', 8000))); c.request('GET', '/health'); assert c.getresponse().status == 200"]
+CMD ["router", "serve"]

@@ -1,0 +1,159 @@
+# Each rule holds for any number of router replicas. A fleet is one `job` in one `namespace`, which may be absent.
+groups:
+  - name: prefill-router
+    rules:
+      - alert: RouterDown
+        expr: up{job="router"} == 0 or absent(up{job="router"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A router does not answer Prometheus
+          description: >-
+            Its clients get no replies, and no other alert can fire for it. Read the end of its log: a config that it
+            refuses is named there, with what to change. If it is running, check the address that Prometheus scrapes.
+
+      - alert: RouterHasNoWorkers
+        expr: >-
+          router_sessions unless on (namespace, job, instance) router_worker_up{role="combined"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A router has no combined worker that is up
+          description: >-
+            Clients get 503. Engines take minutes to load after a restart; past that, read an engine's log. If the
+            engines are healthy, run `router check` where the router runs, to find a wrong address or key.
+
+      - alert: RouterWorkerDown
+        expr: min by (namespace, job, worker, role) (router_worker_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker is down, ejected or asleep
+          description: >-
+            Its sessions move to other workers and prefill again there. The router's log says why it was taken out.
+            Look in the engine's log and in `nvidia-smi` for a memory or GPU fault, and restart the engine. The router
+            takes it back by itself.
+
+      - alert: RouterErrors
+        expr: >-
+          sum by (namespace, job) (rate(router_requests_total{outcome=~"error|cut|overloaded"}[5m]))
+          / sum by (namespace, job) (rate(router_requests_total{outcome!="bad_request"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 2% of requests fail
+          description: >-
+            See the outcomes on the Overview dashboard. `overloaded` means a full queue, a key's limit or no worker:
+            add workers or cut traffic. `error` and `cut` come from engines: the access log names the worker of each,
+            so drain and restart the one that keeps appearing.
+
+      - alert: RouterFirstTokensLate
+        expr: >-
+          sum by (namespace, job) (rate(router_first_tokens_total{priority="interactive", timing="late"}[5m]))
+          / sum by (namespace, job) (rate(router_first_tokens_total{priority="interactive"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: TTFT is late for over 10% of interactive replies
+          description: >-
+            Late is past `ttft_target_s` plus twice the prompt's own prefill time, so long prompts alone do not cause
+            this. If one worker has the backlog, drain it and check its GPU. If all do, or requests are held in the
+            router, the fleet is past its capacity: size it with `loadgen capacity` on a captured trace.
+
+      - alert: RouterAggregatorSaturated
+        expr: >-
+          avg_over_time((min by (namespace, job) (max by (namespace, job, worker) (
+            router_worker_prefill_backlog_tokens{role="aggregator"} and router_worker_up == 1
+          )) > bool 0)[10m:15s]) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Every aggregator is busy over 90% of the time
+          description: >-
+            Heavy prefills wait, or overflow onto combined workers and stall the replies there. If most offloads have
+            the reason `cold`, sessions are losing their cache: mend that first. Otherwise add an aggregator or raise
+            `heavy_threshold`; `loadgen capacity --aggregators 1 --aggregators 2` compares the splits.
+
+      - alert: RouterHandoffsFailing
+        expr: >-
+          sum by (namespace, job) (increase(router_handoffs_total{outcome!~"completed|abandoned"}[10m])) >= 2
+          and sum by (namespace, job) (rate(router_handoffs_total{outcome!~"completed|abandoned"}[10m]))
+          / sum by (namespace, job) (rate(router_handoffs_total{outcome!="abandoned"}[10m])) > 0.1
+        labels: {severity: warning}
+        annotations:
+          summary: Over 10% of handoffs fail
+          description: >-
+            Clients see no error, but homes do the heavy prefills themselves. `prefill_failed` and `prefill_late`
+            point to the aggregator, and `decode_failed` to the home's connector. Run `router check`, which makes a
+            handoff to each worker and names the flag to change.
+
+      - alert: RouterKvNotArriving
+        expr: >-
+          sum by (namespace, job) (increase(router_transfers_total{result="recomputed"}[10m])) >= 2
+          and sum by (namespace, job) (rate(router_transfers_total{result="recomputed"}[10m]))
+          / sum by (namespace, job) (rate(router_transfers_total[10m])) > 0.1
+        labels: {severity: warning}
+        annotations:
+          summary: Handoffs seem to work, but homes recompute the KV
+          description: >-
+            By the homes' own counters, over 10% of transfers brought nothing, so those prompts were prefilled twice.
+            Look in a home's log for a failed handshake or an expired lease, check that it can reach the aggregator's
+            side channel, bootstrap port or store, and run `router check`.
+
+      - alert: RouterHandoffsBarred
+        expr: max by (namespace, job, aggregator) (max_over_time(router_handoff_barred[2m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The router keeps an aggregator from handing off to some workers
+          description: >-
+            Their engine versions differ, or their transfers keep failing; the router's log says which, and
+            `router status` lists the pairs. Bring both sides to one version, or mend what `router check` finds. The
+            bar lifts by itself. It is expected during a rolling upgrade of the engines.
+
+      - alert: RouterCacheThrash
+        expr: >-
+          sum by (namespace, job) (rate(router_later_turn_tokens_total{cache="miss"}[10m])) > 1000
+          and sum by (namespace, job) (rate(router_later_turn_tokens_total{cache="miss"}[10m]))
+          / sum by (namespace, job) (rate(router_later_turn_tokens_total[10m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions lose their cache between turns
+          description: >-
+            Later turns miss on over half of their prompts. If predicted hits fell too, the live sessions do not fit
+            in KV: add workers, give the engines host memory for KV, or admit fewer sessions. If only real hits fell,
+            prefix caching is off or the chat template rewrites history, and `router check` says which.
+
+      - alert: RouterQueueGrowing
+        expr: >-
+          sum by (namespace, job) (avg_over_time(router_queued_requests{priority="interactive"}[2m])) > 5
+          and sum by (namespace, job) (deriv(router_queued_requests{priority="interactive"}[10m])) >= 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Interactive requests are held in the router, and their number is not falling
+          description: >-
+            Work arrives faster than the fleet does it, and at `max_queue` clients get 429. Bring back any worker
+            that is down, add workers, or give bulk clients a `batch` key. If workers are idle meanwhile, `max_active`
+            is too low.
+
+      - alert: RouterValkeyDown
+        expr: router_valkey_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica is not sharing through Valkey
+          description: >-
+            It still serves, but does not hear of the other replicas' sessions and load, so hits and balance suffer.
+            Check the server, and the replica's `valkey.url` and password. It reconnects by itself.
+
+      - alert: RouterDiscoveryDown
+        expr: router_kubernetes_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot watch the engines' pods
+          description: >-
+            It keeps the workers that it knows, and misses new ones. Its log has the API server's answer. Check that
+            its service account may list and watch pods in the engines' namespace.

@@ -1,0 +1,17 @@
+# deploy/up.py writes the two files of targets beside a copy of this one.
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yaml]
+
+# Alerts show in Prometheus and on the Overview dashboard. To be paged, name your Alertmanager:
+# alerting:
+#   alertmanagers:
+#     - static_configs: [{targets: ["alertmanager.example.com:9093"]}]
+
+scrape_configs:
+  - job_name: router
+    file_sd_configs: [{files: [routers.json]}]
+  - job_name: workers
+    file_sd_configs: [{files: [workers.json]}]
