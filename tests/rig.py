@@ -20,6 +20,7 @@ PATHS = {
 }
 HEAVY = 3000
 """The rig's `heavy_threshold`."""
+ADMIN_KEY = "admin-key"
 WORDS = "the shelf holds a red lamp and blue kite from grey boat near old door with green coat".split()
 
 
@@ -38,6 +39,12 @@ def body(dialect, *turns, **fields):
         "messages": {"messages": messages, "max_tokens": 64},
     }[dialect]
     return {"model": DEFAULT_MODEL, **prompt, **fields}
+
+
+def endless(dialect, *turns, **fields):
+    """A streamed reply that outlasts any test on a slow fleet."""
+    limit = "max_output_tokens" if dialect == "responses" else "max_tokens"
+    return body(dialect, *turns, **{"stream": True, "min_tokens": 9000, limit: 9000, **fields})
 
 
 async def until(condition, timeout=20):
@@ -67,6 +74,12 @@ class Answer:
     @property
     def reason(self):
         return self.headers["x-router-reason"]
+
+    @property
+    def error(self):
+        """The error in the body, or the one that ends the stream, in any dialect."""
+        last = self.json if self.data.startswith(b"{") else self.events[-1]
+        return last.get("response", last)["error"]
 
     @property
     def text(self):
@@ -106,6 +119,31 @@ class Rig:
         headers = {**({"x-session-id": session} if session else {}), **(headers or {})}
         return await self.send("POST", PATHS.get(dialect, dialect), json=document, headers=headers)
 
+    def begin(self, dialect, document, session=None, headers=None):
+        """Asks in the background. Cancelling the task is a client that leaves."""
+        return asyncio.create_task(self.ask(dialect, document, session, headers))
+
+    def open(self, dialect, document, session=None):
+        """For `async with`: the reply, as soon as it has a status."""
+        headers = {"x-session-id": session} if session else {}
+        return self.client.post(self.url + PATHS[dialect], json=document, headers=headers)
+
+    async def admin(self, method, path, **document):
+        return await self.send(method, f"/admin/{path}", json=document, headers={"x-api-key": ADMIN_KEY})
+
+    async def home_of(self, session):
+        return self.worker((await self.ask("chat", body("chat", "hi", "hello", "again"), session)).worker)
+
+    def member(self, worker):
+        return self.services.pool.members[worker.url]
+
+    async def all_up(self):
+        await until(lambda: all(member.worker.up for member in self.services.pool.members.values()))
+
+    def count(self, name, **labels):
+        """One sample of `router_NAME`, read without a request, so that `until` can poll it."""
+        return self.services.metrics.registry.get_sample_value(f"router_{name}", labels) or 0
+
     async def metric(self, name, **labels):
         """The sum of the samples of `router_NAME` that have these labels."""
         families = text_string_to_metric_families((await self.send("GET", "/metrics")).data.decode())
@@ -132,13 +170,18 @@ async def rig(workers=2, aggregators=0, fleet=None, fleet_speed=100, **config):
     settings = {"lease_s": 1e6, "record": True, **({"handoff": config["handoff"]} if "handoff" in config else {})}
     async with Fleet(workers + aggregators, speed=fleet_speed, **settings | (fleet or {})) as simulated:
         endpoints = [{"url": w.url, "bootstrap_url": w.bootstrap_url} for w in simulated.workers]
-        failures = {"probe_interval_s": 0.1, "shutdown_grace_s": 1, **config.pop("failures", {})}
-        config = {"heavy_threshold": HEAVY, "access_log": False, "port": 0, "failures": failures, **config}
-        config = Config(aggregators=endpoints[:aggregators], workers=endpoints[aggregators:], **config)
-        async with (
-            serve(config) as running,
-            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client,
-        ):
-            made = Rig(simulated, running, client)
-            yield made
-            await made.settled()
+        async with routed(
+            simulated, aggregators=endpoints[:aggregators], workers=endpoints[aggregators:], **config
+        ) as r:
+            yield r
+
+
+@asynccontextmanager
+async def routed(fleet=None, **config):
+    """A router alone, for workers that the test has set up."""
+    failures = {"probe_interval_s": 0.1, "shutdown_grace_s": 1, **config.pop("failures", {})}
+    config = Config(**{"heavy_threshold": HEAVY, "access_log": False, "port": 0, "failures": failures, **config})
+    async with serve(config) as running, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
+        made = Rig(fleet, running, client)
+        yield made
+        await made.settled()

@@ -84,10 +84,6 @@ class Dialect:
         """Ends a stream whose status has gone out."""
         return event(self.error_body(error)) + b"data: [DONE]\n\n"
 
-    def wants_in_stream(self, error: ApiError) -> bool:
-        """Whether the client recognises this error only inside a 200."""
-        return False
-
 
 def event(document: dict[str, Any], name: str | None = None) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + dumps(document) + b"\n\n"

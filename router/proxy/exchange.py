@@ -112,7 +112,7 @@ class Exchange:
                 failure = failed
             if self.reader.ended and not self.reader.error:
                 return None  # only the end of the connection was missing
-            self.upstream.blame(home, failure, self._call)
+            await self.upstream.blame(home, failure, self._call)
             attempts_left -= failure.cause != "connect"  # a worker that was never reached has taken no harm
             if self.reader.started or not attempts_left:
                 raise failure.error
@@ -179,11 +179,11 @@ class Exchange:
         record.outcome = Outcome.CUT if reader.started else Outcome.of_status(error.status)
         record.error = error.code
         response_id = (reader.started and reader.response_id) or f"resp_{record.request_id}"
-        streams, self.heartbeat = self.heartbeat is not None, None
+        self.heartbeat = None
+        if (leg := self.upstream.leg) and leg.retry_after.isdecimal():
+            self.reply.headers["Retry-After"] = leg.retry_after
         with suppress(ClientLeft):
-            await self.reply.fail(error, streams, response_id)
-        if (leg := self.upstream.leg) and leg.retry_after and (response := self.reply.response) is not None:
-            response.headers["Retry-After"] = leg.retry_after
+            await self.reply.fail(error, response_id)
 
     def _settle(self) -> None:
         """The one exit: every request passes here once, however it ended."""

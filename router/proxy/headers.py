@@ -38,7 +38,11 @@ def to_worker(headers: MultiMapping[str], request_id: str, auth: Mapping[str, st
 
 
 def to_client(headers: MultiMapping[str]) -> CIMultiDict[str]:
-    return _without(headers, _NOT_TO_CLIENTS)
+    """aiohttp reads control characters in a reply's headers, but will not write them."""
+    passed = _without(headers, _NOT_TO_CLIENTS)
+    if not "".join(passed.values()).isprintable():
+        passed = CIMultiDict((name, value) for name, value in passed.items() if value.isprintable())
+    return passed
 
 
 def _without(headers: MultiMapping[str], dropped: frozenset[str]) -> CIMultiDict[str]:

@@ -18,13 +18,13 @@ from router.dialects.errors import ApiError
 from router.dialects.json_text import TooDeep
 from router.dialects.prompt import Prompt, PromptReader
 from router.dialects.session_names import session_name
+from router.proxy import compression
 from router.proxy.gate import Ticket
 from router.proxy.models import Models
 from router.proxy.settings import Limits
 
 THREAD_BYTES = 2**20
 """A larger body is parsed in a thread, which lets other streams run between the steps of the parse."""
-ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 
 
 @dataclass(slots=True)
@@ -59,29 +59,21 @@ class Intake:
         self._large = ThreadPoolExecutor(1)  # one at a time: a parse takes several times the body's size in memory
 
     async def receive(self, http: web.BaseRequest, ticket: Ticket) -> bytes:
-        most = self._limits.max_body_bytes
-        size = http.content_length or 0
-        if size <= most:
-            if http.headers.get("content-encoding", "identity").lower() not in ENCODINGS:
-                raise ApiError(415, "unknown_encoding", f"Content-Encoding must be one of {', '.join(ENCODINGS)}.")
-            if http.headers.get("expect", "").lower() == "100-continue" and http.transport:
-                http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            chunks, size = [], 0
-            try:
-                async with asyncio.timeout(None if http.content.is_eof() else self._limits.body_read_s):
-                    while size <= most and (chunk := await http.content.readany()):
-                        ticket.hold_bytes(len(chunk))
-                        chunks.append(chunk)
-                        size += len(chunk)
-            except TimeoutError:
-                raise ApiError(408, "body_timeout", "The body took too long to arrive (limits.body_read_s).") from None
-            except (web.RequestPayloadError, HttpProcessingError):
-                raise ApiError(
-                    400, "invalid_body", "The body is cut short, or is not in its Content-Encoding."
-                ) from None
-        if size > most:
-            raise ApiError(413, "body_too_large", f"The body is over {most} bytes (limits.max_body_bytes).")
-        return b"".join(chunks)
+        """The body, decompressed. Its bytes are held on the ticket."""
+        encoding = http.headers.get("content-encoding", "identity").lower()
+        if encoding == "identity":
+            return await self._read(http, ticket)
+        if encoding not in compression.DECOMPRESSORS:
+            message = f"Content-Encoding must be one of {', '.join(compression.DECOMPRESSORS)}, or absent."
+            raise ApiError(415, "unknown_encoding", message)
+        packed, most = await self._read(http, ticket), self._limits.max_body_bytes
+        data = compression.inflate(packed, encoding, THREAD_BYTES)
+        if len(data) > THREAD_BYTES:
+            data = await asyncio.wrap_future(self._large.submit(compression.inflate, packed, encoding, most))
+        self._check_size(len(data))
+        ticket.free_bytes()
+        ticket.hold_bytes(len(data))
+        return data
 
     async def parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> Call:
         try:
@@ -106,6 +98,30 @@ class Intake:
         if prompt.makeup and call.estimate and not call.previous_response:
             estimator = self.estimators[call.request.model]
             estimator.learn(prompt.blocks, prompt.length, prompt.makeup, call.estimate.base, prompt_tokens)
+
+    async def _read(self, http: web.BaseRequest, ticket: Ticket) -> bytes:
+        """Only bytes that have come are held, or a few headers could claim all the memory."""
+        self._check_size(http.content_length or 0)
+        ticket.check_room(http.content_length or 0)
+        if http.headers.get("expect", "").lower() == "100-continue" and http.transport:
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(None if http.content.is_eof() else self._limits.body_read_s):
+                while chunk := await http.content.readany():
+                    size += len(chunk)
+                    self._check_size(size)
+                    ticket.hold_bytes(len(chunk))
+                    chunks.append(chunk)
+            return b"".join(chunks)
+        except TimeoutError:
+            raise ApiError(408, "body_timeout", "The body took too long to arrive (limits.body_read_s).") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise ApiError(400, "invalid_body", "The body is cut short, or its chunks are malformed.") from None
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self._limits.max_body_bytes):
+            raise ApiError(413, "body_too_large", f"The body is over {most} bytes (limits.max_body_bytes).")
 
     def _parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> Call:
         if len(data) > (most := self._limits.max_json_values) and sum(map(data.count, b",[{")) > most:

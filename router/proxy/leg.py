@@ -35,7 +35,7 @@ class Leg:
         """Whether it is we who have stopped reading, because the client has."""
         self.answered = False
         """Whether the worker has dealt with the request, by refusing it."""
-        self.retry_after: str | None = None
+        self.retry_after = ""
         self._alarm: asyncio.Timeout | None = None
 
     @asynccontextmanager
@@ -52,7 +52,7 @@ class Leg:
                 response = await client.send(method, URL(endpoint.url + target, encoded=True), headers, body)
                 del body  # a long stream must not keep its prompt in memory
                 if response.status != 200:
-                    self.answered, self.retry_after = True, response.headers.get("Retry-After")
+                    self.answered, self.retry_after = True, response.headers.get("Retry-After", "")
                 yield response
         except TransportError as error:
             if alarm.expired():

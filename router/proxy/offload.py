@@ -49,7 +49,7 @@ class Offload:
             self._outcome = "prefill_late"
         except LegFailed as failure:
             self._outcome = "prefill_failed"
-            self._upstream.blame(self._aggregator, failure, call)
+            await self._upstream.blame(self._aggregator, failure, call)
         except HandoffError as error:
             log.warning("no handoff from %s: %s", self._aggregator.endpoint.id, error)
             self._outcome = "prefill_failed"

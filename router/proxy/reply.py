@@ -24,7 +24,7 @@ def json_reply(document: object, status: int = 200, headers: Mapping[str, str] |
 def error_reply(error: ApiError, dialect: Dialect, headers: Mapping[str, str] | None = None) -> web.Response:
     response = json_reply(dialect.error_body(error), error.status, headers)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+        response.headers.setdefault("Retry-After", str(RETRY_AFTER_S))
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -77,12 +77,10 @@ class Reply:
         if self._is_events:
             await self.write(heartbeat)
 
-    async def fail(self, error: ApiError, streams: bool, response_id: str) -> None:
-        if self.response is None and not (streams and self._dialect.wants_in_stream(error)):
+    async def fail(self, error: ApiError, response_id: str) -> None:
+        if self.response is None:
             self.response = error_reply(error, self._dialect, self.headers)
-            return
-        await self.start()
-        if self._is_events and not self.stalled:
+        elif self._is_events and not self.stalled:
             await self.write(self._dialect.error_events(error, response_id))
         else:
             self.abort()  # a reply that lacks its last chunk cannot be taken for a whole one

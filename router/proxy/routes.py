@@ -35,6 +35,7 @@ class Routes:
         return web.Server(
             self.handle,
             handler_cancellation=True,  # how a request learns that its client has left
+            auto_decompress=False,  # aiohttp would inflate the rest of a body that we have refused
             access_log=None,
             logger=logs.guarded("router.http"),
             keepalive_timeout=self._services.gate.limits.header_read_s,
@@ -43,6 +44,7 @@ class Routes:
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, method = http.rel_url.raw_path, http.method
         dialect = DIALECTS.get(path)
+        shown = {}
         try:
             if http.headers.get("upgrade", "").lower() == "websocket":
                 raise ApiError(426, "no_websocket", "The router has no WebSocket routes. Use HTTP.")
@@ -55,11 +57,12 @@ class Routes:
             if path == "/admin" or path.startswith("/admin/"):
                 return await self._admin.handle(http)
             if dialect or path in self.own:
-                raise ApiError(405, "wrong_method", f"Use {'POST' if dialect else 'GET'} for this route.")
+                shown["Allow"] = "POST" if dialect else "GET"
+                raise ApiError(405, "wrong_method", f"Use {shown['Allow']} for this route.")
             raise ApiError(404, "unknown_route", f"No such route. The router serves {', '.join(DIALECTS)}.")
         except ApiError as error:
             dialect = dialect or (_MESSAGES if "anthropic-version" in http.headers else _RESPONSES)
-            return error_reply(error, dialect, {"x-request-id": headers.request_id(http.headers)})
+            return error_reply(error, dialect, shown | {"x-request-id": headers.request_id(http.headers)})
 
     async def _proxy(self, http: web.BaseRequest, dialect: Dialect, stored_id: str | None = None) -> web.StreamResponse:
         exchange = Exchange(self._services, http, dialect, stored_id)

@@ -1,18 +1,22 @@
 """The workers' side of a request: one leg at a time, and what a failed one says about its worker."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager
 
-from aiohttp import ClientResponse, web
+from aiohttp import ClientConnectorError, ClientResponse, web
 from xxhash import xxh3_64_intdigest
 
 from router.dialects.base import Dialect
 from router.dialects.body import Edits
+from router.engines.client import TransportError
 from router.engines.probe import Engine
 from router.proxy import headers
 from router.proxy.intake import Call
-from router.proxy.leg import Leg, LegFailed, unreachable
+from router.proxy.leg import Leg, LegFailed, is_out_of_sockets, unreachable
 from router.proxy.member import Member, State
 from router.proxy.services import Services
+
+LIFE_CHECK_S = 0.5
 
 
 class Upstream:
@@ -38,16 +42,25 @@ class Upstream:
         data = body.edited({**call.edits, **edits}) if body else None
         return leg.open(self._services.client, http.method, http.rel_url.raw_path_qs, self.headers, data)
 
-    def blame(self, member: Member, failure: LegFailed, call: Call) -> None:
+    async def blame(self, member: Member, failure: LegFailed, call: Call) -> None:
         pool, status = self._services.pool, failure.error.status
         if not member.worker.up:
             return
-        if failure.cause == "connect":
+        if failure.cause == "connect" or (failure.cause == "broken" and await self._has_died(member)):
             pool.set_state(member, State.DOWN, "it takes no connection")
         elif status == 503 and (member.legs or member.metrics.requests):
             return  # both engines say this of a full queue
         elif status >= 500 and self.leg and self.leg.computes:
             pool.failed(member, _fingerprint(call))
+
+    async def _has_died(self, member: Member) -> bool:
+        """Asked now, not at the next probe, since the retry decides whether the session moves."""
+        try:
+            async with asyncio.timeout(LIFE_CHECK_S):
+                await self._services.client.call(member.endpoint.url + "/v1/models")
+        except TransportError as error:
+            return isinstance(error, ClientConnectorError) and not is_out_of_sockets(error)
+        return False
 
 
 def _fingerprint(call: Call) -> int:

@@ -1,0 +1,297 @@
+"""`make soak`: many requests through a real `router serve`, while workers fail and clients leave at random.
+
+Of three combined workers the last is spared every fault, and the router may try three. So some worker can always
+serve, and any request that fails before its first token is the router's fault.
+"""
+
+import asyncio
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import aiohttp
+import psutil
+import typer
+from prometheus_client.parser import text_string_to_metric_families
+from rich.table import Table
+
+from loadgen.fleet import Fleet, expected_reply
+from loadgen.fleet.worker import Worker
+from router.console import JsonFlag, new_cli, print_json, run_async, run_cli, stderr, stdout
+from tests.rig import ADMIN_KEY, PATHS, Answer, body, until, words
+
+SPEED = 50
+CLIENTS = 48
+HEAVY_TOKENS = 1000
+REQUESTS_PER_FAULT = 100
+HANG_S = 60
+LEASE_S = 10
+MEMORY_GROWTH = 1.05
+"""Allowed from the third of ten readings, when the bounded tables have filled, to the last."""
+FAULTS = ("kill", "restart", "freeze", "sleep", "slow", "fail", "cut", "hold", "lose_transfers", "drain", "remove")
+ENDS = {"chat": b"[DONE]", "completions": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
+LEDGER = ("open_requests", "held_bytes", "queued_requests", "worker_active_requests", "worker_prefill_backlog_tokens")
+
+cli = new_cli(__doc__)
+
+
+class Reading(NamedTuple):
+    requests: int
+    rss_mib: float
+    open_files: int
+
+
+@dataclass
+class Result:
+    seed: int
+    outcomes: dict[str, int] = field(default_factory=dict)
+    faults: dict[str, int] = field(default_factory=dict)
+    router_counts: dict[str, int] = field(default_factory=dict)
+    readings: list[Reading] = field(default_factory=list)
+    """The first and the last are of an idle router."""
+    violations: list[str] = field(default_factory=list)
+    wall_s: float = 0
+    router_cpu_s: float = 0
+
+
+class Traffic:
+    """Conversations in every dialect. Each request's prompt is its own, and so is its correct reply."""
+
+    def __init__(self, client: aiohttp.ClientSession, total: int, seed: int, spared_url: str) -> None:
+        self.sent = 0
+        self.outcomes: Counter[str] = Counter()
+        self.violations: list[str] = []
+        self._client, self._total, self._seed, self._spared_url = client, total, seed, spared_url
+        self._sessions = 0
+
+    async def converse(self) -> None:
+        while self.sent < self._total:
+            self._sessions += 1
+            name = f"{self._seed}-{self._sessions}"
+            dice = random.Random(name)
+            dialect, session = dice.choice(list(PATHS)), dice.choice([{"x-session-id": name}, {}])
+            turns = [name + words(dice.choices([20, 700, 1600], [6, 3, 1])[0], name)]
+            for turn in range(dice.randint(1, 6)):
+                if self.sent < self._total:
+                    self.sent += 1
+                    await self._ask(dialect, turns, session | {"x-request-id": f"{name}-{turn}"}, dice)
+                    turns += [words(10, dice.random()), words(20, dice.random())]
+
+    async def _ask(self, dialect: str, turns: list[str], headers: dict[str, str], dice: random.Random) -> None:
+        document = body(dialect, *turns, stream=dice.random() < 0.7, store=False)
+        if dice.random() < 0.15:
+            document |= {"min_tokens": 300, "max_output_tokens" if dialect == "responses" else "max_tokens": 400}
+        if dice.random() < 0.01:
+            document["model"] = "nobody"
+        patience_s = dice.expovariate(30) if dice.random() < 0.15 else HANG_S
+        try:
+            async with asyncio.timeout(patience_s):
+                async with self._client.post(PATHS[dialect], json=document, headers=headers) as reply:
+                    answer = Answer(reply.status, reply.headers, await reply.read())
+            assert answer.headers["x-request-id"] == headers["x-request-id"], "another request's id"
+            outcome = self._judge(dialect, document, answer)
+        except Exception as error:
+            left = isinstance(error, TimeoutError) and patience_s < HANG_S
+            outcome = "client left" if left else "violation"
+            if not left:
+                self.violations.append(f"request {headers['x-request-id']} ({dialect}): {error!r}")
+        self.outcomes[outcome] += 1
+
+    def _judge(self, dialect: str, document: dict[str, Any], answer: Answer) -> str:
+        if document["model"] == "nobody":
+            assert answer.status == 404 and "nobody" in answer.error["message"], answer.data
+            return "refused as it should be"
+        text, expected = answer.text, expected_reply(PATHS[dialect], document)
+        if re.search(rb'"error": ?\{', answer.data):
+            assert text, f"failed before its first token: {answer.error}"
+            assert answer.error["message"] and expected.startswith(text), "another's bytes, or a malformed error"
+            assert answer.headers.get("x-router-worker") != self._spared_url, f"cut without cause: {answer.error}"
+            return "cut, with an error event"
+        assert text == expected, f"{text!r} is not its reply"
+        assert not document["stream"] or ENDS[dialect] in answer.data, "the stream has no last event"
+        return "correct reply"
+
+
+class Chaos:
+    """One fault at a time for each worker, and on several workers at once."""
+
+    def __init__(self, client: aiohttp.ClientSession, victims: list[Worker], seed: int) -> None:
+        self.faults: Counter[str] = Counter()
+        self._client, self._victims, self._dice = client, victims, random.Random(seed)
+        self._turns = {worker: asyncio.Lock() for worker in victims}
+
+    async def follow(self, traffic: Traffic, total: int) -> None:
+        async with asyncio.TaskGroup() as faults:
+            for due in range(REQUESTS_PER_FAULT, total, REQUESTS_PER_FAULT):
+                await until(lambda due=due: traffic.sent >= due, None)
+                worker, fault = self._dice.choice(self._victims), self._dice.choice(FAULTS)
+                faults.create_task(self._inflict(worker, fault, random.Random(self._dice.random())))
+
+    async def _inflict(self, worker: Worker, fault: str, dice: random.Random) -> None:
+        async with self._turns[worker]:
+            self.faults[fault] += 1
+            lasting = asyncio.sleep(dice.uniform(0.1, 6 if fault == "freeze" else 0.6))  # some freezes pass hang_s
+            match fault:
+                case "kill" | "freeze" | "sleep" | "slow":
+                    getattr(worker, fault)()
+                case "restart":
+                    await worker.restart()
+                case "fail":
+                    worker.fail(dice.choice([429, 500, 503]), dice.randint(1, 12))
+                case "cut":
+                    worker.cut(dice.randint(1, 8), dice.randint(0, 4), cleanly=dice.random() < 0.5)
+                case "hold" | "lose_transfers":
+                    getattr(worker, fault)(dice.randint(1, 4))
+                case "drain":
+                    await self._admin("POST", "drain", url=worker.url)
+                case "remove":
+                    await self._admin("DELETE", "workers", url=worker.url)
+            await lasting
+            await self._mend(worker, fault)
+
+    async def _mend(self, worker: Worker, fault: str) -> None:
+        if fault == "kill":
+            await worker.restart()
+        elif fault == "drain":
+            await self._admin("DELETE", "drain", url=worker.url)
+        elif fault == "remove":
+            role = "combined" if worker.index else "aggregator"
+            await self._admin("POST", "workers", **_endpoint(worker), role=role)
+        worker.thaw()
+        worker.wake()
+        worker.slow(1)
+        worker.fail(count=0)
+
+    async def _admin(self, method: str, route: str, **document: object) -> None:
+        async with self._client.request(
+            method, f"/admin/{route}", json=document, headers={"x-api-key": ADMIN_KEY}
+        ) as r:
+            r.raise_for_status()
+
+
+def _endpoint(worker: Worker) -> dict[str, str | None]:
+    return {"url": worker.url, "bootstrap_url": worker.bootstrap_url}
+
+
+@asynccontextmanager
+async def _router(fleet: Fleet, folder: Path, result: Result) -> AsyncIterator[tuple[str, psutil.Process]]:
+    aggregator, *workers = map(_endpoint, fleet.workers)
+    config = {"aggregators": [aggregator], "workers": workers, "handoff": fleet.settings.connector, "port": 0}
+    config |= {"speed": SPEED, "heavy_threshold": HEAVY_TOKENS, "max_sessions": 500, "admin_key": ADMIN_KEY}
+    config |= {"state_file": str(folder / "state.json")}
+    (folder / "router.yaml").write_text(json.dumps(config))
+    log = folder / "router.log"
+    with log.open("w") as errors, (folder / "access.log").open("w") as access:
+        command = sys.executable, "-m", "router.cli", "serve", "--config", folder / "router.yaml"
+        process = await asyncio.create_subprocess_exec(*command, stdout=access, stderr=errors)
+    try:
+        await until(lambda: "serving on" in log.read_text() or process.returncode is not None, HANG_S)
+        serving = re.search(r"serving on (\S+)", log.read_text())
+        assert serving, log.read_text()
+        yield serving[1], psutil.Process(process.pid)
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        if status := await process.wait():
+            result.violations.append(f"the router exited with status {status}")
+        result.violations += [f"the router logged: {line}" for line in re.findall(r".* ERROR .*", log.read_text())]
+
+
+async def _scrape(client: aiohttp.ClientSession) -> Counter[str]:
+    """Each series without its `router_`, and summed over the workers."""
+    async with client.get("/metrics") as reply:
+        families = text_string_to_metric_families(await reply.text())
+    totals: Counter[str] = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        name = sample.name.removeprefix("router_")
+        totals[name] += sample.value
+        if len(sample.labels) == 1:
+            totals[" ".join([name, *sample.labels.values()])] += sample.value
+    return totals
+
+
+def _read(process: psutil.Process, requests: int) -> Reading:
+    return Reading(requests, round(process.memory_info().rss / 2**20, 1), process.num_fds())
+
+
+async def _soak(requests: int, seed: int, handoff: str, folder: Path) -> Result:
+    result, began = Result(seed), time.monotonic()
+    settings = {"handoff": handoff, "lease_s": LEASE_S * SPEED, "overrides": {1: {"load_failure": "fail"}}}
+    async with Fleet(4, speed=SPEED, **settings) as fleet, _router(fleet, folder, result) as (url, process):
+        result.readings.append(_read(process, 0))
+        async with aiohttp.ClientSession(url) as client, asyncio.TaskGroup() as tasks:
+            traffic, chaos = Traffic(client, requests, seed, fleet.urls[-1]), Chaos(client, fleet.workers[:-1], seed)
+            for work in *(traffic.converse() for _ in range(CLIENTS)), chaos.follow(traffic, requests):
+                tasks.create_task(work)
+            for tenth in range(1, 11):
+                await until(lambda tenth=tenth: traffic.sent >= requests * tenth // 10, None)
+                result.readings.append(_read(process, traffic.sent))
+                stderr.print(f"{traffic.sent:,} requests, {len(traffic.violations)} violations")
+        result.outcomes, result.faults = dict(traffic.outcomes), dict(chaos.faults)
+        result.violations += traffic.violations
+        result.wall_s, result.router_cpu_s = round(time.monotonic() - began), round(sum(process.cpu_times()[:2]))
+        await _inspect_at_rest(fleet, url, process, result)
+    return result
+
+
+async def _inspect_at_rest(fleet: Fleet, url: str, process: psutil.Process, result: Result) -> None:
+    await asyncio.sleep(LEASE_S)  # idle connections close, ejected workers return, and unclaimed leases end
+    first, settled, last = result.readings[0], result.readings[3], _read(process, result.readings[-1].requests)
+    result.readings.append(last)
+    async with aiohttp.ClientSession(url) as client:
+        totals = await _scrape(client)
+    shown = ("retries_total ", "handoffs_total ", "transfers_total ", "worker_outages_total ")
+    result.router_counts = {name: int(count) for name, count in totals.items() if name.startswith(shown)}
+    checks = {f"router_{name} is zero": name in totals and not totals[name] for name in LEDGER} | {
+        "every worker is back": totals["worker_up"] == len(fleet.workers),
+        "the engines are idle": not any(worker.active or worker.pinned for worker in fleet.workers),
+        "open files are flat": last.open_files <= first.open_files + len(fleet.workers),
+        "memory is flat": last.rss_mib <= settled.rss_mib * MEMORY_GROWTH,
+    }
+    result.violations += [f"not true at rest: {claim}" for claim, holds in checks.items() if not holds]
+
+
+def _show(result: Result) -> None:
+    for title, counts in ("Requests", result.outcomes), ("Faults", result.faults), ("Router", result.router_counts):
+        table = Table(title, "Count")
+        for name, count in sorted(counts.items()):
+            table.add_row(name, f"{count:,}")
+        stdout.print(table)
+    table = Table("Requests sent", "RSS, MiB", "Open files", caption="First and last: at rest")
+    for reading in result.readings:
+        table.add_row(*(f"{figure:,}" for figure in reading))
+    stdout.print(table, *result.violations[:20], sep="\n")
+    stdout.print(
+        f"{len(result.violations)} violations with seed {result.seed}, on the simulated fleet, in {result.wall_s} s"
+        f" ({result.router_cpu_s} s of router CPU)."
+    )
+
+
+@cli.command()
+def soak(
+    requests: Annotated[int, typer.Option(min=100)] = 50_000,
+    seed: int = 1,
+    handoff: Annotated[str, typer.Option(metavar="nixl|mooncake|store")] = "nixl",
+    out: Annotated[Path | None, typer.Option(help="Keep the router's config and logs in this folder.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Send requests through a router while its workers fail, and check every reply."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = out or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        result = run_async(_soak(requests, seed, handoff, folder))
+    print_json(asdict(result)) if as_json else _show(result)
+    raise typer.Exit(bool(result.violations))
+
+
+if __name__ == "__main__":
+    run_cli(cli)

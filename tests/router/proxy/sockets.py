@@ -1,0 +1,96 @@
+"""A worker and a client that put exact bytes on a socket."""
+
+import asyncio
+import json
+import re
+from contextlib import asynccontextmanager, suppress
+
+from yarl import URL
+
+from loadgen.fleet import DEFAULT_MODEL
+from tests.rig import PATHS, body, routed
+
+STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n"
+DONE = b"data: [DONE]\n\n"
+HELLO = json.dumps(body("chat", "hi")).encode()
+
+
+def token(text="a"):
+    return b'data: {"choices":[{"delta":{"content":"%s"}}]}\n\n' % text.encode()
+
+
+def whole(data=b"{}", status=200, headers=b""):
+    head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n" % (status, len(data))
+    return head + headers + b"\r\n" + data
+
+
+def post(data=HELLO, target=PATHS["chat"].encode(), headers=b"", length=None):
+    head = b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n" % (target, length or len(data))
+    return head + headers + b"\r\n" + data
+
+
+class MockWorker:
+    """`pages` answer probes. All else is recorded, and gets `reply`: bytes, or an async function of the writer."""
+
+    def __init__(self, engine="other"):
+        self.pages = {"/v1/models": json.dumps({"data": [{"id": DEFAULT_MODEL, "owned_by": engine}]}).encode()}
+        if engine == "vllm":
+            self.pages |= {"/health": b"", "/version": b"{}", "/metrics": b"vllm:generation_tokens_total 1\n"}
+        self.reply = whole()
+        self.received = []
+        self.probes = 0
+        self._connections = set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=512)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        for task in self._connections:
+            task.cancel()
+        await asyncio.gather(*self._connections)
+
+    async def _serve(self, reader, writer):
+        self._connections.add(asyncio.current_task())
+        with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+            while not writer.is_closing():
+                head = await reader.readuntil(b"\r\n\r\n")
+                length = re.search(rb"(?i)\ncontent-length: (\d+)", head)
+                data = await reader.readexactly(int(length[1])) if length else b""
+                if (page := self.pages.get(head.split()[1].decode("latin-1"))) is not None:
+                    self.probes += 1
+                    writer.write(whole(page))
+                    continue
+                self.received.append((head, data))
+                await self.reply(writer) if callable(self.reply) else writer.write(self.reply)
+        writer.transport.abort() if writer.transport.get_write_buffer_size() else writer.close()
+
+
+@asynccontextmanager
+async def mocked(engine="other", **config):
+    async with MockWorker(engine) as worker, routed(workers=[worker.url], **config) as r:
+        yield r, worker
+
+
+@asynccontextmanager
+async def connected(url, data=b""):
+    reader, writer = await asyncio.open_connection(URL(url).host, URL(url).port)
+    writer.write(data)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+async def read_reply(reader):
+    """The status, head and body of a reply that states its length."""
+    head = await reader.readuntil(b"\r\n\r\n")
+    length = re.search(rb"(?i)\ncontent-length: (\d+)", head)
+    return int(head.split()[1]), head, await reader.readexactly(int(length[1]) if length else 0)
+
+
+async def raw(url, data):
+    async with connected(url, data) as (reader, _):
+        return await read_reply(reader)
