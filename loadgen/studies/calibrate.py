@@ -22,7 +22,6 @@ _REPLY_ROOM = 128
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_SIZES = 3  # as many as a curve has terms; these are measured whatever they cost
 _FITTED_SIZES = 7  # shorter prompts than these say more about HTTP than about the engine
-_MOST_ROUNDS = 9
 _CLOCK_NOISE_S = 1e-3
 
 
@@ -164,9 +163,10 @@ async def _measure_transfers(
     if worker.server.metrics.prefix_caching is False:
         raise ProbeError("the worker's prefix caching is off; start it with --enable-prefix-caching")
     deadline_s = time.monotonic() + budget_s
-    lengths = _lengths(profile, max(profile.block_size, _SHORTEST_TRANSFER))
+    # A line needs few sizes, and its fixed part needs many repeats.
+    lengths = _lengths(profile, max(profile.block_size, _SHORTEST_TRANSFER))[:5]
     await measure(lengths[0])  # a pair's first transfer includes a handshake
-    legs = await _climb("transfer", lengths, measure, deadline_s - time.monotonic(), growth=3, settle=min)
+    legs = await _climb("transfer", lengths, measure, deadline_s - time.monotonic(), growth=3, settle=min, rounds=25)
     return [Sample(leg.tokens, max(leg.seconds - min(at_home[leg.tokens]), _CLOCK_NOISE_S)) for leg in legs]
 
 
@@ -177,6 +177,7 @@ async def _climb(
     budget_s: float,
     growth: float,
     settle: Callable[[list[float]], float] = median,
+    rounds: int = 9,
 ) -> list[Sample]:
     """Measures rising sizes while the next should fit the budget, repeats them, and settles on a time for each."""
     deadline_s = time.monotonic() + budget_s
@@ -197,7 +198,7 @@ async def _climb(
         if not (await take(size) or await take(size)):  # once may be a hiccup that bunched the tokens
             break
     # Cheap sizes are repeated first: a delay of a few milliseconds spoils them most.
-    repeats = sorted((cost_s[size] * count, size) for size in cost_s for count in range(2, _MOST_ROUNDS + 1))
+    repeats = sorted((cost_s[size] * count, size) for size in cost_s for count in range(2, rounds + 1))
     for _, size in repeats:
         if time.monotonic() + cost_s[size] <= deadline_s:
             await take(size)
