@@ -103,7 +103,7 @@ async def command(module, *arguments):
 
 
 async def check(pair, handoff):
-    """Returns its exit status and its findings, by check."""
+    """Returns its exit status and the last finding of each check, which is about the home."""
     fleet = "--aggregator", pair.aggregator, "--worker", pair.home, "--heavy-threshold", 128
     status, report = await command("router", "check", *fleet, "--handoff", handoff)
     return status, {finding["check"]: finding for finding in report["findings"]}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -21,7 +22,17 @@ from tests.suites.engines.routed import (
     prove_release,
     routed,
 )
-from tests.suites.engines.vllm import CONTEXT, kill, metric, prose, tokens_by_source, until_metric
+from tests.suites.engines.vllm import (
+    CONTEXT,
+    TOOLS,
+    kill,
+    launched,
+    metric,
+    prose,
+    tokens_by_source,
+    until_metric,
+    url_once_up,
+)
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -112,6 +123,22 @@ async def test_check_fails_a_handoff_that_answers_but_moves_no_kv(vllm):
     status, findings = await check(vllm, "store")
     assert (status, findings["handoff"]["result"]) == (1, "failed")
     assert findings["handoff"]["detail"].startswith("0 of ")
+
+
+async def test_check_names_what_a_wrongly_started_engine_lacks(vllm, tmp_path):
+    """It has no connector and no usage details, and its template wants system messages first, as Qwen's does."""
+    template = tmp_path / "system-first.jinja"
+    guard = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('system comes first') }}{% endfor %}"
+    template.write_text(guard + json.loads((TOOLS / "model/tokenizer_config.json").read_text())["chat_template"])
+    tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+    with launched(tmp_path, 8110, "--chat-template", template, *tools) as engine:
+        home = url_once_up(engine, tmp_path, 8110)
+        status, findings = await check(replace(vllm, home=home), "nixl")
+    advice = {name: finding["advice"] for name, finding in findings.items() if finding["result"] == "failed"}
+    assert (status, advice.keys()) == (1, {"usage details", "Claude Code turn", "handoff"})
+    assert "--enable-prompt-tokens-details" in advice["usage details"]
+    assert "--chat-template" in advice["Claude Code turn"]
+    assert "NixlConnector" in advice["handoff"]
 
 
 async def test_calibrate_writes_a_profile_of_this_engine(vllm, tmp_path):

@@ -9,7 +9,7 @@ import subprocess
 import time
 import urllib.request
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,45 +46,53 @@ class Pair:
 @contextmanager
 def started_pair(logs, port, connector, **extra_config):
     """The ports are fixed, since the suite has a network to itself."""
-    common = {"kv_connector": connector, "kv_connector_extra_config": extra_config}
-    producer = common | {"kv_role": "kv_producer"}
-    consumer = common | {"kv_role": "kv_consumer", "kv_load_failure_policy": "recompute"}
-    with ExitStack() as stack:
-        engines = {
-            number: stack.enter_context(_engine(logs, number, transfer))
-            for number, transfer in ((port, producer), (port + 1, consumer))
-        }
-        deadline = time.monotonic() + START_S
-        for number, process in engines.items():
-            while not _healthy(number):
-                assert process.poll() is None and time.monotonic() < deadline, f"see {logs}/{number}.log"
-                time.sleep(1)
-        yield Pair(f"http://127.0.0.1:{port}", f"http://127.0.0.1:{port + 1}", engines[port])
+
+    def flags(own_port, **role):
+        transfer = {"kv_connector": connector, "kv_connector_extra_config": extra_config, **role}
+        sockets = {"endpoint": f"tcp://*:{own_port + 1000}", "replay_endpoint": f"tcp://*:{own_port + 2000}"}
+        events = json.dumps({"enable_kv_cache_events": True, **sockets})
+        return (
+            "--enable-prompt-tokens-details",
+            "--kv-transfer-config",
+            json.dumps(transfer),
+            "--kv-events-config",
+            events,
+        )
+
+    with (
+        launched(logs, port, *flags(port, kv_role="kv_producer")) as aggregator,
+        launched(logs, port + 1, *flags(port + 1, kv_role="kv_consumer", kv_load_failure_policy="recompute")) as home,
+    ):
+        yield Pair(url_once_up(aggregator, logs, port), url_once_up(home, logs, port + 1), aggregator)
 
 
 @contextmanager
-def _engine(logs, port, transfer):
-    events = {
-        "enable_kv_cache_events": True,
-        "endpoint": f"tcp://*:{port + 1000}",
-        "replay_endpoint": f"tcp://*:{port + 2000}",
-    }
-    flags = (
+def launched(logs, port, *flags):
+    common = (
         f"--served-model-name {MODEL} --host 127.0.0.1 --port {port} --max-model-len {CONTEXT} --enforce-eager "
-        f"--block-size {BLOCK_SIZE} --dtype float32 --kv-cache-memory-bytes {2**30} --enable-prompt-tokens-details"
+        f"--block-size {BLOCK_SIZE} --dtype float32 --kv-cache-memory-bytes {2**30}"
     )
     # `vllm serve` looks for a distribution named vllm, which this build is not.
     command = [TOOLS / "vllm/venv/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", TOOLS / "model"]
-    command += [*flags.split(), "--kv-transfer-config", json.dumps(transfer), "--kv-events-config", json.dumps(events)]
     env = os.environ | ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 3000)}
-    with (
-        (logs / f"{port}.log").open("w") as log,
-        subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True) as process,
-    ):
-        try:
-            yield process
-        finally:
-            kill(process)
+    with (logs / f"{port}.log").open("w") as log:
+        process = subprocess.Popen(
+            [*command, *common.split(), *flags], env=env, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        kill(process)
+
+
+def url_once_up(process, logs, port):
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_S
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), direct.open(url + "/health", timeout=10):
+            return url
+        time.sleep(1)
+    raise AssertionError(f"the engine did not start; see {logs}/{port}.log")
 
 
 def kill(process):
@@ -93,17 +101,6 @@ def kill(process):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-def _healthy(port):
-    with (
-        suppress(OSError),
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://127.0.0.1:{port}/health", timeout=10
-        ),
-    ):
-        return True
-    return False
 
 
 def prose(words):
