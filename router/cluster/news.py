@@ -3,6 +3,7 @@
 import msgspec
 
 from router.cluster.session_record import SessionRecord
+from router.core.tokens import Known
 from router.core.worker import Load
 
 VERSION = 1
@@ -22,7 +23,18 @@ class Owner(msgspec.Struct, tag=True):
     worker_id: str
 
 
-Fact = Turn | Owner
+class TokenCount(msgspec.Struct, tag=True):
+    """What an engine counted in the text prompt that ends with this block."""
+
+    model: str
+    block: int
+    known: Known
+
+    def __post_init__(self) -> None:
+        _check(self.known.tokens, self.known.length - 1, *self.known.makeup)
+
+
+Fact = Turn | Owner | TokenCount
 
 
 class News(msgspec.Struct):
@@ -34,5 +46,10 @@ class News(msgspec.Struct):
     """The sender was cut off, and has put all that it knows into the history."""
 
     def __post_init__(self) -> None:
-        if not all(0 <= figure < 1e12 for load in self.loads.values() for figure in load):
-            raise ValueError("a load must be a plausible figure, at least 0")
+        for load in self.loads.values():
+            _check(*load)
+
+
+def _check(*figures: float) -> None:
+    if not all(0 <= figure < 1e12 for figure in figures):
+        raise ValueError("a figure is out of range")

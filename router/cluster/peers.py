@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
 from router.cluster.news import News, Turn
+from router.cluster.session_record import SessionRecord
 from router.core.fleet import FleetState
 from router.core.sessions import Session
 from router.core.worker import NO_LOAD, Load
@@ -53,8 +54,13 @@ class Peers:
             peer.close(peer.open)
             self._add_up()
 
-    def is_open_here(self, session: Session) -> bool:
-        return session.active > sum(peer.open.get(session.id) is session for peer in self._peers.values())
+    def turn(self, session: Session, now: float) -> Turn:
+        """What to tell the others of a session."""
+        elsewhere = sum(peer.open.get(session.id) is session for peer in self._peers.values())
+        return Turn(SessionRecord.of(session, now), open=session.active > elsewhere)
+
+    def own_loads(self, now: float) -> dict[str, Load]:
+        return {worker.id: worker.own_load(now) for worker in self._fleet.workers.values() if worker.jobs}
 
     def is_newer(self, heard: Session, ties: bool = False) -> bool:
         """Times cannot order two close events, and replicas that were cut off have each counted their own turns."""

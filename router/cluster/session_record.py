@@ -17,7 +17,8 @@ class SessionRecord(msgspec.Struct):
     blocks: bytes
     tokens: Count
     shared: Count
-    extended: bool
+    first_blocks: Count
+    length: Annotated[float, msgspec.Meta(ge=0)]
     turns: Count
     idle_s: Annotated[float, msgspec.Meta(ge=0)]
 
@@ -28,7 +29,8 @@ class SessionRecord(msgspec.Struct):
     @classmethod
     def of(cls, s: Session, now: float) -> Self:
         blocks = array("Q", s.blocks).tobytes()
-        return cls(s.id, s.name, s.home, blocks, s.tokens, s.shared, s.extended, s.turns, max(0, now - s.last_seen))
+        idle_s = max(0, now - s.last_seen)
+        return cls(s.id, s.name, s.home, blocks, s.tokens, s.shared, s.first_blocks, s.length, s.turns, idle_s)
 
     def session(self, now: float) -> Session:
         return Session(
@@ -38,7 +40,8 @@ class SessionRecord(msgspec.Struct):
             blocks=array("Q", self.blocks),
             tokens=self.tokens,
             shared=self.shared,
-            extended=self.extended,
+            first_blocks=self.first_blocks,
+            length=self.length,
             turns=self.turns,
             last_seen=now - self.idle_s,
         )

@@ -7,7 +7,7 @@ the history and reading what the others know. So a late start, an outage and a w
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -86,13 +86,12 @@ class Store:
         client = Valkey.from_url(
             url,
             password=password and password.get_secret_value().strip(),
-            socket_timeout=TIMEOUT_S,
             socket_connect_timeout=TIMEOUT_S,
             # By default the client takes any trusted certificate, whatever host it names.
             **({"ssl_check_hostname": True} if url.startswith(("valkeys:", "rediss:")) else {}),
         )
         async with client, client.pubsub() as channel:
-            await channel.subscribe(self._channel)
+            await _in_time(channel.subscribe(self._channel))
             await channel.get_message(timeout=TIMEOUT_S)  # from here on, no news is missed
             await self._publish(client)
             log.info("sharing sessions and load through Valkey")
@@ -142,7 +141,7 @@ class Store:
         if facts:
             batch.expire(self._history, HISTORY_TTL_S)
         # The library's own error would quote the command, and so put a session's name in the log.
-        replies: list[Any] = await batch.execute(raise_on_error=False)
+        replies: list[Any] = await _in_time(batch.execute(raise_on_error=False))
         if error := next((reply for reply in replies if isinstance(reply, Exception)), None):
             raise error
         return replies
@@ -161,12 +160,12 @@ class Store:
     async def _read_history(self, client: Valkey) -> list[tuple[Fact, float]]:
         """An entry's id holds the store's own time, so replicas need no common clock."""
         dated, before = [], "+"
-        while page := await client.xrevrange(self._history, before, count=PAGE):
+        while page := await _in_time(client.xrevrange(self._history, before, count=PAGE)):
             for entry_id, fields in page:
                 if fact := self._decode(_FACT, fields.get(b"fact", b"")):
                     dated.append((fact, int(entry_id.partition(b"-")[0]) / 1e3))
             before = f"({page[-1][0].decode()}"
-        seconds, microseconds = await client.time()
+        seconds, microseconds = await _in_time(client.time())
         return [(fact, max(0, seconds + microseconds / 1e6 - at)) for fact, at in reversed(dated)]
 
     def _decode(self, decoder: msgspec.msgpack.Decoder[Any], data: bytes) -> Any:
@@ -175,3 +174,9 @@ class Store:
         except (msgspec.DecodeError, ValueError, RecursionError):
             self.damaged += 1
             return None
+
+
+async def _in_time(call: Awaitable[Any]) -> Any:
+    """The client's own `socket_timeout` uses `wait_for`, which can swallow a cancellation before Python 3.12."""
+    async with asyncio.timeout(TIMEOUT_S):
+        return await call

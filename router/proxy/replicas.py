@@ -3,19 +3,19 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
-from router.cluster.news import Fact, News, Owner, Turn
+from router.cluster.alone import route_alone
+from router.cluster.news import Fact, News, Owner, TokenCount, Turn
 from router.cluster.peers import Peers
 from router.cluster.session_record import SessionRecord
 from router.cluster.settings import ValkeySettings
 from router.cluster.store import HEARTBEAT_S, PAGE, TIMEOUT_S, Store
 from router.core.job import Job, Plan
-from router.core.rendezvous import rendezvous
 from router.core.sessions import Session
 from router.core.view import View
 from router.core.worker import Load
 from router.proxy.services import Services
+from router.telemetry.record import Record
 
 LOAD_INTERVAL_S = 0.1
 """How often a busy replica reports its load, which changes as prefills go on."""
@@ -24,8 +24,8 @@ LOAD_INTERVAL_S = 0.1
 def start(settings: ValkeySettings, services: Services) -> None:
     replica = Replica(settings, services)
     store, watch = replica.store, services.metrics.watch
-    services.on_planned.append(replica.tell)
-    services.on_ended.append(lambda _, job: replica.tell(job))
+    services.on_planned.append(replica.planned)
+    services.on_ended.append(replica.ended)
     services.responses.on_stored.append(lambda response_id, worker_id: store.tell(Owner(response_id, worker_id)))
     services.scheduler.policy = replica.choose
     watch("valkey_up", "Whether this replica is sharing through Valkey", lambda: store.up)
@@ -49,25 +49,23 @@ class Replica:
         await self.store.run()
 
     def choose(self, job: Job, view: View) -> Plan | None:
-        """Without the store, a named session stays at the home that all replicas know, or that all can compute."""
-        name = job.session.name
-        if self.store.up or not name:
-            return self._policy(job, view)
-        homes = {worker.id: worker for worker in view.homes}
-        home = view.home_of(job) or homes[rendezvous(name, homes)]
-        if job.request.opening is False:  # the turns that this replica missed have left it warm
-            return view.plan(job, home)
-        return self._policy(job, replace(view, homes=[home]))
+        return self._policy(job, view) if self.store.up else route_alone(self._policy, job, view)
 
-    def tell(self, job: Job | None) -> None:
-        if job and job.request.generates:
-            self.store.tell(
-                Turn(SessionRecord.of(job.session, self._clock.now()), self.peers.is_open_here(job.session))
-            )
+    def planned(self, job: Job) -> None:
+        if job.request.generates:
+            self.store.tell(self.peers.turn(job.session, self._clock.now()))
+
+    def ended(self, _: Record, job: Job | None) -> None:
+        if not job or not job.request.generates:
+            return
+        model, blocks = job.request.model, job.request.blocks
+        self.store.tell(self.peers.turn(job.session, self._clock.now()))
+        estimator = self._services.intake.estimators.get(model)
+        if estimator and blocks and (known := estimator.known(blocks[-1])):
+            self.store.tell(TokenCount(model, blocks[-1], known))
 
     def loads(self) -> dict[str, Load]:
-        now = self._clock.now()
-        return {worker.id: worker.own_load(now) for worker in self._fleet.workers.values() if worker.jobs}
+        return self.peers.own_loads(self._clock.now())
 
     def known(self) -> list[Fact]:
         now = self._clock.now()
@@ -110,3 +108,5 @@ class Replica:
     def _learn(self, fact: Fact) -> None:
         if isinstance(fact, Owner):
             self._services.responses.remember(fact.response_id, fact.worker_id)
+        elif isinstance(fact, TokenCount) and fact.model in self._services.pool.models:
+            self._services.intake.estimators[fact.model].remember(fact.block, fact.known)

@@ -1,0 +1,83 @@
+{{/* Short enough for the longest suffix, "-aggregator". */}}
+{{- define "router.name" -}}
+{{- ternary .Release.Name (printf "%s-router" .Release.Name) (contains "router" .Release.Name) | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* These two take (list ROOT COMPONENT). */}}
+{{- define "router.selector" -}}
+app.kubernetes.io/name: prefill-router
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "router.labels" -}}
+{{ include "router.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{- define "router.podSelector" -}}
+{{- .Values.discovery.selector | default (printf "prefill-router/fleet=%s" .Release.Name) -}}
+{{- end }}
+
+{{- define "router.podNamespace" -}}
+{{- .Values.discovery.namespace | default .Release.Namespace -}}
+{{- end }}
+
+{{- define "router.runsValkey" -}}
+{{- if and (gt (int .Values.replicaCount) 1) (not .Values.valkey.url) }}true{{ end -}}
+{{- end }}
+
+{{- define "router.scheme" -}}
+{{- if dig "tls" "cert" "" .Values.config }}https{{ else }}http{{ end -}}
+{{- end }}
+
+{{/* Takes (list VARIABLE REFERENCE). */}}
+{{- define "router.secretEnv" -}}
+{{- $variable := first . }}
+{{- with last . }}
+- name: {{ $variable }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ required "each entry of `secrets` needs a name and a key" .name | quote }}
+      key: {{ required "each entry of `secrets` needs a name and a key" .key | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "router.restricted" -}}
+runAsNonRoot: true
+runAsUser: 10001
+runAsGroup: 10001
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "router.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- range list "api_keys" "admin_key" "worker_api_key" }}
+{{- if hasKey $config . }}{{ fail (printf "config.%s would be stored in a ConfigMap: put it in a Secret, and name that under `secrets`" .) }}{{ end }}
+{{- end }}
+{{- range $key, $value := dict "host" "service" "port" "service.port" "kubernetes" "discovery" "valkey" "valkey" }}
+{{- if hasKey $config $key }}{{ fail (printf "the chart sets config.%s itself: use the value `%s`" $key $value) }}{{ end }}
+{{- end }}
+{{- range keys (omit .Values.secrets "apiKeys" "adminKey" "workerApiKey" "valkeyPassword") }}
+{{- fail (printf "secrets.%s is unknown: choose from apiKeys, adminKey, workerApiKey, valkeyPassword" .) }}
+{{- end }}
+{{- if regexMatch ":[^/]*@" .Values.valkey.url }}{{ fail "valkey.url holds a password: use secrets.valkeyPassword" }}{{ end }}
+{{- $config = merge $config (dict "version" 1 "host" "0.0.0.0" "port" 8000) }}
+{{- with .Values.discovery }}
+{{- if .enabled }}
+{{- $pods := dict "selector" (include "router.podSelector" $) "namespace" (include "router.podNamespace" $) }}
+{{- $_ := set $config "kubernetes" (merge $pods (dict "port" .port "scheme" .scheme "role_label" .roleLabel)) }}
+{{- else if not $config.workers }}
+{{- fail "no workers: set discovery.enabled, or list config.workers" }}
+{{- end }}
+{{- end }}
+{{- if or .Values.valkey.url (include "router.runsValkey" .) }}
+{{- $url := .Values.valkey.url | default (printf "valkey://%s-valkey:6379" (include "router.name" .)) }}
+{{- $_ := set $config "valkey" (dict "url" $url "prefix" (printf "%s:%s" .Release.Namespace .Release.Name)) }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- $name := include "router.name" . }}
+{{- $router := list . "router" }}
+{{- $labels := merge (include "router.labels" $router | fromYaml) .Values.monitoring.labels }}
+{{- if .Values.monitoring.serviceMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "router.selector" $router | nindent 6 }}
+  endpoints:
+    - port: http
+      interval: 15s
+      scheme: {{ include "router.scheme" . }}
+      {{- if eq (include "router.scheme" .) "https" }}
+      tlsConfig: {insecureSkipVerify: true}  # a pod's address is in no certificate
+      {{- end }}
+      relabelings:  # the job that the alert rules and dashboards name
+        - {action: replace, targetLabel: job, replacement: router}
+{{- end }}
+{{- if .Values.monitoring.alertRules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboards }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-dashboards
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (dict "grafana_dashboard" "1") $labels | toYaml | nindent 4 }}
+data: {{- (.Files.Glob "files/dashboards/*.json").AsConfig | nindent 2 }}
+{{- end }}

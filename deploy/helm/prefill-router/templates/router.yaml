@@ -1,0 +1,113 @@
+{{- $name := include "router.name" . }}
+{{- $router := list . "router" }}
+{{- $scheme := include "router.scheme" . | upper }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $router | nindent 4 }}
+data:
+  config.yaml: | {{- include "router.config" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $router | nindent 4 }}
+spec:
+  replicas: {{ int .Values.replicaCount }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "router.selector" $router | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "router.labels" $router | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "router.config" . | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      automountServiceAccountToken: {{ .Values.discovery.enabled }}
+      # A Service named "router" would set ROUTER_PORT, which overrides the config.
+      enableServiceLinks: false
+      {{- with .Values.config.failures }}
+      terminationGracePeriodSeconds: {{ addf .shutdown_delay_s .shutdown_grace_s 5 | ceil | int }}
+      {{- end }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "router.selector" $router | nindent 14 }}
+      containers:
+        - name: router
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [router]
+          args: [serve, --config, /etc/router/config.yaml]
+          ports:
+            - {name: http, containerPort: 8000}
+          env:
+            {{- with .Values.secrets }}
+            {{- include "router.secretEnv" (list "ROUTER_API_KEYS" .apiKeys) | nindent 12 }}
+            {{- include "router.secretEnv" (list "ROUTER_ADMIN_KEY" .adminKey) | nindent 12 }}
+            {{- include "router.secretEnv" (list "ROUTER_WORKER_API_KEY" .workerApiKey) | nindent 12 }}
+            {{- if or $.Values.valkey.url (include "router.runsValkey" $) }}
+            {{- include "router.secretEnv" (list "ROUTER_VALKEY__PASSWORD" .valkeyPassword) | nindent 12 }}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          startupProbe:
+            httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 1
+            failureThreshold: 60
+          # A restart cuts every open stream, so a busy router gets a minute.
+          livenessProbe:
+            httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources: {{ toJson .Values.resources }}
+          securityContext: {{- include "router.restricted" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/router, readOnly: true}
+            {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ $name }}}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $router | nindent 4 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "router.selector" $router | nindent 4 }}
+  ports:
+    - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $router | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  # With no worker up, no replica is ready; that must not hold up a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "router.selector" $router | nindent 6 }}

@@ -1,0 +1,62 @@
+{{- if include "router.runsValkey" . }}
+{{- $name := printf "%s-valkey" (include "router.name" .) }}
+{{- $valkey := list . "valkey" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $valkey | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # two at once would split the routers between them
+  selector:
+    matchLabels: {{- include "router.selector" $valkey | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "router.labels" $valkey | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      containers:
+        - name: valkey
+          image: {{ .Values.valkey.image | quote }}
+          command: [valkey-server]
+          args: [--save, "", --protected-mode, "no"{{ if .Values.secrets.valkeyPassword }}, --requirepass, $(PASSWORD){{ end }}]
+          env: {{- include "router.secretEnv" (list "PASSWORD" .Values.secrets.valkeyPassword) | nindent 12 }}
+          ports:
+            - {name: valkey, containerPort: 6379}
+          readinessProbe:
+            tcpSocket: {port: valkey}
+            periodSeconds: 2
+          resources: {{ toJson .Values.valkey.resources }}
+          securityContext: {{- include "router.restricted" . | nindent 12 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $valkey | nindent 4 }}
+spec:
+  selector: {{- include "router.selector" $valkey | nindent 4 }}
+  ports:
+    - {name: valkey, port: 6379}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "router.labels" $valkey | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "router.selector" $valkey | nindent 6 }}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "router.selector" (list . "router") | nindent 14 }}
+{{- end }}

@@ -1,0 +1,75 @@
+image:
+  repository: prefill-router  # build the project's Dockerfile, and push it to your registry
+  tag: ""                     # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+replicaCount: 2
+
+# Any keys of the router's config file, except secrets, `host`, `port` and `kubernetes`.
+config:
+  failures:
+    shutdown_delay_s: 5    # for the Service to stop sending here
+    shutdown_grace_s: 120  # for open streams; the pod's grace period follows these two
+
+# Each is {name: SECRET, key: KEY}, in a Secret that you have made.
+secrets:
+  apiKeys: {}         # JSON: [{"name": "team-a", "key": "..."}]
+  adminKey: {}
+  workerApiKey: {}
+  valkeyPassword: {}
+
+discovery:
+  enabled: true  # or list `workers` under `config`
+  selector: ""   # prefill-router/fleet=RELEASE
+  namespace: ""  # the release's
+  port: 8000     # a number, or a container port's name
+  scheme: http
+  roleLabel: prefill-router/role
+
+# With more than one replica and no `url`, the chart runs a Valkey of its own. It needs no volume.
+valkey:
+  url: ""
+  image: valkey/valkey:8.1-alpine
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# A replica uses one core at most, and holds up to limits.max_held_bytes (1 GiB) of request bodies.
+resources:
+  requests: {cpu: "1", memory: 512Mi}
+  limits: {memory: 2Gi}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+extraEnv: []
+extraVolumes: []       # for a profile, certificates or a capture
+extraVolumeMounts: []
+
+monitoring:
+  serviceMonitor: false  # this and the next need the Prometheus Operator
+  alertRules: false
+  dashboards: false      # a ConfigMap for Grafana's sidecar
+  labels: {}             # what your Prometheus selects by, such as `release: kube-prometheus-stack`
+
+# vLLM with NIXL, one Deployment for each role.
+engines:
+  enabled: false
+  image: ""  # vllm/vllm-openai:VERSION. Pin it: KV moves only between equal versions.
+  model: Qwen/Qwen3-Coder-30B-A3B-Instruct
+  args: [--enable-auto-tool-choice, --tool-call-parser, qwen3_coder]
+  combined: 7
+  aggregators: 1
+  drainSeconds: 120  # how long a terminating engine goes on serving, while its sessions move
+  resources:
+    limits: {nvidia.com/gpu: 1}
+  nodeSelector: {}
+  tolerations: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []

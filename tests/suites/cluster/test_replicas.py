@@ -1,0 +1,326 @@
+import asyncio
+import json
+import random
+import re
+import signal
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import AsyncMock, Mock
+
+import aiohttp
+import msgspec
+import pytest
+import trustme
+
+from bench import replicas as bench
+from loadgen.fleet import Fleet, expected_reply
+from loadgen.runs.score import Limits, sample, score
+from router import Config, serve
+from router.cluster.settings import ValkeySettings
+from router.cluster.store import Store
+from router.core.worker import Load
+from tests.rig import PATHS, Rig, body, words
+from tests.rig import until as until_within
+from tests.suites.cluster.servers import ROOT, Valkey, free_port
+
+CHANNEL, HISTORY = "router:v1:news", "router:v1:history"
+
+
+async def until(condition):
+    await until_within(condition, timeout=60)
+
+
+async def reads(router, metric, value):
+    async with asyncio.timeout(60):
+        while await router.metric(metric) != value:
+            await asyncio.sleep(0.05)
+
+
+def sessions_of(router):
+    return list(router.services.scheduler.fleet.sessions)
+
+
+def others_load(router):
+    return sum(worker.replicas.active for worker in router.services.scheduler.fleet.workers.values())
+
+
+class Site:
+    def __init__(self, fleet, url, client, stack):
+        self.fleet, self.url, self.client, self._stack = fleet, url, client, stack
+
+    async def start(self, up=True, **valkey):
+        config = Config(workers=self.fleet.urls, port=0, access_log=False, valkey={"url": self.url, **valkey})
+        router = Rig(self.fleet, await self._stack.enter_async_context(serve(config)), self.client)
+        await reads(router, "valkey_up", up)
+        return router
+
+    def freeze(self):
+        for worker in self.fleet.workers:
+            worker.freeze()
+
+    def thaw(self):
+        for worker in self.fleet.workers:
+            worker.thaw()
+
+
+@asynccontextmanager
+async def site_on(url):
+    async with Fleet(4, speed=100, response_store=True) as fleet, AsyncExitStack() as stack:
+        yield Site(fleet, url, await stack.enter_async_context(aiohttp.ClientSession()), stack)
+
+
+@pytest.fixture
+async def site(valkey):
+    async with site_on(valkey.url) as made:
+        yield made
+
+
+class Talk:
+    """A conversation whose every turn adds a few blocks."""
+
+    def __init__(self, seed, named=True):
+        self.name, self.homes, self._seed = f"talk-{seed}" if named else None, set(), seed
+        self._texts = [words(2500, seed)]
+
+    async def turn(self, router):
+        answer = await router.ask("chat", body("chat", *self._texts), self.name)
+        self._texts += [answer.text, words(1200, f"{self._seed}.{len(self._texts)}")]
+        self.homes.add(answer.worker)
+        return answer
+
+
+async def take_turns(talks, routers, turns=3):
+    choose = random.Random(1).choice
+    for _ in range(turns):
+        await asyncio.gather(*(talk.turn(choose(routers)) for talk in talks))
+
+
+@pytest.mark.parametrize("named", [True, False])
+async def test_a_session_keeps_its_home_from_replica_to_replica(site, named):
+    routers = [await site.start() for _ in range(3)]
+    talks = [Talk(seed, named) for seed in range(5)]
+    for turn in range(4):
+        for number, talk in enumerate(talks):
+            answer = await talk.turn(routers[(turn + number) % 3])
+            assert answer.reason == ("home" if turn else "new")
+        await until(lambda n=turn + 1: all([s.turns for s in sessions_of(each)] == [n] * 5 for each in routers))
+    assert all(len(talk.homes) == 1 for talk in talks)
+    for router in routers:
+        await until(lambda r=router: not any(session.active for session in sessions_of(r)))
+        await router.settled()
+        await reads(router, "replicas", 3)
+
+
+async def test_a_new_session_avoids_the_workers_that_other_replicas_have_loaded(site):
+    busy, other = await site.start(), await site.start()
+    site.freeze()
+    held = [asyncio.create_task(Talk(seed).turn(busy)) for seed in range(3)]
+    await until(lambda: others_load(other) == 3)
+    held.append(asyncio.create_task(Talk(9).turn(other)))
+    await until(lambda: others_load(busy) == 1)
+    site.thaw()
+    assert len({answer.worker for answer in await asyncio.gather(*held)}) == 4
+    await until(lambda: others_load(busy) == others_load(other) == 0)
+
+
+async def test_a_prompt_that_another_replica_served_keeps_its_true_token_count(site):
+    first, second = await site.start(), await site.start()
+    document = body("chat", " a" * 6000)  # far more tokens than its bytes suggest
+    counted = (await first.ask("chat", document)).json["usage"]["prompt_tokens"]
+    await until(lambda: second.services.intake.estimators)
+    records = []
+    second.services.on_ended.append(lambda record, _: records.append(record))
+    await second.ask("chat", document)
+    await until(lambda: records)
+    assert records[0].estimated_tokens == counted
+
+
+async def test_a_stored_response_is_found_without_asking_the_workers(site):
+    first, second = await site.start(), await site.start()
+    made = await first.ask("responses", body("responses", "hello"))
+    late = await site.start()
+    for router in second, late:
+        await until(lambda r=router: r.services.responses.owners.get(made.json["id"]) == made.worker)
+        answer = await router.ask("responses", body("responses", "go on", previous_response_id=made.json["id"]))
+        assert (answer.status, answer.worker) == (200, made.worker)
+
+
+async def test_a_replica_that_starts_late_learns_sessions_and_their_ages(site, valkey):
+    talk = Talk(1, named=False)
+    await talk.turn(await site.start())
+    await until(lambda: valkey.client.xlen(HISTORY))
+    await asyncio.sleep(1)
+    late = await site.start()
+    await until(lambda: sessions_of(late))
+    assert late.services.clock.now() - sessions_of(late)[0].last_seen > 0.9
+    assert (await talk.turn(late)).reason == "home" and len(talk.homes) == 1
+    assert all(valkey.client.ttl(key) > 0 for key in valkey.client.keys())
+
+
+async def test_a_wiped_store_is_filled_again(site, valkey):
+    talk = Talk(1, named=False)
+    await talk.turn(await site.start())
+    await until(lambda: valkey.client.xlen(HISTORY))
+    valkey.client.flushall()
+    await until(lambda: valkey.client.xlen(HISTORY))
+    late = await site.start()
+    await until(lambda: sessions_of(late))
+    assert (await talk.turn(late)).reason == "home"
+
+
+@pytest.mark.parametrize("fault", ["down", "frozen", "full"])
+async def test_without_the_store_named_sessions_keep_one_home_and_sharing_resumes(site, valkey, fault):
+    routers = [await site.start() for _ in range(3)]
+    talks = [Talk(seed) for seed in range(4)]
+    await take_turns(talks, routers, 1)
+    await until(lambda: all(len(sessions_of(router)) == 4 for router in routers))
+    harm, mend = {
+        "down": (valkey.kill, valkey.start),
+        "frozen": [lambda s=s: valkey.process.send_signal(s) for s in (signal.SIGSTOP, signal.SIGCONT)],
+        "full": [lambda size=size: valkey.client.config_set("maxmemory", size) for size in (1, 0)],
+    }[fault]
+    harm()
+    await take_turns(talks, routers, 1)  # before the replicas have noticed
+    for router in routers:
+        await reads(router, "valkey_up", 0)
+    talks += [Talk(seed) for seed in range(4, 12)]
+    await take_turns(talks, routers)
+    assert all(len(talk.homes) == 1 for talk in talks)
+    assert len(set().union(*(talk.homes for talk in talks[4:]))) > 1
+
+    unnamed = Talk(99, named=False)
+    await unnamed.turn(routers[0])
+    mend()
+    for router in routers:
+        await reads(router, "replicas", 3)
+    await until(lambda: any(not session.name for session in sessions_of(routers[1])))
+    assert (await unnamed.turn(routers[1])).reason == "home"
+    for router in routers:
+        await until(lambda r=router: not any(session.active for session in sessions_of(r)))
+        await router.settled()
+
+
+async def test_a_router_starts_and_serves_before_its_store_does(site, valkey):
+    valkey.kill()
+    router = await site.start(up=False)
+    assert (await Talk(1).turn(router)).status == 200
+    valkey.start()
+    await until(lambda: valkey.client.xlen(HISTORY))
+
+
+async def test_the_link_ends_at_whatever_moment_it_is_cancelled(valkey):
+    replica = Mock(loads=lambda: {"worker": Load(1)}, known=list, catch_up=AsyncMock())
+    for loop_turns in range(120):
+        link = asyncio.create_task(Store(ValkeySettings(url=valkey.url), replica, load_interval_s=0).run())
+        for _ in range(loop_turns):
+            await asyncio.sleep(0)
+        link.cancel()
+        assert (await asyncio.wait([link], timeout=20))[0], loop_turns
+    await until(lambda: len(valkey.client.client_list()) == 1)
+
+
+async def test_damaged_messages_are_counted_and_ignored(site, valkey):
+    pack, url = msgspec.msgpack.encode, site.fleet.urls[0]
+    valkey.client.xadd(HISTORY, {"other": "field"})
+    router = await site.start()
+    damaged = [
+        b"\xc1",
+        b"",
+        pack([1, 2]),
+        pack({"replica": "x", "loads": {url: [-5, 0, 0, 0, 0]}}),
+        pack({"replica": "x", "loads": {url: [1, 0, 0, 0, float("nan")]}}),
+        pack({"replica": "x", "facts": [{"type": "Turn", "session": {"id": "s", "blocks": b"odd"}}]}),
+        pack({"replica": "x", "loads": {url: [1, 0, 0, 0, 0]}})[:-3],
+    ]
+    for message in damaged:
+        valkey.client.publish(CHANNEL, message)
+    await reads(router, "valkey_damaged_messages_total", 1 + len(damaged))
+    assert (await Talk(1).turn(router)).status == 200
+    assert not others_load(router) and await router.metric("replicas") == await router.metric("valkey_up") == 1
+
+
+async def test_fleets_with_different_prefixes_do_not_hear_each_other(site):
+    ours, theirs, our_other = await site.start(), await site.start(prefix="theirs"), await site.start()
+    await Talk(1).turn(ours)
+    await until(lambda: sessions_of(our_other))
+    assert not sessions_of(theirs) and await theirs.metric("replicas") == 1
+
+
+async def test_tls_checks_the_host_name_and_passwords_stay_out_of_the_log(tmp_path, caplog):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    tls = f"--tls-port {port} --tls-cert-file server.pem --tls-key-file server.pem --tls-auth-clients no"
+    server = Valkey(tmp_path, *tls.split(), password="right-word")
+    url = f"valkeys://127.0.0.1:{port}?ssl_ca_certs={tmp_path}/ca.pem"
+    try:
+        async with site_on(url) as site:
+            await site.start(password="right-word")
+            await site.start(up=False, password="wrong-word")
+            await until(lambda: "invalid username-password" in caplog.text)
+            await site.start(up=False, password="right-word", url=url.replace("127.0.0.1", "localhost"))
+            await until(lambda: "mismatch" in caplog.text)
+    finally:
+        server.kill()
+    assert "-word" not in caplog.text
+
+
+@asynccontextmanager
+async def router_process(config):
+    command = sys.executable, "-m", "router.cli", "serve", "--config", config
+    process = await asyncio.create_subprocess_exec(*command, cwd=ROOT, stderr=asyncio.subprocess.PIPE)
+    try:
+        log = (await process.stderr.readuntil(b"sharing sessions")).decode()
+        while not (serving := re.search(r"serving on (\S+)", log)):
+            log += (await process.stderr.readuntil()).decode()
+        yield process, serving[1]
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+async def test_killing_a_replica_loses_only_its_own_streams(site, tmp_path):
+    config = tmp_path / "router.yaml"
+    config.write_text(json.dumps({"workers": site.fleet.urls, "port": 0, "valkey": {"url": site.url}}))
+    survivors = [await site.start(), await site.start()]
+
+    async def stream(url, seed):
+        document = body("chat", words(2500, seed), stream=True, max_tokens=20_000, ignore_eos=True)
+        response = await site.client.post(url + PATHS["chat"], json=document)
+        await response.content.readline()
+        return response
+
+    async with router_process(config) as (process, url):
+        done = body("chat", words(2500, "done"))
+        async with site.client.post(url + PATHS["chat"], json=done) as response:
+            home = response.headers["x-router-worker"]
+        streams = await asyncio.gather(*map(stream, [url, *(router.url for router in survivors)] * 2, range(6)))
+        site.freeze()
+        await until(lambda: all(others_load(router) == 4 for router in survivors))
+        process.kill()
+        await until(lambda: all(others_load(router) == 2 for router in survivors))
+    await until(lambda: sum(worker.active for worker in site.fleet.workers) == 4)
+    site.thaw()
+    ends = await asyncio.gather(*(response.content.read() for response in streams), return_exceptions=True)
+    assert [isinstance(end, bytes) and end.endswith(b"[DONE]\n\n") for end in ends] == [False, True, True] * 2
+
+    following = body("chat", words(2500, "done"), expected_reply(PATHS["chat"], done), "go on")
+    answer = await survivors[0].ask("chat", following)
+    assert (answer.worker, answer.reason) == (home, "home")
+    for router in survivors:
+        await reads(router, "replicas", 2)
+        await until(lambda r=router: not any(session.active for session in sessions_of(r)))
+        await router.settled()
+
+
+@pytest.mark.parametrize("named", [True, False])
+async def test_three_real_replicas_keep_one_routers_hit_ratio(valkey, named):
+    """On-time shares depend on the machine's speed, so the simulator holds that target."""
+    workload = bench.sessions(0.3, seed=1, span_s=100, named=named, context=32_000)
+    one, three = [
+        score(sample(await bench.live(workload, count, url, speed=15, workers=5), Limits()))
+        for count, url in ((1, None), (3, valkey.url))
+    ]
+    assert not three.failed
+    assert three.hit_ratio >= 0.95 * one.hit_ratio > 0.4
