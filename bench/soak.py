@@ -29,9 +29,8 @@ from loadgen.fleet.worker import Worker
 from router.console import JsonFlag, new_cli, print_json, run_async, run_cli, stderr, stdout
 from tests.rig import ADMIN_KEY, PATHS, Answer, body, until, words
 
-SPEED = 50
+FLEET_SPEED = 100
 CLIENTS = 48
-HEAVY_TOKENS = 1000
 REQUESTS_PER_FAULT = 100
 HANG_S = 60
 LEASE_S = 10
@@ -40,6 +39,14 @@ MEMORY_GROWTH = 1.05
 FAULTS = ("kill", "restart", "freeze", "sleep", "slow", "fail", "cut", "hold", "lose_transfers", "drain", "remove")
 ENDS = {"chat": b"[DONE]", "completions": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
 LEDGER = ("open_requests", "held_bytes", "queued_requests", "worker_active_requests", "worker_prefill_backlog_tokens")
+SETTINGS = {
+    "heavy_threshold": 1000,
+    "max_active": CLIENTS // 2,  # so that requests are held whenever two workers are out
+    "max_sessions": 500,
+    "warmup_s": 1,
+    "drain_moves_per_s": 10,
+    "failures": {"probe_interval_s": 0.5, "heartbeat_s": 1, "hang_s": 2, "handoff_grace_s": 1, "bar_s": 2},
+}
 
 cli = new_cli(__doc__)
 
@@ -128,6 +135,7 @@ class Chaos:
         self.faults: Counter[str] = Counter()
         self._client, self._victims, self._dice = client, victims, random.Random(seed)
         self._turns = {worker: asyncio.Lock() for worker in victims}
+        self._over = False
 
     async def follow(self, traffic: Traffic, total: int) -> None:
         async with asyncio.TaskGroup() as faults:
@@ -135,9 +143,12 @@ class Chaos:
                 await until(lambda due=due: traffic.sent >= due, None)
                 worker, fault = self._dice.choice(self._victims), self._dice.choice(FAULTS)
                 faults.create_task(self._inflict(worker, fault, random.Random(self._dice.random())))
+            self._over = True
 
     async def _inflict(self, worker: Worker, fault: str, dice: random.Random) -> None:
         async with self._turns[worker]:
+            if self._over:
+                return
             self.faults[fault] += 1
             lasting = asyncio.sleep(dice.uniform(0.1, 6 if fault == "freeze" else 0.6))  # some freezes pass hang_s
             match fault:
@@ -186,8 +197,7 @@ def _endpoint(worker: Worker) -> dict[str, str | None]:
 async def _router(fleet: Fleet, folder: Path, result: Result) -> AsyncIterator[tuple[str, psutil.Process]]:
     aggregator, *workers = map(_endpoint, fleet.workers)
     config = {"aggregators": [aggregator], "workers": workers, "handoff": fleet.settings.connector, "port": 0}
-    config |= {"speed": SPEED, "heavy_threshold": HEAVY_TOKENS, "max_sessions": 500, "admin_key": ADMIN_KEY}
-    config |= {"state_file": str(folder / "state.json")}
+    config |= SETTINGS | {"admin_key": ADMIN_KEY, "state_file": str(folder / "state.json")}
     (folder / "router.yaml").write_text(json.dumps(config))
     log = folder / "router.log"
     with log.open("w") as errors, (folder / "access.log").open("w") as access:
@@ -225,8 +235,8 @@ def _read(process: psutil.Process, requests: int) -> Reading:
 
 async def _soak(requests: int, seed: int, handoff: str, folder: Path) -> Result:
     result, began = Result(seed), time.monotonic()
-    settings = {"handoff": handoff, "lease_s": LEASE_S * SPEED, "overrides": {1: {"load_failure": "fail"}}}
-    async with Fleet(4, speed=SPEED, **settings) as fleet, _router(fleet, folder, result) as (url, process):
+    settings = {"handoff": handoff, "lease_s": LEASE_S * FLEET_SPEED, "overrides": {1: {"load_failure": "fail"}}}
+    async with Fleet(4, speed=FLEET_SPEED, **settings) as fleet, _router(fleet, folder, result) as (url, process):
         result.readings.append(_read(process, 0))
         async with aiohttp.ClientSession(url) as client, asyncio.TaskGroup() as tasks:
             traffic, chaos = Traffic(client, requests, seed, fleet.urls[-1]), Chaos(client, fleet.workers[:-1], seed)

@@ -57,6 +57,8 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
     async with AsyncExitStack() as stack:
         tls = config.tls.for_clients()
         client = await stack.enter_async_context(worker_client(config))
+        # Probes have a pool of their own, or their turns would keep a burst's idle connections open for ever.
+        probes = await stack.enter_async_context(worker_client(config))
         services = _assemble(config, policy or POLICIES[config.policy], client)
         stack.push_async_callback(services.cancel_tasks)
         _start_writers(config, services, stack)
@@ -64,7 +66,7 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
             with _extra("events"):
                 from router.proxy import cache_events
             cache_events.start(services)
-        await _join_fleet(config, services)
+        await _join_fleet(config, services, probes)
         if config.state_file:
             await stack.enter_async_context(StateFile(config.state_file, services))
         _join_cluster(config, services)
@@ -139,11 +141,11 @@ def _start_writers(config: Config, services: Services, stack: AsyncExitStack) ->
     )
 
 
-async def _join_fleet(config: Config, services: Services) -> None:
+async def _join_fleet(config: Config, services: Services, probes: EngineClient) -> None:
     s, pool = services, services.pool
     pool.on_changed = s.dispatcher.poll
     pool.on_added.append(
-        lambda member: s.spawn(Monitor(member, pool, s.transfers, s.client, s.failures, s.clock).run())
+        lambda member: s.spawn(Monitor(member, pool, s.transfers, probes, s.failures, s.clock).run())
     )
     for endpoint in config.aggregators:
         pool.add(endpoint, aggregator=True)

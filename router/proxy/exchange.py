@@ -94,6 +94,7 @@ class Exchange:
             request.pinned_to = owner.endpoint.id
         request.batch = priority == "batch"
         self._job = services.scheduler.arrive(request, services.clock.now())
+        call.session_id = self._job.session.id
         record.overhead_s = time.perf_counter() - began
         if request.streams:
             self.heartbeat = self._dialect.heartbeat(record.request_id, request.model)
@@ -147,8 +148,6 @@ class Exchange:
         if prefill := home.worker.prefills.get(job):
             services.metrics.stall().inc(prefill.seconds * home.worker.decoding)
         edits = {**call.usage_edits, **offload.fields} if offload else call.usage_edits
-        if home.tags_sessions and call.request.generates:
-            edits = {**edits, "session_id": job.session.id}
 
         def started(streamed: bool) -> None:
             now = services.clock.now()

@@ -39,6 +39,7 @@ class Call:
     prompt: Prompt
     estimate: Estimate | None = None
     named_by: str = "prompt"
+    session_id: str = ""
     previous_response: str | None = None
     stores: bool = False
 

@@ -111,6 +111,12 @@ class Monitor:
         """Each rank has a cache of its own."""
         member = self._member
         log.info("%s has %d data-parallel ranks; each is a worker", member.endpoint.url, len(ranks))
+        if member.engine is probe.Engine.VLLM:
+            log.warning(
+                "%s: vLLM cannot be told a rank on /v1/responses, so sessions on that route lose their cache; "
+                "run each rank on a port of its own (--data-parallel-external-lb)",
+                member.endpoint.url,
+            )
         for rank in ranks:
             endpoint = member.endpoint.model_copy(update={"rank": rank})
             if endpoint.id not in self._pool.members:

@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 from router.dialects.base import Dialect
 from router.dialects.body import Edits
+from router.engines import events
 from router.engines.client import TransportError
 from router.engines.probe import Engine
 from router.proxy import headers
@@ -36,11 +37,17 @@ class Upstream:
     def send(self, leg: Leg, call: Call, edits: Edits) -> AbstractAsyncContextManager[ClientResponse]:
         if not leg.member.worker.up:  # it was lost after the plan was made, as during a prefill leg
             raise unreachable()
-        body, http = call.body, self._http
-        if body and leg.member.engine is Engine.SGLANG:
+        member, body, http, sent = leg.member, call.body, self._http, self.headers
+        if body and member.engine is Engine.SGLANG:
             edits = {**self._dialect.for_sglang(body), **edits}
+            if member.endpoint.rank is not None and http.path == "/generate":  # which ignores the rank's header
+                edits = {**edits, "routed_dp_rank": member.endpoint.rank}
+        if body and member.tags_sessions and call.request.generates:
+            header, fields = events.tagging(member.engine, call.session_id, body.fields)
+            sent, edits = sent.copy(), {**edits, **fields}
+            sent.update(header)
         data = body.edited({**call.edits, **edits}) if body else None
-        return leg.open(self._services.client, http.method, http.rel_url.raw_path_qs, self.headers, data)
+        return leg.open(self._services.client, http.method, http.rel_url.raw_path_qs, sent, data)
 
     async def blame(self, member: Member, failure: LegFailed, call: Call) -> None:
         pool, status = self._services.pool, failure.error.status

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from yarl import URL
 
 from loadgen.fleet import DEFAULT_MODEL
-from tests.rig import PATHS, body, routed
+from tests.rig import body, routed
 
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n"
 DONE = b"data: [DONE]\n\n"
@@ -24,7 +24,7 @@ def whole(data=b"{}", status=200, headers=b""):
     return head + headers + b"\r\n" + data
 
 
-def post(data=HELLO, target=PATHS["chat"].encode(), headers=b"", length=None):
+def post(data=HELLO, target=b"/v1/chat/completions", headers=b"", length=None):
     head = b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n" % (target, length or len(data))
     return head + headers + b"\r\n" + data
 
