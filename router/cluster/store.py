@@ -86,6 +86,7 @@ class Store:
         client = Valkey.from_url(
             url,
             password=password and password.get_secret_value().strip(),
+            socket_timeout=None,  # see _in_time
             socket_connect_timeout=TIMEOUT_S,
             # By default the client takes any trusted certificate, whatever host it names.
             **({"ssl_check_hostname": True} if url.startswith(("valkeys:", "rediss:")) else {}),

@@ -103,6 +103,8 @@ async def test_a_session_keeps_its_home_from_replica_to_replica(site, named):
         for number, talk in enumerate(talks):
             answer = await talk.turn(routers[(turn + number) % 3])
             assert answer.reason == ("home" if turn else "new")
+            await until(lambda: not any(session.active for each in routers for session in sessions_of(each)))
+            await until(lambda: not any(map(others_load, routers)))
         await until(lambda n=turn + 1: all([s.turns for s in sessions_of(each)] == [n] * 5 for each in routers))
     assert all(len(talk.homes) == 1 for talk in talks)
     for router in routers:
