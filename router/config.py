@@ -93,6 +93,9 @@ class Config(SchedulerSettings):
     capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
     state_file: Path | None = Field(None, description="Keeps sessions' homes and what was learnt across a restart")
     kv_events: bool = Field(False, description="Follow the engines' KV events; needs the `events` extra")
+    kv_events_nudge: bool = Field(
+        False, description="Have an idle vLLM generate a token now and then, so that it reports a cache reset at once"
+    )
     valkey: ValkeySettings | None = None
     kubernetes: KubernetesSettings | None = None
     tls: Tls = Tls()
