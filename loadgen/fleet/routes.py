@@ -14,6 +14,7 @@ from loadgen.fleet.errors import Refusal
 from loadgen.fleet.generation import check_model, find_response, generate, read_body, respond
 from loadgen.fleet.listener import reset
 from loadgen.fleet.metrics import exposition
+from loadgen.fleet.replies import to_json
 from loadgen.fleet.template import Json, read_messages, render
 from loadgen.fleet.tokenizer import detokenize, fingerprint, tokenize
 from loadgen.fleet.worker import Received, Worker
@@ -177,6 +178,7 @@ def _loads(worker: Worker) -> Json:
 
 def _server_info(worker: Worker) -> Json:
     settings, profile = worker.settings, worker.profile
+    source = worker.publishers[0].source if worker.publishers else None
     return {
         "version": settings.engine_version,
         "model_path": settings.model,
@@ -190,8 +192,15 @@ def _server_info(worker: Worker) -> Json:
         "enable_cache_report": settings.usage_details,
         "enable_hierarchical_cache": settings.connector == "store" or profile.host_kv_tokens > 0,
         "hicache_storage_backend": "mooncake" if settings.connector == "store" else None,
-        "kv_events": worker.publishers[0].source if worker.publishers else None,
+        "kv_events": source and _event_summary(worker, source),
+        "kv_events_config": source and to_json({"publisher": "zmq", **source}),
     }
+
+
+def _event_summary(worker: Worker, source: Json) -> Json:
+    ports = {f"{key}_port_base": int(source[key].rpartition(":")[2]) for key in ("endpoint", "replay_endpoint")}
+    sizes = {"block_size": worker.profile.block_size, "dp_size": worker.settings.ranks}
+    return {"publisher": "zmq", "endpoint_host": "*", "topic": source["topic"], **ports, **sizes}
 
 
 def _document(make: Callable[[Worker], object]) -> Route:

@@ -1,11 +1,12 @@
 """Where a worker is."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 from yarl import URL
 
 RANK_HEADER = "X-Data-Parallel-Rank"
+Port = Annotated[int, Field(gt=0, lt=65536)]
 
 
 class Endpoint(BaseModel):
@@ -15,6 +16,8 @@ class Endpoint(BaseModel):
     rank: NonNegativeInt | None = Field(None, description="One data-parallel rank; by default each rank is a worker")
     node: str | None = Field(None, description="Its machine, so that handoffs can stay inside one")
     bootstrap_url: str | None = Field(None, description="An aggregator's Mooncake bootstrap server; default port 8998")
+    event_port: Port | None = Field(None, description="Its KV events, if the engine does not say; rank r adds r")
+    replay_port: Port | None = Field(None, description="Its replay of KV events, with event_port")
 
     @model_validator(mode="before")
     @classmethod

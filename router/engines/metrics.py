@@ -102,4 +102,7 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
 
 
 def _number(value: str | float | None) -> int | None:
-    return None if value is None or (isinstance(value, str) and not value.isdecimal()) else int(value)
+    """A size, so never below 1."""
+    if isinstance(value, str):
+        value = int(value) if value.isdecimal() else None
+    return int(value) if value and value >= 1 else None

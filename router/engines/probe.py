@@ -36,6 +36,10 @@ class _Models(msgspec.Struct):
     data: list[dict[str, Any]] | None
 
 
+class _Version(msgspec.Struct):
+    version: str
+
+
 class _Rank(msgspec.Struct):
     dp_rank: int = 0
     num_running_reqs: int = 0
@@ -65,8 +69,8 @@ async def identify(client: EngineClient, endpoint: Endpoint) -> Identity:
         with suppress(Unhealthy, msgspec.DecodeError):
             # SGLang's /server_info has it too, but waits for the scheduler to end its step.
             info = await _get(client, endpoint, "/version" if engine is Engine.VLLM else "/v1/loads")
-            version = msgspec.json.decode(info, type=dict).get("version")
-    contexts = [context for entry in listed if isinstance(context := entry.get("max_model_len"), int)]
+            version = msgspec.json.decode(info, type=_Version).version
+    contexts = [context for entry in listed if isinstance(context := entry.get("max_model_len"), int) and context > 0]
     return Identity(engine, version, models, max(contexts, default=None))
 
 
@@ -96,7 +100,7 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
                 started_at=loads.process_start_time or metrics.started_at,
                 requests=own.num_running_reqs + own.num_waiting_reqs + own.num_unreceived_reqs,
                 kv_usage=own.num_used_tokens / own.max_total_num_tokens if own.max_total_num_tokens else None,
-                kv_tokens=own.max_total_num_tokens or metrics.kv_tokens,
+                kv_tokens=max(own.max_total_num_tokens, 0) or metrics.kv_tokens,
             )
     return metrics
 

@@ -17,7 +17,8 @@ async def connect(http, context, worker, kind, key):
     if worker.settings.engine == "vllm":
         source = (await get(http, worker.url + "/kv_event_sources"))["0"]
     else:
-        source = (await get(http, worker.url + "/server_info"))["kv_events"]
+        summary = (await get(http, worker.url + "/server_info"))["kv_events"]
+        source = {key: f"tcp://{summary['endpoint_host']}:{summary[key + '_port_base']}"}
     socket = context.socket(kind)
     socket.connect(source[key].replace("*", "127.0.0.1"))
     return socket

@@ -26,7 +26,10 @@ def test_a_real_vllms_metrics():
 
 
 def test_what_an_engine_does_not_say_is_none():
-    assert read_metrics("# nothing\nother_metric 3\nvllm:kv_cache_usage_perc NaN\n") == EngineMetrics()
+    assert (
+        read_metrics("# nothing\nother_metric 3\nvllm:kv_cache_usage_perc NaN\nsglang:page_size -5\n")
+        == EngineMetrics()
+    )
 
 
 def test_an_older_vllm_gives_its_capacity_in_blocks_and_its_transfers_as_external_hits():
