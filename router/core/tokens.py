@@ -26,16 +26,16 @@ class Makeup(NamedTuple):
 
     words: float = 0
     """Small letters and spaces."""
+    capitals: float = 0
+    digits: float = 0
     symbols: float = 0
     non_ascii: float = 0
     media: float = 0
     messages: float = 0
     templates: float = 1
-    capitals: float = 0
-    digits: float = 0
 
 
-FIRST_WEIGHTS = Makeup(0.18, symbols=0.6, non_ascii=0.3, media=1000, messages=4, templates=8, capitals=0.6, digits=1.5)
+FIRST_WEIGHTS = Makeup(0.18, capitals=0.6, digits=1.5, symbols=0.6, non_ascii=0.3, media=1000, messages=4, templates=8)
 """Rough tokens for each, in large BPE vocabularies. A digit also splits its neighbours; a CJK character is 3 bytes."""
 _FIRST_DOUBT = [(weight / 2) ** 2 for weight in FIRST_WEIGHTS]
 

@@ -43,7 +43,7 @@ def makeup(text: bytes) -> Makeup:
         counts.append(len(text) - len(rest))
         text = rest
     words, non_ascii, fill, capitals, digits, messages = counts
-    return Makeup(words, len(text), non_ascii, fill / len(MEDIUM_FILL), messages, 0, capitals, digits)
+    return Makeup(words, capitals, digits, len(text), non_ascii, fill / len(MEDIUM_FILL), messages, templates=0)
 
 
 def tool(definition: Any) -> str:

@@ -4,7 +4,6 @@ Each turn repeats the one before, so the reader remembers where it stood near th
 read. When the same JSON bytes come again, it hashes them only to recognise them, and parses just what follows.
 """
 
-import string
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -29,9 +28,6 @@ UNSETTLED_ITEMS = 3
 """Clients move their `cache_control` markers along the last few messages, so a bookmark stays before those."""
 
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
-_WORDS = (string.ascii_letters + " ").encode()
-_MARKS = (canonical.END_OF_TEXT + canonical.MEDIUM_FILL[0]).encode()
-_NON_ASCII = bytes(range(128, 256))
 
 
 class Prompt(NamedTuple):
@@ -151,7 +147,7 @@ class PromptReader:
             parent=blocks[-1] if blocks else text.parent,
             blocks=text.blocks + array("Q", blocks),
             tail=data[len(blocks) * self._block_bytes :],
-            makeup=Makeup(*map(add, text.makeup, _makeup(added))),
+            makeup=Makeup(*map(add, text.makeup, canonical.makeup(added))),
             has_reply=text.has_reply or has_reply,
         )
 
@@ -161,11 +157,3 @@ class PromptReader:
 
 def _rest_hash(json: memoryview, offset: int) -> int:
     return xxh3_64_intdigest(json[offset - offset % STRIDE_BYTES : offset + 1])
-
-
-def _makeup(text: bytes) -> Makeup:
-    others = text.translate(None, _WORDS)
-    in_ascii = others.translate(None, _NON_ASCII)
-    symbols = in_ascii.translate(None, _MARKS)
-    media, messages = symbols.count(canonical.MEDIUM.encode()), symbols.count(canonical.END_OF_MESSAGE.encode())
-    return Makeup(len(text) - len(others), len(symbols) - messages, len(others) - len(in_ascii), media, messages, 0)

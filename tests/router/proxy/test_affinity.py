@@ -1,81 +1,55 @@
-"""Sessions find their homes: with names, without them, and among side calls."""
+"""What counts as a cache hit, and when a session leaves its home."""
 
 import json
 
-import pytest
-
-from tests.rig import HEAVY, body, rig, words
-
-POLICIES = ["aggregate", "threshold", "sticky"]
-SYSTEM = words(6000, seed=99)
+from tests.rig import ADMIN_KEY, PATHS, body, rig, routed, until, words
+from tests.router.proxy.sockets import MockWorker
 
 
-def prompt(kind, session, turn):
-    """A long common prefix, and then about two blocks a turn of the session's own."""
-    if kind == "tokens":
-        own = [session * 10_000 + token for token in range(1100 * turn)]
-        return "completions", body("completions") | {"prompt": [7] * 6000 + own}
-    turns = [text for i in range(turn) for text in (words(1000, f"{session}.{i}"), "Yes.")][:-1]
-    document = body("chat", *(["An example.", "Its answer."] if kind == "examples" else []), *turns)
-    document["messages"].insert(0, {"role": "system", "content": SYSTEM})
-    return "chat", document
+async def expected_hit(r, dialect, document):
+    told = await r.admin("POST", f"explain?path={PATHS[dialect]}", **document)
+    return max(worker["cached_tokens"] for worker in told.json["workers"])
 
 
-@pytest.mark.parametrize("kind", ["chat", "examples", "tokens"])
-@pytest.mark.parametrize("policy", ["threshold", "sticky"])
-async def test_a_common_prefix_does_not_pull_unnamed_sessions_onto_one_worker(policy, kind):
-    async with rig(3, policy=policy, fleet_speed=1000) as r:
-        # Under `threshold` homes are hashed from the ports: 14 sessions share one once in a million runs.
-        firsts = [await r.ask(*prompt(kind, session, 1)) for session in range(14)]
-        assert len({answer.worker for answer in firsts}) > 1
-        assert sum(answer.reason == "new" for answer in firsts) >= 12
-        for session, first in list(enumerate(firsts))[-4:]:
-            second = await r.ask(*prompt(kind, session, 2))
-            assert (second.worker, second.reason) == (first.worker, "home")
+async def test_every_message_the_salt_and_the_lora_decide_a_hit():
+    turns = words(600), "yes", words(3000, 1)
+    async with rig(1, fleet={"loras": ("tuned",)}, admin_key=ADMIN_KEY) as r:
+        await r.ask("chat", body("chat", *turns, cache_salt="a"))
+        assert await expected_hit(r, "chat", body("chat", *turns, cache_salt="a")) > 3000
+        assert 0 < await expected_hit(r, "chat", body("chat", *turns[:2], words(3000, 2), cache_salt="a")) <= 600
+        for fields in {}, {"cache_salt": "b"}, {"cache_salt": "a", "model": "tuned"}:
+            assert await expected_hit(r, "chat", body("chat", *turns, **fields)) == 0
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-async def test_side_calls_sub_agents_compaction_and_dropped_headers(policy):
-    async with rig(3, 1, policy=policy, fleet_speed=1000) as r:
-        name, turns = {"x-claude-code-session-id": "abc"}, [words(2 * HEAVY)]
-        heavy = "overflow" if policy == "sticky" else "heavy"
+async def test_a_nonce_in_the_billing_block_defeats_neither_the_routers_index_nor_sglangs_cache():
+    def turn(nonce, *later):
+        billing = {"type": "text", "text": f"x-anthropic-billing-header: cc_version=1; cch={nonce};"}
+        return body("messages", words(2000), *later, system=[billing, {"type": "text", "text": "Be brief."}])
 
-        async def ask(*turns, headers=name, **fields):
-            return await r.ask("messages", body("messages", *turns, **fields), headers=headers)
-
-        async def next_turn(**how):
-            turns.extend(["Yes.", words(600, len(turns))])
-            answer = await ask(*turns, **how)
-            assert (answer.worker, answer.reason) == (first.worker, "home")
-
-        await ask("Make up a title.")
-        first = await ask(*turns)
-        assert first.reason == heavy
-        await ask(words(700, "side"))
-        await next_turn()
-        helper = await ask(words(2 * HEAVY, "helper"), headers=name | {"x-claude-code-agent-id": "1"})
-        assert helper.reason == heavy
-        await next_turn(headers={}, metadata={"user_id": json.dumps({"session_id": "abc"})})
-        await next_turn(headers={})
-        await next_turn()
-
-        turns[:] = [words(1200, "summary")]
-        compacted = await ask(*turns)
-        assert compacted.reason in ("home", "moved")
-        assert compacted.worker == first.worker or policy == "aggregate"  # which may move what has no cache
-        first = compacted
-        await next_turn()
+    async with rig(2, fleet={"engine": "sglang", "handoff": "none"}) as r:
+        first = await r.ask("messages", turn("aaaaa"))
+        second = await r.ask("messages", turn("bbbbb", first.text, " more"))
+        assert (second.worker, second.reason) == (first.worker, "home")
+        assert r.worker(first.worker).counters.cached_tokens >= 1536
 
 
-async def test_metrics_say_how_sessions_were_identified_and_how_hits_were_predicted():
-    async with rig(2, fleet_speed=1000) as r:
-        ways = {"chat": ({}, "one"), "responses": ({"prompt_cache_key": "two"}, None), "messages": ({}, None)}
-        for dialect, (fields, session) in ways.items():
-            turns = words(4000, dialect), "Yes.", "Go on."
-            for count in 1, 3:
-                await r.ask(dialect, body(dialect, *turns[:count], **fields), session)
-            assert await r.metric("checked_prompt_tokens_total", dialect=dialect) == pytest.approx(8000, abs=100)
-            for kind in "predicted", "reported":
-                assert await r.metric(f"{kind}_cached_tokens_total", dialect=dialect) == pytest.approx(4000, abs=512)
-        for way, count in {"header": 2, "body": 2, "prompt": 1, "none": 1}.items():
-            assert await r.metric("session_lookups_total", identified_by=way) == count
+async def test_an_edited_body_keeps_unknown_fields_and_a_bare_tool_and_gains_no_default():
+    document = body("chat", words(6000), stream=True, tools=[{"type": "function", "function": {"name": "now"}}])
+    document["next_months_field"] = {"a": [1.5, None]}
+    async with rig(1, 1, policy="threshold") as r:
+        assert (await r.ask("chat", document)).reason == "heavy"
+        prefill_leg, decode_leg = (json.loads(worker.requests[0].body) for worker in r.fleet.workers)
+        assert decode_leg.keys() - document.keys() == {"kv_transfer_params", "stream_options"}
+        assert decode_leg | document == decode_leg
+        assert all(prefill_leg[field] == document[field] for field in ("tools", "messages", "next_months_field"))
+
+
+async def test_a_session_leaves_a_home_that_thrashes():
+    async with MockWorker("vllm") as one, MockWorker("vllm") as other, routed(workers=[one.url, other.url]) as r:
+        first = await r.ask("chat", body("chat", words(1200)), "s")
+        home = one if first.worker == one.url else other
+        home.pages["/metrics"] += b"vllm:num_requests_running 20\nvllm:num_requests_waiting 40\n"
+        home.pages["/metrics"] += b"vllm:kv_cache_usage_perc 0.99\n"
+        await until(lambda: r.member(home).worker.foreign.active)
+        later = await r.ask("chat", body("chat", words(1200), "yes", " more"), "s")
+        assert later.reason == "moved" and later.worker != home.url

@@ -72,17 +72,17 @@ async def busy(r):
     await first
 
 
-async def streamed(r, dialect, document, on_headers=lambda: None):
+async def streamed(url, dialect, document, on_headers=lambda: None, key="none"):
     """The reply's text, by the official SDK's stream helper. A stream's headers come early only with a heartbeat."""
-    options = {"api_key": "none", "max_retries": 0}
+    options = {"api_key": key, "max_retries": 0}
     if dialect == "messages":
         async with (
-            anthropic.AsyncAnthropic(base_url=r.url, **options) as sdk,
+            anthropic.AsyncAnthropic(base_url=url, **options) as sdk,
             sdk.messages.stream(**document) as stream,
         ):
             on_headers()
             return await stream.get_final_text()
-    async with openai.AsyncOpenAI(base_url=r.url + "/v1", **options) as sdk:
+    async with openai.AsyncOpenAI(base_url=url + "/v1", **options) as sdk:
         if dialect == "completions":
             stream = await sdk.completions.create(**document, stream=True)
             on_headers()
@@ -98,7 +98,7 @@ async def streamed(r, dialect, document, on_headers=lambda: None):
 async def test_the_sdks_pass_over_heartbeats(dialect):
     async with rig(1, **BEATING) as r, busy(r) as release:
         document = body(dialect, "Hello")
-        assert await streamed(r, dialect, document, release) == expected_reply(PATHS[dialect], document)
+        assert await streamed(r.url, dialect, document, release) == expected_reply(PATHS[dialect], document)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ async def test_after_a_heartbeat_the_sdks_still_raise_the_native_error(engine):
         for dialect in PATHS:
             async with busy(r) as release:
                 with pytest.raises((openai.APIError, anthropic.APIError)) as raised:
-                    await streamed(r, dialect, body(dialect, words(1200)), release)
+                    await streamed(r.url, dialect, body(dialect, words(1200)), release)
             assert_native(dialect, raised.value.body.get("error", raised.value.body))
 
 

@@ -4,7 +4,7 @@ set -euo pipefail
 
 CODEX=0.177.3
 OPENCODE=1.19.5
-LITELLM=1.114.1
+LITELLM=1.108.22
 
 tools="$(cd "$(dirname "$0")/../../.." && pwd)/.tools"
 

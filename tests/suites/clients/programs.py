@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -16,6 +17,8 @@ from loadgen.fleet import DEFAULT_MODEL
 TOOLS = Path(__file__).parents[3] / ".tools"
 AGENTS = TOOLS / "agents/node_modules/.bin"
 CONTEXT = 131_072
+KEY = f"sk-{secrets.token_hex(32)}"
+"""LiteLLM will not start without a strong one."""
 
 
 @asynccontextmanager
@@ -49,23 +52,22 @@ async def run(home, *command, **environment):
 
 
 class Codex:
-    dialect = "responses"
     shell = '[[call exec_command {"cmd": "echo $((6 * 7))-lamps"}]]'
 
-    def __init__(self, home, url, idle_s=300, provider=""):
+    def __init__(self, home, url, idle_s=300, context=CONTEXT, **provider):
         self.home, self._resume = home, ()
+        provider = {"name": "router", "stream_idle_timeout_ms": idle_s * 1000, "stream_max_retries": 0, **provider}
+        settings = "\n".join(f"{key} = {json.dumps(value)}" for key, value in provider.items())
         (home / ".codex").mkdir()
         (home / ".codex/config.toml").write_text(f"""
             model = "{DEFAULT_MODEL}"
             model_provider = "router"
-            model_context_window = {CONTEXT}
+            model_context_window = {context}
 
             [model_providers.router]
-            name = "router"
             base_url = "{url}/v1"
             wire_api = "responses"
-            stream_idle_timeout_ms = {idle_s * 1000}
-            {provider}
+            {settings}
         """)
 
     async def say(self, text):
@@ -74,14 +76,13 @@ class Codex:
 
 
 class OpenCode:
-    dialect = "chat"
     shell = '[[call bash {"command": "echo $((6 * 7))-lamps", "description": "Counts"}]]'
 
-    def __init__(self, home, url, idle_s=300, package="@ai-sdk/openai-compatible"):
+    def __init__(self, home, url, idle_s=300):
         self.home, self._resume = home, ()
         provider = {
-            "npm": package,
-            "options": {"baseURL": f"{url}/v1", "apiKey": "none", "chunkTimeout": idle_s * 1000},
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": f"{url}/v1", **dict.fromkeys(("headerTimeout", "chunkTimeout"), idle_s * 1000)},
             "models": {DEFAULT_MODEL: {"limit": {"context": CONTEXT, "output": 8192}}},
         }
         config = {"model": f"router/{DEFAULT_MODEL}", "provider": {"router": provider}}
@@ -136,4 +137,6 @@ def litellm(home, upstream, **models):
     listed = [{"model_name": name, "litellm_params": common | params} for name, params in models.items()]
     (home / "litellm.yaml").write_text(json.dumps({"model_list": listed, "router_settings": {"num_retries": 0}}))
     command = TOOLS / "litellm/bin/litellm", "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", str(port)
-    return _server(home, port, "/health/liveliness", *command, LITELLM_LOCAL_MODEL_COST_MAP="True")
+    return _server(
+        home, port, "/health/liveliness", *command, LITELLM_LOCAL_MODEL_COST_MAP="True", LITELLM_MASTER_KEY=KEY
+    )

@@ -1,8 +1,8 @@
 """A rig that remembers how each request ended, and what this suite asks of a conversation."""
 
 import asyncio
-import json
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 from tests.rig import rig, until
 
@@ -24,29 +24,32 @@ def turns(rig, least_tokens=2000):
 
 
 def received(rig):
-    """The headers and body of everything that reached a worker."""
-    return [(seen.headers, json.loads(seen.body)) for worker in rig.fleet.workers for seen in worker.requests]
+    """What reached the workers, but for prefill legs, in the order in which it ended."""
+    seen = {(worker.url, one.headers["x-request-id"]): one for worker in rig.fleet.workers for one in worker.requests}
+    return [seen[record.worker, record.request_id] for record, _ in rig.ended if record.worker]
 
 
 def assert_stays_home(records, count):
     assert [record.outcome for record in records] == ["ok"] * count
-    for before, turn in zip(records, records[1:], strict=False):
+    for before, turn in pairwise(records):
         assert (turn.worker, turn.reason, turn.prefill_worker) == (before.worker, "home", None)
         assert turn.cached_tokens >= before.prompt_tokens - BLOCK
         assert abs(turn.predicted_cached_tokens - turn.cached_tokens) <= 2 * BLOCK
 
 
 @asynccontextmanager
-async def first_token_after(rig, seconds):
-    """The workers say nothing for that long after the first request reaches one."""
+async def first_token_after(rig, seconds, holding=b""):
+    """The workers say nothing until that long after one gets a request with those bytes."""
+    workers = rig.fleet.workers
 
     async def thaw():
-        await until(lambda: any(worker.active for worker in rig.fleet.workers), timeout=None)
+        await until(lambda: any(holding in one.body for worker in workers for one in worker.requests), timeout=None)
         await asyncio.sleep(seconds)
-        for worker in rig.fleet.workers:
+        for worker in workers:
             worker.thaw()
 
-    for worker in rig.fleet.workers:
+    for worker in workers:
+        worker.requests.clear()
         worker.freeze()
     task = asyncio.create_task(thaw())
     try:
