@@ -1,7 +1,13 @@
-# One 8×H20 node: GPU 0 is the aggregator, and GPUs 1 to 7 are combined workers. vLLM with NIXL.
+# One 8×H20 node of vLLM with NIXL: GPU 0 is the aggregator, and GPUs 1 to 7 are combined workers.
+#   router check --config configs/h20x8.yaml && router serve --config configs/h20x8.yaml
+# `deploy/up.py vllm-nixl --systemd --dry-run` writes each engine's command, and `loadgen fleet` simulates them.
 version: 1
+
+# A first guess at what work costs, which the router corrects as it runs. `loadgen calibrate` makes one for other GPUs.
 profile: h20-qwen3-coder-30b
+# The engines run NixlConnector: the aggregator as kv_producer, and the others as kv_consumer.
 handoff: nixl
+# A prefill of this many new tokens may go to the aggregator. `loadgen crossover` shows where a handoff pays.
 heavy_threshold: 20000
 
 aggregators:

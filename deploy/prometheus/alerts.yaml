@@ -138,6 +138,15 @@ groups:
             that is down, add workers, or give bulk clients a `batch` key. If workers are idle meanwhile, `max_active`
             is too low.
 
+      - alert: RouterKvEventsLost
+        expr: sum by (namespace, job, instance) (increase(router_kv_index_drops_total{cause="gap"}[15m])) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: A router keeps missing KV events
+          description: >-
+            After each gap it forgets what that worker holds, so warm turns are taken for cold ones. Give the engines
+            a `replay_endpoint` that the router can reach, and check that the router is not short of CPU.
+
       - alert: RouterValkeyDown
         expr: router_valkey_up == 0
         for: 5m

@@ -1,0 +1,75 @@
+# What each kind of service needs. deploy/up.py writes a stack whose services extend these, with the commands,
+# addresses and ports that follow from deploy/node.env.
+x-common: &common
+  restart: unless-stopped
+  logging: {driver: local}  # rotates
+
+x-confined: &confined
+  <<: *common
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  router:
+    <<: *confined
+    image: prefill-router:0.1.0
+    pull_policy: build
+    build: {context: ../.., dockerfile: deploy/Dockerfile, target: router}
+    read_only: true
+    volumes: ["router:/var/lib/prefill-router"]
+    ulimits: {nofile: 65536}
+    stop_grace_period: 130s  # open replies get 120 s
+
+  worker:
+    <<: *common
+    # CUDA IPC needs all three of these: without one, NIXL falls back to TCP and says nothing.
+    # So a worker is given every GPU, and CUDA_VISIBLE_DEVICES picks its own.
+    ipc: host
+    pid: host
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
+    cap_add: [IPC_LOCK]
+    ulimits: {memlock: -1, nofile: 65536}
+    volumes: ["models:/root/.cache/huggingface"]
+    stop_grace_period: 30s
+    healthcheck:
+      test: ["CMD-SHELL", "curl -fsS --noproxy '*' http://127.0.0.1:$$WORKER_PORT/health"]
+      interval: 15s
+      timeout: 25s  # SGLang generates a token
+      start_period: 60m  # the first start downloads the weights
+
+  store:
+    <<: *common
+    # It uses no GPU, but Mooncake's CUDA builds load CUDA's libraries.
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}}
+    healthcheck:
+      test: ["CMD", "bash", "-c", ": </dev/tcp/127.0.0.1/50051"]
+      interval: 10s
+      start_period: 1m
+
+  simulated:
+    <<: *confined
+    image: prefill-router-workbench:0.1.0
+    pull_policy: build
+    build: {context: ../.., dockerfile: deploy/Dockerfile, target: workbench}
+    healthcheck:
+      test: ["CMD", "bash", "-c", ": </dev/tcp/127.0.0.1/$$WORKER_PORT"]
+      interval: 5s
+      start_period: 1m
+
+  prometheus:
+    <<: *confined
+    image: prom/prometheus:v3.5.0
+    volumes: ["prometheus:/prometheus"]
+    healthcheck:
+      test: ["CMD-SHELL", "wget -q -Y off -O /dev/null http://127.0.0.1:$$PROMETHEUS_PORT/-/ready"]
+      interval: 10s
+      start_period: 1m
+
+  grafana:
+    <<: *confined
+    image: grafana/grafana:11.6.1
+    volumes: ["grafana:/var/lib/grafana"]
+    healthcheck:
+      test: ["CMD-SHELL", "curl -fsS --noproxy '*' http://$$GF_SERVER_HTTP_ADDR:$$GF_SERVER_HTTP_PORT/api/health"]
+      interval: 10s
+      start_period: 2m

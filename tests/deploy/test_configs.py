@@ -1,0 +1,31 @@
+import aiohttp
+import pytest
+
+from loadgen.fleet import Fleet
+from router import serve
+from router.config import load_config
+from tests.deploy.support import ROOT
+from tests.rig import Rig, body, words
+
+FLEETS = {
+    "h20x8": {"handoff": "nixl"},
+    "vllm-mooncake": {"handoff": "mooncake"},
+    "sglang-store": {"engine": "sglang"},
+    "simulated": {},
+    "no-aggregator": {"handoff": "none"},
+}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.stem)
+async def test_example_serves_the_fleet_that_it_describes(file):
+    example = load_config(file)
+    count = len(example.aggregators)
+    async with Fleet(count + 1, speed=100, lease_s=1e6, **FLEETS[file.stem]) as fleet:
+        endpoints = [{"url": worker.url, "bootstrap_url": worker.bootstrap_url} for worker in fleet.workers]
+        moved = {"aggregators": endpoints[:count], "workers": endpoints[count:], "port": 0}
+        config = load_config(file, **moved, speed=1, access_log=False)
+        async with serve(config) as running, aiohttp.ClientSession() as client:
+            prompt = words(example.heavy_threshold * 2)
+            answer = await Rig(fleet, running, client).ask("chat", body("chat", prompt))
+        assert answer.text
+        assert (fleet.workers[-1].counters.pulled_tokens > example.heavy_threshold) == bool(count)

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs what is missing of Debian's Prometheus, systemd and curl, and Compose from conda-forge into .tools/deploy.
+set -euo pipefail
+prefix="$(cd "$(dirname "$0")/../../.." && pwd)/.tools/deploy"
+
+missing=()
+command -v prometheus >/dev/null && command -v promtool >/dev/null || missing+=(prometheus)
+command -v systemd-analyze >/dev/null || missing+=(systemd)
+command -v curl >/dev/null || missing+=(curl)
+if [ ${#missing[@]} -gt 0 ]; then
+  sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+  # Debian starts a service as it is installed, unless this program says no.
+  policy=/usr/sbin/policy-rc.d
+  if [ ! -e $policy ]; then
+    trap '$sudo rm -f $policy' EXIT
+    printf '#!/bin/sh\nexit 101\n' | $sudo tee $policy >/dev/null
+    $sudo chmod +x $policy
+  fi
+  $sudo apt-get update -q
+  $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+  if [ "${missing[0]}" = prometheus ]; then
+    $sudo systemctl disable prometheus 2>/dev/null || true  # nor at the next boot
+  fi
+fi
+
+if [ ! -x "$prefix/bin/docker-compose" ]; then
+  if ! command -v micromamba >/dev/null; then
+    echo "This suite installs Docker Compose with micromamba, which is not on PATH." >&2
+    exit 2
+  fi
+  micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge docker-compose=5.5.1
+fi

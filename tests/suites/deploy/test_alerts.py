@@ -1,0 +1,124 @@
+"""Each alert under `promtool test rules`: series that fire it, and near misses that must not.
+
+Values are in promtool's notation, a minute apart: `0+6x30` starts at 0 and rises by 6, and `1x30` stays at 1.
+"""
+
+import subprocess
+
+import pytest
+import yaml
+
+from tests.deploy.support import DEPLOY, alert_rules
+
+UP, DOWN = "1x30", "0x30"
+
+
+def series(name, values, **labels):
+    labels = {"job": "router", "instance": "a"} | labels
+    name = name if name == "up" else f"router_{name}"
+    return {
+        "series": name + "{" + ",".join(f'{key}="{value}"' for key, value in labels.items()) + "}",
+        "values": values,
+    }
+
+
+def counts(name, label, labels=None, **per_minute):
+    return [series(name, f"0+{rise}x30", **{label: value}, **labels or {}) for value, rise in per_minute.items()]
+
+
+def worker(values, name="w", role="combined", **labels):
+    return series("worker_up", values, worker=name, role=role, **labels)
+
+
+def aggregator(name, backlog, up=UP):
+    return [
+        worker(up, name, "aggregator"),
+        series("worker_prefill_backlog_tokens", backlog, worker=name, role="aggregator"),
+    ]
+
+
+def first_tokens(priority="interactive", **per_minute):
+    return counts("first_tokens_total", "timing", {"priority": priority}, **per_minute)
+
+
+def queue(values, priority="interactive", **labels):
+    return [series("queued_requests", values, priority=priority, **labels)]
+
+
+def barred(values):
+    return [series("handoff_barred", values, aggregator="a", worker="w")]
+
+
+FIRING = {
+    "RouterDown": {"unreachable": [series("up", DOWN)], "not scraped at all": [series("up", UP, job="other")]},
+    "RouterHasNoWorkers": {
+        "only an aggregator": [series("sessions", DOWN), worker(DOWN), worker(UP, "a", "aggregator")],
+        "none discovered": [series("sessions", DOWN)],
+    },
+    "RouterWorkerDown": {"once for two replicas": [worker(DOWN), worker(DOWN, instance="b"), worker(UP, "v")]},
+    "RouterErrors": {
+        "3%": counts("requests_total", "outcome", ok=97, error=1, cut=1, overloaded=1, bad_request=100),
+        "beside a healthy fleet": counts("requests_total", "outcome", {"namespace": "x"}, ok=9, error=1)
+        + counts("requests_total", "outcome", {"namespace": "y"}, ok=9000, error=0),
+    },
+    "RouterFirstTokensLate": {"15%": first_tokens(on_time=85, late=15)},
+    "RouterAggregatorSaturated": {"the other is down": aggregator("a", "30000x30") + aggregator("b", DOWN, up=DOWN)},
+    "RouterHandoffsFailing": {"20%": counts("handoffs_total", "outcome", completed=8, prefill_late=1, decode_failed=1)},
+    "RouterKvNotArriving": {"within two minutes": [series("transfers_total", "0x23 1 2x6", result="recomputed")]},
+    "RouterHandoffsBarred": {"with trials between bars": barred("1 0 " * 15)},
+    "RouterCacheThrash": {"60% missed": counts("later_turn_tokens_total", "cache", hit=400_000, miss=600_000)},
+    "RouterQueueGrowing": {
+        "rising": queue("0+2x30"),
+        "stuck, on two replicas": queue("4x30") + queue("4x30", instance="b"),
+    },
+    "RouterKvEventsLost": {"every minute": counts("kv_index_drops_total", "cause", gap=1)},
+    "RouterValkeyDown": {"down": [series("valkey_up", DOWN)]},
+    "RouterDiscoveryDown": {"down": [series("kubernetes_up", DOWN)]},
+}
+QUIET = {
+    "RouterDown": {"up": [series("up", UP), series("up", DOWN, job="workers")]},
+    "RouterHasNoWorkers": {"one is left": [series("sessions", DOWN), worker(DOWN), worker(UP, "v")]},
+    "RouterWorkerDown": {"a quick restart": [worker("1x24 0 1x5")]},
+    "RouterErrors": {
+        "clients' own faults": counts("requests_total", "outcome", ok=99, error=1, bad_request=50, client_left=50),
+        "idle": counts("requests_total", "outcome", ok=0, error=0),
+    },
+    "RouterFirstTokensLate": {"batch work": first_tokens(on_time=95, late=5) + first_tokens("batch", late=100)},
+    "RouterAggregatorSaturated": {
+        "busy half the time": aggregator("a", "30000 0 " * 15),
+        "the other is idle": aggregator("a", "30000x30") + aggregator("b", DOWN),
+    },
+    "RouterHandoffsFailing": {
+        "5%, and clients that left": counts("handoffs_total", "outcome", completed=19, prefill_failed=1, abandoned=20),
+        "just one": [series("handoffs_total", "0x22 1x8", outcome="prefill_failed")],
+    },
+    "RouterKvNotArriving": {"5%": counts("transfers_total", "result", arrived=19, recomputed=1)},
+    "RouterHandoffsBarred": {"one bar that lifts": barred("0x22 1 0x7")},
+    "RouterCacheThrash": {
+        "10% missed": counts("later_turn_tokens_total", "cache", hit=900_000, miss=100_000),
+        "next to no traffic": counts("later_turn_tokens_total", "cache", hit=0, miss=1000),
+    },
+    "RouterQueueGrowing": {"draining": queue("100-2x30"), "batch work": queue("0+2x30", "batch") + queue("1x30")},
+    "RouterKvEventsLost": {"other causes": counts("kv_index_drops_total", "cause", gap=0, reset=1, restart=1)},
+    "RouterValkeyDown": {"a restart": [series("valkey_up", "1x22 0 0 0 1x5")]},
+    "RouterDiscoveryDown": {"a restart": [series("kubernetes_up", "1x22 0 0 0 1x5")]},
+}
+
+
+@pytest.mark.parametrize("fires", [True, False], ids=["fires", "stays quiet"])
+@pytest.mark.parametrize("alert", alert_rules())
+def test_alert(alert, fires, tmp_path):
+    firing = f'ALERTS{{alertname="{alert}", alertstate="firing"}}'
+    expected = {
+        "expr": f"count({firing})" if fires else f"count_over_time({firing}[25m])",
+        "eval_time": "25m",
+        "exp_samples": [{"labels": "{}", "value": 1}] if fires else [],
+    }
+    tests = [
+        {"name": name, "interval": "1m", "input_series": inputs, "promql_expr_test": [expected]}
+        for name, inputs in (FIRING if fires else QUIET)[alert].items()
+    ]
+    file = tmp_path / "test.yaml"
+    file.write_text(yaml.safe_dump({"rule_files": [str(DEPLOY / "prometheus/alerts.yaml")], "tests": tests}))
+    done = subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,60 @@
+"""The Dockerfile's own install, health and start commands, in a clean venv. No image is built."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.deploy.support import DEPLOY, ROOT
+from tests.suites.deploy.support import PATIENCE_S, get, logged, run, running, wait_for
+
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+STAGES = dict(re.findall(r"(?ms)^FROM \S+ AS (\w+)$(.*?)(?=^FROM|\Z)", DOCKERFILE))
+
+
+def instructions(stage, name):
+    return re.findall(rf"(?m)^{name} (.*)", STAGES[stage])
+
+
+@pytest.mark.timeout(900)
+def test_the_image_installs_serves_checks_and_stops(tmp_path):
+    source, venv = tmp_path / "src", tmp_path / "venv"
+    source.mkdir()
+    for name in (name for line in instructions("build", "COPY") for name in line.split()[:-1]):
+        assert f"!{name}" in (ROOT / ".dockerignore").read_text().split()
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    (tmp_path / "python").symlink_to(os.path.realpath(sys.executable))
+    env = os.environ | {"PATH": f"{venv}/bin:{tmp_path}:/usr/bin:/bin", "PYTHONPATH": ""}
+    env["PIP_COMPILE"] = "false"  # it takes most of the time
+
+    def build(stage):
+        for line in instructions(stage, "RUN"):
+            run("sh", "-c", line.replace("/opt/venv", str(venv)), cwd=source, env=env)
+
+    build("build")
+    with ExitStack() as stack:
+        fleet = "loadgen fleet --workers 2 --port 0 --speed 10 --json".split()
+        stack.enter_context(running(tmp_path / "fleet.log", *fleet, env=env, cwd=venv))
+        logged(tmp_path / "fleet.log", "(The fleet is up)")
+        aggregator, worker = re.findall(r'"url": "(.*?)"', (tmp_path / "fleet.log").read_text())
+        env |= {"ROUTER_AGGREGATORS": aggregator, "ROUTER_WORKERS": worker, "ROUTER_PORT": "0"}
+        run("router", "check", env=env, cwd=venv)  # the fleet has now imported all that it needs
+        build("trimmed")
+        shutil.rmtree(source)
+
+        (start,) = instructions("router", "CMD")
+        router = stack.enter_context(running(tmp_path / "router.log", *json.loads(start), env=env, cwd=venv))
+        url = logged(tmp_path / "router.log", r"serving on (\S+)")
+        (health,) = instructions("router", "HEALTHCHECK .* CMD")
+        run(*json.loads(health), env=env | {"ROUTER_PORT": url.rpartition(":")[2]})
+        wait_for(lambda: get(f"{url}/v1/models")["data"])
+        run("router", "check", env=env, cwd=venv)
+        run("python", "-c", "from router.proxy import cache_events, discovery, replicas", env=env, cwd=venv)
+        router.send_signal(signal.SIGTERM)
+        assert router.wait(PATIENCE_S) == 0
+    assert instructions("router", "USER") == ["10001:10001"] and list(STAGES)[-1] == "router"

@@ -1,0 +1,176 @@
+"""A real Prometheus, with the shipped config, scrapes two routers and a simulated fleet during a replay with faults."""
+
+import asyncio
+import json
+import math
+import re
+import shutil
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import pytest
+
+from loadgen.fleet import Fleet
+from loadgen.runs.client import Target
+from loadgen.runs.folder import RunWriter, Setup
+from loadgen.runs.replay import replay
+from loadgen.traces.workload import Cuts, open_source
+from router import Config, serve
+from router.profiles import load_profile
+from tests.deploy.support import DEPLOY, alert_rules, panels
+from tests.rig import until
+from tests.suites.deploy.support import PATIENCE_S, get, logged, run, running, wait_for
+
+pytestmark = pytest.mark.timeout(900)
+
+SPEED, WORKERS, MOST_ROUNDS = 20, 4, 12
+# No timeout may fire on a busy machine, and no heartbeat may send the headers before the plan is final.
+FAILURES = {"probe_interval_s": 4, "probe_timeout_s": 60} | dict.fromkeys(
+    ("heartbeat_s", "hang_s", "max_silence_s", "handoff_grace_s"), 1e5
+)
+
+
+@dataclass
+class Scraped:
+    url: str
+    began: float
+    records: list
+    ended: float = 0
+    killed: str = ""
+
+    def now(self, query):
+        found = get(f"{self.url}/api/v1/query", query=query, time=self.ended or time.time())["data"]["result"]
+        return {" ".join(each["metric"].values()): float(each["value"][1]) for each in found}
+
+    def counts(self, query):
+        return +Counter(self.now(query))
+
+    def total(self, series):
+        return self.now(f"sum({series})").get("")
+
+    def history(self, query):
+        """Every finite value, with Grafana's variables as it fills them in."""
+        query = query.replace("$__rate_interval", "1m").replace("$namespace", ".*")
+        span = {"start": self.began, "end": self.ended, "step": (self.ended - self.began) / 100}
+        found = get(f"{self.url}/api/v1/query_range", query=query, **span)["data"]["result"]
+        return [float(value) for each in found for _, value in each["values"] if math.isfinite(float(value))]
+
+    async def until(self, query):
+        await asyncio.to_thread(wait_for, lambda: self.now(query))
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def scraped(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    shutil.copy(DEPLOY / "prometheus/alerts.yaml", folder)
+    config = (DEPLOY / "prometheus/prometheus.yaml").read_text()
+    (folder / "prometheus.yaml").write_text(re.sub(r"_interval: \w+", "_interval: 2s", config))
+    command = "prometheus --config.file=prometheus.yaml --storage.tsdb.path=data --web.listen-address=127.0.0.1:0"
+    with running(folder / "log", *command.split(), cwd=folder):
+        address = logged(folder / "log", r'"Listening on" address=(\S+)')
+        scraped = Scraped(f"http://{address}", time.time(), [])
+        asyncio.run(rehearse(request.param, folder, scraped))
+        yield scraped
+
+
+async def rehearse(engine, folder, scraped):
+    async with AsyncExitStack() as stack:
+        fleet = await stack.enter_async_context(Fleet(WORKERS, engine=engine, speed=SPEED, lease_s=1e6))
+        aggregator, *homes = fleet.workers
+        layout = {"aggregators": fleet.urls[:1], "workers": fleet.urls[1:], "handoff": fleet.settings.connector}
+        config = Config(**layout, speed=SPEED, port=0, access_log=False, failures=FAILURES)
+        routers = [(await stack.enter_async_context(serve(config))).url for _ in range(2)]
+        for job, urls in ("routers", routers), ("workers", fleet.urls):
+            (folder / f"{job}.json").write_text(json.dumps([{"targets": [url.partition("//")[2] for url in urls]}]))
+        await scraped.until(f"sum(router_worker_up) == {2 * WORKERS} and sum(up) == {2 + WORKERS}")
+
+        source, seeds = open_source("agentic", Cuts(max_turns=3, max_think_s=2, max_output=100)), iter(range(1, 100))
+
+        async def play(url):
+            seed = next(seeds)
+            setup = Setup(name="test", source="live", trace="agentic", profile=load_profile())
+            writer = RunWriter(folder / f"run-{seed}", setup)
+            await replay(source.workload(0.15, seed, 40), Target(url, fleet.model), writer, SPEED, seed)
+            scraped.records += writer.run.records
+
+        async def play_until(*queries):
+            """Whether a fault is met depends on where requests go."""
+            for _ in range(MOST_ROUNDS):
+                await asyncio.gather(*map(play, routers))
+                await scraped.until(f"sum(router_requests_total) >= {len(scraped.records)}")
+                if all([await asyncio.to_thread(scraped.now, query) for query in queries]):
+                    return
+            pytest.fail(f"never saw all of {queries}")
+
+        await play_until('router_transfers_total{result="arrived"} > 0')
+        aggregator.fail(500, 1)
+        for home in homes:
+            home.lose_transfers(1), home.cut(1), home.fail(500, 1)
+        await play_until(
+            'router_transfers_total{result="recomputed"} > 0',
+            'router_handoffs_total{outcome="prefill_failed"} > 0',
+            'router_requests_total{outcome="cut"} > 0',
+            "router_retries_total > 0",
+        )
+        last_round = asyncio.create_task(play_until())
+        await until(lambda: any(home.active for home in homes), PATIENCE_S)
+        victim = max(homes, key=lambda home: home.active)
+        victim.kill()
+        scraped.killed = victim.url
+        await last_round
+        await scraped.until(
+            f'sum(router_worker_up) == {2 * WORKERS - 2} and on () ALERTS{{alertname="RouterWorkerDown"}}'
+        )
+        await scraped.until(f"count(timestamp(router_sessions) > {time.time()}) == 2")
+        scraped.ended = time.time()
+        text = (await asyncio.to_thread(run, "curl", "-fs", "--noproxy", "*", f"{routers[0]}/metrics")).stdout
+        run("promtool", "check", "metrics", input=text)
+
+
+def test_every_query_of_every_panel_returns_data(scraped):
+    queries = [(panel["title"], target["expr"]) for panel in panels() for target in panel["targets"]]
+    assert [(title, query) for title, query in queries if not scraped.history(query)] == []
+
+
+def test_panels_count_a_worker_once_however_many_replicas_see_it(scraped):
+    def shown(title):
+        (panel,) = (panel for panel in panels() if panel["title"] == title)
+        return scraped.history(panel["targets"][0]["expr"])
+
+    assert shown("Workers down")[-1] == 1
+    assert max(shown("Workers up")) == WORKERS - 1
+    assert max(shown("KV capacity")) <= load_profile().kv_tokens
+    assert 0 < shown("KV really arrived")[-1] < 1 and 0 < shown("Failed, 5 min")[-1] < 1
+
+
+def test_counts_agree_with_the_replays_records(scraped):
+    records = scraped.records
+    served = [record for record in records if not record.error]
+    local = [record for record in served if not record.prefill_worker]
+    assert len(records) > len(served) > len(local) > 0
+    assert scraped.total("router_requests_total") == len(records)
+    assert scraped.counts('sum by (reason) (router_requests_total{outcome="ok"})') == Counter(r.reason for r in served)
+    assert scraped.total('router_requests_total{outcome=~"error|cut|overloaded"}') == len(records) - len(served)
+    assert scraped.total('router_tokens_total{kind="prompt"}') == sum(record.input_tokens for record in served)
+    assert scraped.total('router_tokens_total{kind="output"}') == sum(record.output_tokens for record in served)
+    assert scraped.total("router_reported_cached_tokens_total") == sum(record.cached_tokens or 0 for record in local)
+    assert scraped.total("router_latency_seconds_count") == len(served)
+
+    begun = [record for record in records if record.first_token_s is not None]
+    assert scraped.total("router_ttft_seconds_count") == scraped.total("router_first_tokens_total") == len(begun)
+    assert scraped.total('router_handoffs_total{outcome="completed"}') == sum(bool(r.prefill_worker) for r in begun)
+    by_worker = scraped.counts("sum by (worker) (router_worker_requests_total)")
+    assert Counter(r.worker for r in begun) <= by_worker and by_worker.total() <= len(records)
+
+
+def test_alerts_watch_series_that_exist_and_notice_the_faults(scraped):
+    optional = {"router_valkey_up", "router_kubernetes_up", 'router_kv_index_drops_total{cause="gap"}'}
+    for rule in alert_rules().values():
+        for selector in set(re.findall(r"(?:router_\w+|\bup)(?:\{.*?\})?", rule["expr"])) - optional:
+            assert scraped.history(selector), selector
+    assert scraped.now('count by (worker) (ALERTS{alertname="RouterWorkerDown"})') == {scraped.killed: 1}
+    assert not scraped.history('ALERTS{alertname="RouterHasNoWorkers"}')
+    (group,) = get(f"{scraped.url}/api/v1/rules")["data"]["groups"]
+    assert {rule["health"] for rule in group["rules"]} == {"ok"}
