@@ -143,26 +143,32 @@ def tagging(engine: Engine, session_id: str, fields: Container[str]) -> tuple[di
 
 async def discover(client: EngineClient, endpoint: Endpoint, engine: Engine) -> Source:
     """Only ports are taken from the engine. The host is always the worker's own."""
+    if endpoint.event_port:
+        return _source(endpoint, endpoint.event_port, endpoint.replay_port, endpoint.rank or 0)
     if engine is Engine.PLAIN:
         raise NoEvents("it is neither vLLM nor SGLang")
     path = "/kv_event_sources" if engine is Engine.VLLM else "/server_info"
     status, body = await client.call(endpoint.url + path)
     if status != 200:
-        raise NoEvents(f"{path} answered {status}")
+        raise NoEvents(f"{path} answered {status}; set this worker's event_port")
     try:
         document, rank = msgspec.json.decode(body), endpoint.rank
         if engine is Engine.VLLM:
             config, offset = document[str(rank) if rank is not None else min(document)], 0
         else:  # its `kv_events` summary leaves out the replay socket
-            config, offset = msgspec.json.decode(document["kv_events_config"]), rank or 0
-        live, replay = config.get("endpoint", "tcp://*:5557"), config.get("replay_endpoint")
+            flag = msgspec.json.decode(document.get("kv_events_config") or "{}")
+            config, offset = (document.get("kv_events") or {}) | flag, rank or 0
+        live, replay = config.get("endpoint") or config.get("endpoint_port_base", 5557), config.get("replay_endpoint")
         if config["publisher"] != "zmq":
             raise LookupError
-        return Source(_address(endpoint, live, offset), replay and _address(endpoint, replay, offset))
+        return _source(endpoint, live, replay, offset)
     except (msgspec.DecodeError, ValueError, TypeError, LookupError, AttributeError):
         raise NoEvents("start it with --kv-events-config and an endpoint such as tcp://*:5557") from None
 
 
-def _address(endpoint: Endpoint, bound: str, offset: int) -> str:
-    port = int(bound.rpartition(":")[2]) + offset
-    return str(URL.build(scheme="tcp", host=URL(endpoint.url).host or "", port=port))
+def _source(endpoint: Endpoint, live: str | int, replay: str | int | None, offset: int) -> Source:
+    def address(bound: str | int) -> str:
+        port = int(str(bound).rpartition(":")[2]) + offset
+        return str(URL.build(scheme="tcp", host=URL(endpoint.url).host or "", port=port))
+
+    return Source(address(live), address(replay) if replay else None)

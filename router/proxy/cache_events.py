@@ -39,7 +39,9 @@ class CacheEvents:
         self.dropped = metrics.counter("kv_index_drops", "Indexes dropped after a reset, restart or gap", "cause")
         for cause in "reset", "restart", "gap":
             self.dropped(cause)
-        metrics.watch("worker_kv_events", "Whether the worker's KV events have reached the router", self._heard, "worker")
+        metrics.watch(
+            "worker_kv_events", "Whether the worker's KV events have reached the router", self._heard, "worker"
+        )
         self._followers: dict[Worker, Follower] = {}
         self._tagged: defaultdict[Job, list[tuple[Follower, str]]] = defaultdict(list)
         services.pool.on_added.append(self._added)
@@ -111,7 +113,7 @@ class Follower:
         listening = self._owner.services.spawn(self._stream.run())
         member.tags_sessions = True
         try:
-            while member.metrics.started_at == started_at:
+            while member.metrics.started_at in (started_at, None):
                 await asyncio.sleep(LOOK_S)
                 if listening.done():
                     return await asyncio.sleep(LOOK_S)
