@@ -94,6 +94,8 @@ def _warnings(server: Server, fits: dict[str, Fit], profile: Profile) -> list[st
         warnings.append("The worker was serving other requests, which slow the probes: calibrate an idle one.")
     if not server.metrics.kv_tokens:
         warnings.append("The worker does not report its KV capacity: set kv_tokens in the profile.")
+    if len(fits["prefill"].points) <= _LEAST_SIZES:
+        warnings.append("The prefill curve has as many terms as points, so its small error proves nothing.")
     longest = fits["prefill"].points[-1].tokens
     if longest < _lengths(profile, _SHORTEST_PREFILL)[-1] / 2:
         warnings.append(f"Prefill beyond {longest:,} tokens is extrapolated; a larger --budget times longer prompts.")

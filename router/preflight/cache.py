@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from router.core.request import Usage
+from router.engines import events
 from router.engines.probe import Engine
 from router.preflight.report import Finding, Result
-from router.preflight.subject import CHAT, Counted, Subject, Trouble, fresh_text
+from router.preflight.subject import CHAT, Counted, Subject, Trouble, answering, fresh_text
 
 MESSAGES = "/v1/messages"
 _LARGE_BLOCK = 512
@@ -36,6 +37,8 @@ _TOOL = {"name": "read", "description": "Reads a file.", "input_schema": {"type"
 async def check_worker(subject: Subject) -> AsyncIterator[Finding]:
     for finding in _check_metrics(subject):
         yield finding
+    if subject.config.kv_events:
+        yield await _check_events(subject)
     if subject.too_small:
         yield subject.found("prefix cache", Result.WARNING, "its context is too short to try", "Raise its context.")
         return
@@ -61,6 +64,16 @@ def _check_metrics(subject: Subject) -> Iterator[Finding]:
         yield subject.found("metrics", Result.WARNING, detail, "Give it more memory or a shorter context.")
     else:
         yield subject.found("metrics", Result.OK, "load and token counters are there")
+
+
+async def _check_events(subject: Subject) -> Finding:
+    try:
+        async with answering(subject.config.failures.hang_s):
+            await events.discover(subject.client, subject.endpoint, subject.engine)
+    except events.NoEvents as error:
+        advice = "Give it a --kv-events-config, or set this worker's event_port, or turn kv_events off."
+        return subject.found("KV events", Result.FAILED, f"it names no port for them ({error})", advice)
+    return subject.found("KV events", Result.OK, "their port is known")
 
 
 async def _check_second_turn(subject: Subject) -> list[Finding]:

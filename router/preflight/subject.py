@@ -95,7 +95,7 @@ class Subject:
         """For one token, with the edits that the router would make."""
         dialect, body = DIALECTS[path], Body(dumps({"model": self.model, "max_tokens": 1, **fields}))
         edits = {**(dialect.for_sglang(body) if self.engine is Engine.SGLANG else {}), **(edits or {})}
-        async with _answering(self.config.failures.hang_s):
+        async with answering(self.config.failures.hang_s):
             status, data = await self.client.call(self.endpoint.url + path, body.edited(edits), self.endpoint.headers)
         if status != 200:
             raise Trouble(f"{path} answered {status}: {engine_error(status, data).message[:300]}", _SEE_LOG, status)
@@ -119,13 +119,13 @@ class Subject:
         )
 
     async def _scrape(self) -> EngineMetrics:
-        async with _answering(self.config.failures.hang_s):
+        async with answering(self.config.failures.hang_s):
             return await probe.scrape(self.client, self.endpoint, self.engine)
 
 
 async def reach(client: EngineClient, config: Config, endpoint: Endpoint, aggregator: bool) -> list[Subject]:
     """One for each data-parallel rank."""
-    async with _answering(3 * config.failures.probe_timeout_s):
+    async with answering(3 * config.failures.probe_timeout_s):
         identity = await probe.identify(client, endpoint)
         await probe.check_health(client, endpoint, identity.engine)
         whole = Subject(
@@ -153,7 +153,7 @@ _SEE_LOG = "The engine's own log has the cause."
 
 
 @asynccontextmanager
-async def _answering(within_s: float) -> AsyncIterator[None]:
+async def answering(within_s: float) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(within_s):
             yield

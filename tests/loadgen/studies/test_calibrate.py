@@ -60,6 +60,7 @@ async def test_a_failed_transfer_keeps_the_rest_of_the_profile(tmp_path):
     assert origins == ["fitted", "reported", "kept"]
     # With no time to spend it takes the fewest probes that fit a curve, and says what that leaves unknown.
     assert [point["tokens"] for point in found["fits"]["prefill"]["points"]] == [33, 65, 129]
+    assert any("proves nothing" in warning for warning in found["warnings"])
     assert any("beyond 129 tokens is extrapolated" in warning for warning in found["warnings"])
     assert load_profile(found["path"]).model_dump() == found["profile"]
 

@@ -111,6 +111,13 @@ async def test_each_data_parallel_rank_is_checked(engine, handoff):
     assert [finding.subject[-2:] for finding in report.findings if finding.check == "handoff"] == ["#0", "#1"]
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_with_kv_events_on_each_worker_must_publish_them(engine):
+    async with simulated(2, engine=engine, overrides={0: {"kv_events": "map"}}) as fleet:
+        (failure,) = having(await check(fleet, aggregators=0, kv_events=True), "failed")
+        assert (failure.check, failure.subject) == ("KV events", fleet.urls[1])
+
+
 async def test_a_second_model_is_a_warning_but_an_aggregator_of_no_homes_model_fails():
     async with simulated(overrides={0: {"model": "other"}}) as fleet:
         as_home, as_aggregator = await check(fleet, aggregators=0), await check(fleet)

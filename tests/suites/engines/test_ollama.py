@@ -1,4 +1,4 @@
-"""`loadgen ctxsweep` against real Ollama, with SmolLM2-135M-Instruct."""
+"""`loadgen ctxsweep` and `router check` against real Ollama, with SmolLM2-135M-Instruct."""
 
 import json
 import os
@@ -66,3 +66,11 @@ def test_an_unknown_model_is_named(ollama_url, tmp_path):
     done = ctxsweep("--model", "absent", "--url", ollama_url, "--out", tmp_path)
     assert done.returncode == 2
     assert "'absent' not found" in done.stderr
+
+
+def test_check_passes_it_as_a_plain_server(ollama_url):
+    command = [sys.executable, "-m", "router.cli", "check", "--worker", ollama_url, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert [worker["engine"] for worker in json.loads(done.stdout)["workers"]] == ["plain"]
