@@ -65,7 +65,7 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
         if config.kv_events:
             with _extra("events"):
                 from router.proxy import cache_events
-            cache_events.start(services)
+            cache_events.start(services, config.kv_events_nudge)
         await _join_fleet(config, services, probes)
         if config.state_file:
             await stack.enter_async_context(StateFile(config.state_file, services))
@@ -144,9 +144,7 @@ def _start_writers(config: Config, services: Services, stack: AsyncExitStack) ->
 async def _join_fleet(config: Config, services: Services, probes: EngineClient) -> None:
     s, pool = services, services.pool
     pool.on_changed = s.dispatcher.poll
-    pool.on_added.append(
-        lambda member: s.spawn(Monitor(member, pool, s.transfers, probes, s.failures, s.clock).run())
-    )
+    pool.on_added.append(lambda member: s.spawn(Monitor(member, pool, s.transfers, probes, s.failures, s.clock).run()))
     for endpoint in config.aggregators:
         pool.add(endpoint, aggregator=True)
     for endpoint in config.workers:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -38,7 +38,7 @@ class Pool:
 
     @property
     def ready(self) -> bool:
-        return any(w.up and not w.aggregator and not w.draining for w in self._fleet.workers.values())
+        return any(self._open_homes())
 
     def find(self, url_or_id: str) -> list[Member]:
         """A data-parallel engine's URL stands for all its ranks."""
@@ -121,6 +121,8 @@ class Pool:
         if len(member.failed_requests) < self._failures.eject_after:
             return
         own = member.worker
-        others = (w for w in self._fleet.workers.values() if w is not own and w.up and not w.aggregator)
-        if any(other.models & own.models for other in others):
+        if any(other is not own and other.models & own.models for other in self._open_homes()):
             self.set_state(member, State.EJECTED, f"{len(member.failed_requests)} different requests failed in a row")
+
+    def _open_homes(self) -> Iterator[Worker]:
+        return (w for w in self._fleet.workers.values() if w.up and not w.aggregator and not w.draining)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import aiohttp
 import pytest
 
 from loadgen.fleet import expected_reply
@@ -86,6 +87,21 @@ async def test_silence_ends_at_its_limit_and_spoils_no_complete_reply(sent, comp
         worker.reply = STREAM + sent
         answer = await r.send("POST", PATHS["chat"], data=STREAMED)
         assert answer.data.endswith(sent) if complete else answer.error["code"] == "worker_hung"
+
+
+async def test_a_large_reply_that_is_cut_short_cannot_be_taken_for_a_whole_one():
+    async def most_of_it(writer):
+        writer.write(whole(b" " * 6 * 2**20)[:-1])
+        await begun.wait()
+        writer.close()
+
+    async with mocked() as (r, worker):
+        worker.reply, begun = most_of_it, asyncio.Event()
+        async with r.open("chat", body("chat", "hi")) as reply:
+            begun.set()
+            with pytest.raises(aiohttp.ClientError):
+                await reply.read()
+        assert len(worker.received) == 1
 
 
 async def test_events_and_characters_that_are_split_across_reads_arrive_whole():
