@@ -40,12 +40,14 @@ class Peers:
             peer.close(peer.open)  # their ends may have been lost
         for turn in (fact for fact in news.facts if isinstance(fact, Turn)):
             heard = turn.session.session(now)
-            if self.is_newer(heard, ties=True):
-                self.adopt(heard)
-            peer.close([heard.id])
-            if turn.open and (session := self._fleet.sessions.get(heard.id)):
-                peer.open[heard.id] = session
+            newer = self.is_newer(heard, ties=True)
+            session = self.merge(heard) if newer else self._fleet.sessions.get(heard.id) or heard
+            peer.close([session.id])
+            if turn.open:
+                peer.open[session.id] = session
                 session.active += 1
+            if newer or not session.active:  # last, because the fleet treats an idle session as resting
+                self._fleet.adopt(session)
         self._add_up()
 
     def expire(self, now: float) -> None:
@@ -71,15 +73,15 @@ class Peers:
             return heard.last_seen > own.last_seen
         return heard.turns > own.turns or (ties and heard.turns == own.turns)
 
-    def adopt(self, heard: Session) -> None:
-        """A session that is known here changes in place, because open requests refer to it."""
+    def merge(self, heard: Session) -> Session:
+        """The session for the fleet to adopt. One that is known here changes in place: open requests refer to it."""
         own = self._fleet.sessions.get(heard.id)
         if own:
             self._fleet.sessions.add(heard)  # takes `own` out of the table's indexes before it changes
             heard.active = own.active
             for each in fields(Session):
                 setattr(own, each.name, getattr(heard, each.name))
-        self._fleet.adopt(own or heard)
+        return own or heard
 
     def _add_up(self) -> None:
         for worker in self._fleet.workers.values():

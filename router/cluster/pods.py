@@ -7,6 +7,7 @@ library's own models take milliseconds of the event loop for each pod.
 import asyncio
 import logging
 from collections.abc import Callable, Collection
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,7 @@ class PodWatch:
         while True:
             try:
                 await self._follow()
-            except (_Refused, aiohttp.ClientError, OSError, config.ConfigException, msgspec.DecodeError) as error:
+            except Exception as error:  # the library's credential plugins raise all kinds
                 if self.up:
                     self.up, pause_s, told = False, RETRY_S, None
                 if (problem := str(error) or "it does not answer") != told:
@@ -145,9 +146,11 @@ class PodWatch:
             self.up = True
             async for line in response.content:
                 event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":  # above all 410 Gone, which comes inside a reply with status 200
-                    self._version = None
-                    return
+                if event.type == "ERROR":  # it comes inside a reply with status 200
+                    self._version, status = None, msgspec.json.decode(event.object)
+                    if status.get("code") == HTTPStatus.GONE:  # the server no longer has that version
+                        return
+                    raise _Refused(status.get("message"))
                 pod = msgspec.json.decode(event.object, type=Pod)
                 self._version = pod.metadata.resource_version
                 if event.type == "DELETED":

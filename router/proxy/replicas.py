@@ -97,7 +97,7 @@ class Replica:
             if self._fleet.sessions.get(session.id) is session:
                 self._fleet.adopt(session)
             elif self.peers.is_newer(session):
-                self.peers.adopt(session)
+                self._fleet.adopt(self.peers.merge(session))
             if count % PAGE == 0:
                 await asyncio.sleep(0)
 

@@ -41,9 +41,9 @@ def config_of(objects, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def operator(kube):
-    """Stand-ins for the Prometheus Operator's two kinds. They take any spec."""
+    """Stand-ins for the Prometheus Operator's kinds. They take any spec."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind in "ServiceMonitor", "PrometheusRule":
+    for kind in "ServiceMonitor", "PodMonitor", "PrometheusRule":
         spec = {
             "group": "monitoring.coreos.com",
             "scope": "Namespaced",
@@ -56,7 +56,8 @@ def operator(kube):
 
 def dry_run(kube, namespace, document):
     version, kind = document["apiVersion"], document["kind"].lower()
-    path = f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/{namespace}/{kind.replace('policy', 'policie')}s"
+    plural = kind.replace("policy", "policie") + "s"
+    path = f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/{namespace}/{plural}"
     document = {**document, "metadata": {**document["metadata"], "namespace": namespace}}
     return kube.must("POST", f"{path}?dryRun=All&fieldValidation=Strict", document)
 

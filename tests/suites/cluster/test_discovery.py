@@ -170,7 +170,8 @@ async def test_in_a_pod_it_uses_the_mounted_account_and_its_namespace(release, k
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"), [({"namespace": "default"}, "cannot list resource"), ({"selector": "a b"}, "unable to parse")]
+    ("settings", "cause"),
+    [({"namespace": "default"}, "cannot list resource"), ({"selector": "a b"}, "unable to parse")],
 )
 async def test_a_refusal_is_logged_with_its_cause(release, caplog, settings, cause):
     async with release.router(**settings) as router:

@@ -156,7 +156,7 @@ async def test_a_replica_that_starts_late_learns_sessions_and_their_ages(site, v
     await until(lambda: sessions_of(late))
     assert late.services.clock.now() - sessions_of(late)[0].last_seen > 0.9
     assert (await talk.turn(late)).reason == "home" and len(talk.homes) == 1
-    assert all(valkey.client.ttl(key) > 0 for key in valkey.client.keys())
+    assert all(valkey.client.ttl(key) > 0 for key in valkey.client.scan_iter())
 
 
 async def test_a_wiped_store_is_filled_again(site, valkey):
@@ -326,3 +326,11 @@ async def test_three_real_replicas_keep_one_routers_hit_ratio(valkey, named):
     ]
     assert not three.failed
     assert three.hit_ratio >= 0.95 * one.hit_ratio > 0.4
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_three_simulated_replicas_keep_one_routers_hit_ratio_and_on_time_share(named):
+    workload = bench.sessions(0.45, seed=1, span_s=600, named=named)
+    one, three = (score(sample(bench.simulated(workload, count, sharing=True), Limits())) for count in (1, 3))
+    assert three.hit_ratio >= 0.95 * one.hit_ratio
+    assert three.on_time_share >= 0.95 * one.on_time_share

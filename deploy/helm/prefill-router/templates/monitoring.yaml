@@ -21,6 +21,20 @@ spec:
       {{- end }}
       relabelings:  # the job that the alert rules and dashboards name
         - {action: replace, targetLabel: job, replacement: router}
+{{- if .Values.engines.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $name }}-engines
+  namespace: {{ include "router.podNamespace" . | quote }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {prefill-router/fleet: {{ .Release.Name | quote }}}
+  podMetricsEndpoints:
+    - {port: http, interval: 15s}
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.alertRules }}
 ---

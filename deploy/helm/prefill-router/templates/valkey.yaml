@@ -24,8 +24,11 @@ spec:
       containers:
         - name: valkey
           image: {{ .Values.valkey.image | quote }}
-          command: [valkey-server]
-          args: [--save, "", --protected-mode, "no"{{ if .Values.secrets.valkeyPassword }}, --requirepass, $(PASSWORD){{ end }}]
+          # Like the router, it drops the line break that ends many a Secret.
+          command:
+            - sh
+            - -c
+            - exec valkey-server --save "" --protected-mode no --requirepass "$(printf %s "$PASSWORD")"
           env: {{- include "router.secretEnv" (list "PASSWORD" .Values.secrets.valkeyPassword) | nindent 12 }}
           ports:
             - {name: valkey, containerPort: 6379}
