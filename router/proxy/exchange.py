@@ -51,7 +51,7 @@ class Exchange:
                 await self._answer()
             finally:
                 self._settle()
-            return await self._finish()
+            return await self.reply.finish(close=self._services.stopping)
         finally:
             self._ticket.leave()
 
@@ -65,15 +65,15 @@ class Exchange:
                 await self._admit()
                 await self._serve()
         except ApiError as error:
-            await self._fail(error)
+            self._fail(error)
         except (ClientLeft, ConnectionError):
             pass  # aiohttp usually cancels this task first
         except Exception:
             if self._shutdown.expired():
-                await self._fail(ApiError(503, "shutting_down", "The router shut down before the reply was complete."))
+                self._fail(ApiError(503, "shutting_down", "The router shut down before the reply was complete."))
             else:
                 log.exception("request %s failed inside the router", self.record.request_id)
-                await self._fail(ApiError(500, "router_error", "The router failed; its log has the cause."))
+                self._fail(ApiError(500, "router_error", "The router failed; its log has the cause."))
 
     async def _admit(self) -> None:
         services, http, record = self._services, self._http, self.record
@@ -171,18 +171,16 @@ class Exchange:
                 services.pool.succeeded(home, leg.computes)
         self.record.outcome = Outcome.of_status(response.status)
 
-    async def _fail(self, error: ApiError) -> None:
+    def _fail(self, error: ApiError) -> None:
         record, reader = self.record, self.reader
         if reader.ended and not reader.error:
             return
         record.outcome = Outcome.CUT if reader.started else Outcome.of_status(error.status)
         record.error = error.code
         response_id = (reader.started and reader.response_id) or f"resp_{record.request_id}"
-        self.heartbeat = None
         if (leg := self.upstream.leg) and leg.retry_after.isdecimal():
             self.reply.headers["Retry-After"] = leg.retry_after
-        with suppress(ClientLeft):
-            await self.reply.fail(error, response_id)
+        self.reply.fail(error, response_id)
 
     def _settle(self) -> None:
         """The one exit: every request passes here once, however it ended."""
@@ -206,16 +204,3 @@ class Exchange:
         services.metrics.observe(record)
         for listener in services.on_ended:
             listener(record, job)
-
-    async def _finish(self) -> web.StreamResponse:
-        """Sends the last bytes here, so that the limits, the watchdog and a shutdown still see a slow reader."""
-        response = self.reply.response
-        if response is None:
-            return web.Response(status=499)
-        if self._services.stopping:
-            response.force_close()  # the client's next request should find another replica
-        self.reply.wrote = True
-        with suppress(ConnectionError):
-            await response.prepare(self._http)
-            await response.write_eof()
-        return response

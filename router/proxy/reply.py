@@ -1,6 +1,7 @@
 """The client's side of a request. Its status is held back until there is something to say."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -39,6 +40,7 @@ class Reply:
         self._http = http
         self._dialect = dialect
         self._is_events = False
+        self._last = b""
 
     @property
     def stalled(self) -> bool:
@@ -77,13 +79,25 @@ class Reply:
         if self._is_events:
             await self.write(heartbeat)
 
-    async def fail(self, error: ApiError, response_id: str) -> None:
+    def fail(self, error: ApiError, response_id: str) -> None:
         if self.response is None:
             self.response = error_reply(error, self._dialect, self.headers)
-        elif self._is_events and not self.stalled:
-            await self.write(self._dialect.error_events(error, response_id))
+        elif self._is_events:
+            self._last = self._dialect.error_events(error, response_id)
         else:
             self.abort()  # a reply that lacks its last chunk cannot be taken for a whole one
+
+    async def finish(self, close: bool) -> web.StreamResponse:
+        """aiohttp would send the last bytes, but out of sight of the limits, the watchdog and a shutdown."""
+        if self.response is None:
+            return web.Response(status=499)  # the client has left
+        if close:
+            self.response.force_close()
+        self.wrote = True
+        with suppress(ConnectionError):
+            await self.response.prepare(self._http)
+            await self.response.write_eof(self._last)
+        return self.response
 
     def abort(self) -> None:
         if self._http.transport:

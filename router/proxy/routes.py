@@ -44,9 +44,10 @@ class Routes:
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, method = http.rel_url.raw_path, http.method
         dialect = DIALECTS.get(path)
-        shown = {}
+        shown: dict[str, str] = {}
         try:
-            if http.headers.get("upgrade", "").lower() == "websocket":
+            # nginx drops the Upgrade header, but not the key.
+            if "sec-websocket-key" in http.headers or http.headers.get("upgrade", "").lower() == "websocket":
                 raise ApiError(426, "no_websocket", "The router has no WebSocket routes. Use HTTP.")
             if dialect and method == "POST":
                 return await self._proxy(http, dialect.for_client(http.headers))

@@ -192,6 +192,17 @@ async def test_a_stalled_client_holds_back_its_worker_without_making_it_look_hun
         assert data.count(event) * len(event) == sent and data.endswith(DONE)
 
 
+async def test_a_client_that_is_behind_when_its_worker_is_lost_still_gets_the_error_event():
+    async with mocked() as (r, worker):
+        worker.reply = STREAM + token("a" * 60_000) * 300
+        async with r.open("chat", body("chat", "hi", stream=True)) as reply:
+            await until(lambda: any(leg.stalled for leg in r.member(worker).legs))
+            for leg in r.member(worker).legs:
+                leg.interrupt()
+            await until(lambda: not r.member(worker).worker.jobs)
+            assert b"worker_hung" in (await reply.read())[-300:]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_reads_nothing_is_dropped(stream):
     reply = STREAM + token("a" * 60_000) * 300 if stream else whole(b" " * 3 * 2**20)
