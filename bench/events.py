@@ -1,6 +1,6 @@
 """How far predicted cached tokens are from the engine's own count under memory pressure, without and with KV events.
 
-    python -m bench.events [--seeds 3]                  # one simulated vLLM
+    python -m bench.events                              # one simulated vLLM
     python -m bench.events --url URL --block-size 32    # a real one, with events and --enable-prompt-tokens-details
 
 Sixteen sessions, which together outgrow the cache, take turns at random. Every size is a share of the KV capacity.
@@ -118,8 +118,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--url")
     parser.add_argument("--block-size", type=int, default=512)
-    parser.add_argument("--requests", type=int, default=150)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--requests", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--prompts", nargs="+", choices=["tokens", "text"], default=["tokens", "text"])
     parser.add_argument("--cases", nargs="+", choices=(names := [case.name for case in CASES]), default=names)
     logging.basicConfig(level=logging.ERROR)

@@ -155,10 +155,11 @@ async def discover(client: EngineClient, endpoint: Endpoint, engine: Engine) -> 
         document, rank = msgspec.json.decode(body), endpoint.rank
         if engine is Engine.VLLM:
             config, offset = document[str(rank) if rank is not None else min(document)], 0
-        else:  # its `kv_events` summary leaves out the replay socket
+        else:  # older versions name the replay socket only in the flag
             flag = msgspec.json.decode(document.get("kv_events_config") or "{}")
             config, offset = (document.get("kv_events") or {}) | flag, rank or 0
-        live, replay = config.get("endpoint") or config.get("endpoint_port_base", 5557), config.get("replay_endpoint")
+        live = config.get("endpoint") or config.get("endpoint_port_base", 5557)
+        replay = config.get("replay_endpoint") or config.get("replay_endpoint_port_base")
         if config["publisher"] != "zmq":
             raise LookupError
         return _source(endpoint, live, replay, offset)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 from router.core.blocks import chain_seed
 from router.core.job import Job
@@ -70,8 +71,8 @@ class CacheEvents:
         prompt_tokens = None if job.request.pinned_to else record.prompt_tokens
         for follower, tag in self._tagged.pop(job, ()):
             output_tokens = 1 if follower.member.worker.aggregator else record.output_tokens or 1
-            ended = follower.mirror.ended, tag, job.request, prompt_tokens, output_tokens
-            asyncio.get_running_loop().call_later(EVENT_DELAY_S, *ended)
+            ended = partial(follower.mirror.ended, tag, job.request, prompt_tokens, output_tokens)
+            asyncio.get_running_loop().call_later(EVENT_DELAY_S, ended)
             follower.requests += bool(prompt_tokens and job.request.blocks)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from router.core.blocks import chain_tokens
 from router.core.cost import CostModel
-from router.core.fleet import FleetState
+from router.core.fleet import FleetState, cached_tokens
 from router.core.mirror import Mirror, Tier
 from router.core.request import Request
 from router.core.settings import SchedulerSettings
@@ -138,6 +138,7 @@ def test_host_memory_keeps_what_the_gpu_evicts_even_when_its_events_hold_no_toke
     engine.mirror.stored(engine.keys(tokens), None, array("q"), Tier.HOST, SEED, None)
     engine.evict(tokens, start=10)
     assert engine.holds([1, 2, 3]) == (1, 3)
+    assert cached_tokens(engine.worker, Request("m", [1, 2, 3, 4], 40, 4)) == 30
     engine.evict(tokens, start=20, tier=Tier.HOST)
     assert engine.holds([1, 2, 3]) == (1, 2)
 

@@ -130,6 +130,8 @@ async def test_sockets_are_found_on_the_workers_own_host():
     assert await found(Engine.VLLM, {}, event_port=10, replay_port=20, rank=1) == ("tcp://gpu:11", "tcp://gpu:21")
     sglang = {"kv_events": {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": 7000}}
     assert await found(Engine.SGLANG, sglang, rank=2) == ("tcp://gpu:7002", None)
+    newer = {"kv_events": sglang["kv_events"] | {"replay_endpoint_port_base": 7100}}
+    assert await found(Engine.SGLANG, newer, rank=2) == ("tcp://gpu:7002", "tcp://gpu:7102")
     flag = {"publisher": "zmq", "endpoint": "tcp://*:7000", "replay_endpoint": "tcp://*:7100"}
     sglang["kv_events_config"] = json.dumps(flag)
     assert await found(Engine.SGLANG, sglang, rank=2) == ("tcp://gpu:7002", "tcp://gpu:7102")

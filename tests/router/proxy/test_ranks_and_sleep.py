@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -12,21 +13,26 @@ async def split(r, ranks):
     await r.all_up()
 
 
-@pytest.mark.parametrize(("engine", "dialect"), [("vllm", "chat"), ("vllm", "messages"), ("sglang", "/generate")])
+@pytest.mark.parametrize(("engine", "dialect"), [("vllm", "chat"), ("vllm", "messages"), ("sglang", "responses")])
 async def test_each_rank_is_a_worker_and_a_session_stays_on_its_own(engine, dialect):
-    def turn(*texts):
-        return {"text": "".join(texts)} if dialect == "/generate" else body(dialect, *texts)
-
     async with rig(1, fleet={"engine": engine, "ranks": 3, "handoff": "none"}, policy="sticky") as r:
         await split(r, 3)
         sessions = range(12)
         for session in sessions:
-            await r.ask(dialect, turn(words(1100, session)), f"s{session}")
+            await r.ask(dialect, body(dialect, words(1100, session)), f"s{session}")
         for session in [*sessions[1:], 0]:  # in another order, so that an engine's own rotation would miss
-            later = turn(words(1100, session), " so", " more")
+            later = body(dialect, words(1100, session), " so", " more")
             assert (await r.ask(dialect, later, f"s{session}", {"X-Data-Parallel-Rank": "0"})).status == 200
         assert r.fleet.workers[0].counters.cached_tokens == 12 * 1024
         assert len({session.home for session in r.services.scheduler.fleet.sessions}) > 1
+
+
+async def test_sglangs_generate_is_told_the_rank_in_its_body():
+    async with rig(1, fleet={"engine": "sglang", "ranks": 2}, policy="round-robin") as r:
+        await split(r, 2)
+        for text in "one", "two":
+            assert (await r.ask("/generate", {"text": text})).status == 200
+        assert {json.loads(sent.body)["routed_dp_rank"] for sent in r.fleet.workers[0].requests} == {0, 1}
 
 
 async def test_a_route_that_cannot_name_a_rank_is_warned_of_at_start(caplog):

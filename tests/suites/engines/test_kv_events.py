@@ -62,6 +62,16 @@ async def test_a_salted_token_prompt_that_went_past_the_router_is_predicted(vllm
         )
 
 
+async def test_the_events_alone_prove_that_a_sessions_text_is_held(vllm):
+    async with following(vllm) as rig:
+        await rig.ask("chat", greedy(vllm, "chat", prose(130), tokens=2), "one")
+        (session,) = rig.services.scheduler.fleet.sessions
+        index = rig.services.pool.members[vllm.home].worker.index
+        index.remove(session.blocks)
+        assert not index.tokens and len(session.blocks) >= 2
+        await until(lambda: index.match(session.blocks) == len(session.blocks))
+
+
 @pytest.mark.parametrize("nudge", [False, True], ids=["at its next step", "idle and nudged"])
 async def test_a_reset_behind_the_routers_back_is_noticed(vllm, nudge):
     """Prints how long it took. The engine shares this machine's cores, so the time is mostly its one step."""
