@@ -1,6 +1,7 @@
 """Other routers' published rules, written as policies so that the same scheduler can run them. Ties rotate."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from router.core.job import Job, Plan
 from router.core.policies import POLICIES
@@ -70,7 +71,13 @@ PEERS = ("cache-aware", *_RULES)
 POLICY_NAMES = (*POLICIES, *PEERS)
 
 
-def policy_name(typed: str) -> str:
+def policy_names(typed: Iterable[str]) -> list[str]:
+    """Each once, in the order given. `all` stands for every name."""
+    groups = (POLICY_NAMES if name.lower() == "all" else [_policy_name(name)] for name in typed)
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def _policy_name(typed: str) -> str:
     name = typed.strip().lower().replace("_", "-")
     if name not in POLICY_NAMES:
         raise InputError(f"no policy {typed!r}; {nearest(name, POLICY_NAMES)}")
@@ -79,7 +86,7 @@ def policy_name(typed: str) -> str:
 
 def new_policy(name: str) -> Policy:
     """One of the router's policies or a peer's rule, for one run."""
-    name = policy_name(name)
+    name = _policy_name(name)
     return CacheAware() if name == "cache-aware" else (POLICIES | _RULES)[name]
 
 

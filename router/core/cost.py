@@ -3,13 +3,14 @@
 import math
 
 from router.core.curve import Curve
-from router.core.habits import Survival
+from router.core.pauses import Pauses
 from router.core.profile import Profile
+from router.core.resting import Outlook
 
 Amounts = tuple[float, ...]
 
-RETURN_HORIZON_S = 120.0
-"""A session that pauses for longer counts as gone: on a busy fleet its cache will not last that long."""
+FIRST_REPLY_TOKENS = 200.0
+REPLY_MEMORY = 128
 
 
 class CostModel:
@@ -20,8 +21,9 @@ class CostModel:
         token_s = [(profile.transfer_s(1, cross) - profile.transfer_base_s) for cross in (False, True)]
         self.transfer = Curve(profile.transfer_base_s, *token_s)
         # Many sessions have one turn, so a first turn says less about the next than a later one does.
-        self._pauses_s = (Survival(0.25, 8, 0.5), Survival(0.25, 8, 0.5))
-        self.reply_tokens = Survival(2, 200, 1)
+        self._pauses = (Pauses(), Pauses())
+        self.reply_tokens = FIRST_REPLY_TOKENS
+        """A moving mean."""
 
     def prefill_s(self, new: float, cached: float) -> float:
         """Leaves out the curve's third term, the overhead in a timing, which keeps no GPU busy."""
@@ -36,13 +38,15 @@ class CostModel:
         rates = self.transfer.rates
         return rates[0] + tokens * rates[1 + cross_node]
 
-    def pauses_s(self, turns: int) -> Survival:
-        """How long sessions pause after this many turns."""
-        return self._pauses_s[turns > 1]
+    def pauses(self, turns: int) -> Pauses:
+        """Of sessions that have had this many turns."""
+        return self._pauses[turns > 1]
 
-    def return_chance(self, turns: int, idle_s: float) -> float:
-        pauses = self.pauses_s(turns)
-        return max(0.0, 1 - pauses.beyond(RETURN_HORIZON_S) / pauses.beyond(idle_s))
+    def outlook(self, turns: int, idle_s: float) -> Outlook:
+        return self._pauses[turns > 1].outlook(idle_s)
+
+    def saw_reply(self, tokens: int) -> None:
+        self.reply_tokens += (tokens - self.reply_tokens) / REPLY_MEMORY
 
     @staticmethod
     def prefill_amounts(new: float, cached: float) -> Amounts:
@@ -56,27 +60,28 @@ class CostModel:
         return (1, 0, tokens) if cross_node else (1, tokens, 0)
 
     def learnt(self) -> dict[str, list[float]]:
-        return {name: part.learnt() for name, part in self._parts().items()}
+        return {"reply_tokens": [self.reply_tokens]} | {name: part.learnt() for name, part in self._parts().items()}
 
     def restore(self, learnt: dict[str, list[float]]) -> None:
         """Takes back what `learnt` gave. Raises ValueError, and changes nothing, if it makes no sense."""
-        parts = self._parts()
+        sizes = {name: len(figures) for name, figures in self.learnt().items()}
         for name, figures in learnt.items():
-            if name not in parts or len(figures) != len(parts[name].learnt()):
+            if len(figures) != sizes.get(name):
                 raise ValueError(f"the learnt figures for {name!r} are not in this version's form")
             if not all(0 <= figure < math.inf for figure in figures):
                 raise ValueError(f"the learnt figures for {name!r} are not all finite and at least 0")
-        for name, figures in learnt.items():
-            parts[name].restore(figures)
+        [self.reply_tokens] = learnt.get("reply_tokens", [self.reply_tokens])
+        for name, part in self._parts().items():
+            if name in learnt:
+                part.restore(learnt[name])
 
-    def _parts(self) -> dict[str, Curve | Survival]:
+    def _parts(self) -> dict[str, Curve | Pauses]:
         return {
             "prefill": self.prefill,
             "decode": self.decode,
             "transfer": self.transfer,
-            "first_pause": self._pauses_s[0],
-            "later_pause": self._pauses_s[1],
-            "reply_tokens": self.reply_tokens,
+            "first_pause": self._pauses[0],
+            "later_pause": self._pauses[1],
         }
 
     def _experts_touched(self, batch: float) -> float:

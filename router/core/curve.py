@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import mul
 
 RATE = 0.2
 """How far one timing moves the term that explains it: some twenty timings undo a threefold error."""
@@ -19,7 +20,7 @@ class Curve:
         """Seconds for one unit of each amount."""
 
     def seconds(self, amounts: Sequence[float]) -> float:
-        return sum(rate * amount for rate, amount in zip(self.rates, amounts, strict=True))
+        return sum(map(mul, self.rates, amounts))
 
     def learn(self, amounts: Sequence[float], ratio: float, weight: float = 1.0) -> None:
         """Work of these amounts took `ratio` times as long as predicted, and this curve was `weight` of the prediction.
@@ -36,8 +37,8 @@ class Curve:
         common = (1 - RATE) * min(1.0, 4 / self.timings**1.5)
         for index, amount in enumerate(amounts):
             gain = self.gains[index] * math.exp(step * (common + RATE * self.rates[index] * amount / total))
-            self.gains[index] = gain = min(MAX_GAIN, max(1 / MAX_GAIN, gain))
-            self.rates[index] = gain * self._terms[index]
+            if 1 / MAX_GAIN < gain < MAX_GAIN:
+                self.gains[index], self.rates[index] = gain, gain * self._terms[index]
 
     def learnt(self) -> list[float]:
         """In seconds and not as gains, so that it holds whatever profile the router restarts with."""

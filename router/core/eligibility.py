@@ -1,6 +1,6 @@
-"""Which workers a job may use, whatever the policy: models, failures, drains, warm-up and caps."""
+"""Which workers a job may use, whatever the policy: models, failures, drains, warm-up and priority."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 
 from router.core.job import Job, Refusal
 from router.core.settings import SchedulerSettings
@@ -8,12 +8,26 @@ from router.core.worker import Worker
 
 WARMED_UP_ACTIVE = 16
 """A returning worker's allowance of requests grows from one to this, and is then lifted."""
+SPARE_SESSIONS = 0.1
+"""A worker is spare while fewer interactive sessions than this are expected back soon."""
+SPARE_BACKLOG_S = 0.25
+"""Batch work queues at an engine only this deep, since nothing can overtake it there."""
 
 
-def homes_for(job: Job, workers: Iterable[Worker], settings: SchedulerSettings, now: float) -> list[Worker] | Refusal:
-    request, workers = job.request, list(workers)
+def homes_for(job: Job, workers: Collection[Worker], settings: SchedulerSettings, now: float) -> list[Worker] | Refusal:
+    request, warm_since = job.request, now - settings.warmup_s
     if request.pinned_to:
         return [worker for worker in workers if worker.id == request.pinned_to and worker.up] or Refusal.NO_WORKER
+    model, tokens = request.model, request.tokens
+    combined = [worker for worker in workers if not worker.aggregator and worker.up and model in worker.models]
+    unusual = [w for w in combined if w.draining or w.returned_at > warm_since or w.context < tokens]
+    return _homes_in_trouble(job, workers, settings, now) if unusual or job.failed_on or not combined else combined
+
+
+def _homes_in_trouble(
+    job: Job, workers: Collection[Worker], settings: SchedulerSettings, now: float
+) -> list[Worker] | Refusal:
+    request = job.request
     serving = [worker for worker in workers if request.model in worker.models]
     if not serving and any(worker.up for worker in workers):
         return Refusal.UNKNOWN_MODEL
@@ -21,7 +35,8 @@ def homes_for(job: Job, workers: Iterable[Worker], settings: SchedulerSettings, 
     homes = [worker for worker in serving if not worker.draining]
 
     own = next((worker for worker in serving if worker.id == job.session.home), None)
-    if own and own.draining and not job.failed_on and (now < own.next_move_at or not homes):
+    moving = own and own.draining and job.session.turns > 1 and not job.failed_on
+    if own and moving and (now < own.next_move_at or not homes):
         return [own]
 
     def warming_up(worker: Worker) -> bool:
@@ -36,7 +51,7 @@ def homes_for(job: Job, workers: Iterable[Worker], settings: SchedulerSettings, 
     return homes or Refusal.NO_WORKER
 
 
-def aggregators_for(job: Job, workers: Iterable[Worker]) -> list[Worker]:
+def aggregators_for(job: Job, workers: Collection[Worker]) -> list[Worker]:
     request = job.request
     if not request.may_hand_off or job.failed_on:
         return []
@@ -46,6 +61,20 @@ def aggregators_for(job: Job, workers: Iterable[Worker]) -> list[Worker]:
         if worker.aggregator and worker.up and not worker.draining
         if request.model in worker.models and request.tokens <= worker.context
     ]
+
+
+def spare(job: Job, homes: Sequence[Worker], now: float) -> list[Worker]:
+    """The homes that a batch job may use: those that no person is using or is about to."""
+    unused = [worker for worker in homes if is_unused(worker, now)]
+    ready = [worker for worker in unused if worker.backlog_s(now) <= SPARE_BACKLOG_S]
+    if len(unused) < len(homes) and len(ready) <= len(homes) // 4:
+        return []  # people are about, and the next one must not find a batch prefill in the way
+    tokens = job.request.tokens
+    return [worker for worker in ready if not worker.active or worker.active_tokens + tokens <= worker.kv_tokens / 2]
+
+
+def is_unused(worker: Worker, now: float) -> bool:
+    return worker.active == worker.batch_jobs and worker.resting.expected(now)[1] < SPARE_SESSIONS
 
 
 def _prefer(workers: list[Worker], wish: Callable[[Worker], bool]) -> list[Worker]:

@@ -5,6 +5,7 @@ from router.core.cost import CostModel
 from router.core.index import PrefixIndex
 from router.core.job import DecodeStart, Job, Phase, Plan, Reason
 from router.core.request import Request, Usage
+from router.core.resting import Resting
 from router.core.sessions import Session, SessionTable
 from router.core.settings import SchedulerSettings
 from router.core.worker import Prefill, Worker
@@ -25,9 +26,8 @@ class FleetState:
     def add_worker(self, worker_id: str, aggregator: bool = False, node: str | None = None) -> Worker:
         """It takes requests once it has been observed and set up."""
         profile = self.cost.profile
-        worker = Worker(
-            worker_id, aggregator, node, PrefixIndex(profile.kv_tokens), PrefixIndex(profile.host_kv_tokens)
-        )
+        indexes = PrefixIndex(profile.kv_tokens), PrefixIndex(profile.host_kv_tokens)
+        worker = Worker(worker_id, aggregator, node, *indexes, Resting(self.cost.outlook))
         self.workers[worker_id] = worker
         return worker
 
@@ -43,17 +43,23 @@ class FleetState:
     def adopt(self, session: Session) -> None:
         """Takes in a session from another replica or a state file, with the blocks that its home must hold."""
         self.sessions.add(session)
+        for worker in self.workers.values():
+            worker.resting.discard(session.id)
         if home := self.workers.get(session.home or ""):
             _store_prompt(home, Request("", session.blocks, session.tokens, len(session.blocks) + 0.5))
+            if not session.active:
+                home.resting.add(session.id, session.last_seen, session.turns, session.tokens)
         self._trim_sessions(session.last_seen)
 
     def arrived(self, request: Request, now: float) -> Job:
         match = self.sessions.find(request)
         shared = 0
         if not match.session.turns:
-            shared = max((worker.index.match(request.blocks) for worker in self.workers.values()), default=0)
-        elif not match.session.active:
-            self.cost.pauses_s(match.session.turns).close(now - match.session.last_seen)
+            shared = max([worker.index.match(request.blocks) for worker in self.workers.values()], default=0)
+        elif home := self.workers.get(match.session.home or ""):
+            home.resting.discard(match.session.id)
+            if not match.session.active and not request.batch:
+                self.cost.pauses(match.session.turns).returned(now - match.session.last_seen)
         self.sessions.record(match, request, shared, now)
         self._trim_sessions(now)
         return Job(request, match.session, match.first_turn, now)
@@ -96,7 +102,10 @@ class FleetState:
         home, aggregator, _ = job.plan
         if aggregator in job.held_blocks:
             self._withdraw(job, aggregator, now)
-        home.index.remove(job.request.blocks[job.held_blocks[home] :])
+        if job.phase is Phase.DECODING:  # a reply that is not streamed, and was only presumed to have begun
+            home.own_decoding -= 1
+            job.decode_start = DecodeStart()
+        _forget(home, job)
         job.plan = Plan(home, None, Reason.FALLBACK)
         self._start_prefill(job, home, now)
 
@@ -105,6 +114,7 @@ class FleetState:
         home = job.plan.home
         home.end_prefill(job, now)
         home.own_decoding += 1
+        home.reply_began_at = now
         job.phase = Phase.DECODING
         job.decode_start = DecodeStart(home.decoding, home.active_tokens, home.prefill_clock_s(now))
         job.undisturbed &= not (job.plan.aggregator and home.prefills)
@@ -124,18 +134,23 @@ class FleetState:
                 self._correct_index(job, job.plan.home, usage)
         self._settle(job, now, served=usage is not None or job.first_token_at is not None)
         job.phase = Phase.DONE
-        job.session.active -= 1
-        if not job.session.active and job.request.generates:
-            self.cost.pauses_s(job.session.turns).open()
-        self.sessions.touch(job.session, now, job.session.home)
+        session, request = job.session, job.request
+        session.active -= 1
+        self.sessions.touch(session, now, session.home)
+        if not session.active and request.generates and not request.batch:
+            self.cost.pauses(session.turns).replied()
+            if home := self.workers.get(session.home or ""):
+                home.resting.add(session.id, now, session.turns, session.tokens)
 
     def _start_prefill(self, job: Job, worker: Worker, now: float) -> None:
         request = job.request
         cached = cached_tokens(worker, request)
         prefill = Prefill(request.tokens - cached, self.cost.prefill_s(request.tokens - cached, cached))
-        job.predicted_prefill_s = worker.backlog_s(now) + prefill.seconds
+        loading_s = reload_s(worker, request, self.cost)
+        job.predicted_prefill_s = max(worker.backlog_s(now), loading_s) + prefill.seconds
         job.phase = Phase.PREFILLING if job.plan and worker is job.plan.home else Phase.AGGREGATING
-        job.leg_started_at, job.leg_cached, job.undisturbed = now, cached, worker.starts_at_once
+        job.leg_started_at, job.leg_cached = now, cached
+        job.undisturbed = worker.starts_at_once and not loading_s
         worker.start_prefill(job, prefill, now)
         _store_prompt(worker, request)
 
@@ -154,9 +169,8 @@ class FleetState:
     def _withdraw(job: Job, worker: Worker, now: float) -> None:
         """Takes back a leg that may never have been computed."""
         worker.release(job, now)
-        unproven = job.request.blocks[job.held_blocks.pop(worker) :]
-        worker.index.remove(unproven)
-        worker.host_index.remove(unproven)
+        _forget(worker, job)
+        del job.held_blocks[worker]
 
     def _correct_index(self, job: Job, home: Worker, usage: Usage) -> None:
         """Only for plain requests: after a handoff, `cached_tokens` does not describe the home's cache."""
@@ -168,7 +182,7 @@ class FleetState:
             home.index.evict_through(job.held_since)
 
     def _trim_sessions(self, now: float) -> None:
-        capacity = sum(max(w.kv_tokens, w.host_index.capacity_tokens) for w in self.workers.values())
+        capacity = sum([w.host_index.capacity_tokens or w.index.capacity_tokens for w in self.workers.values()])
         self.sessions.trim(now, SESSION_MEMORY * max(capacity, self.cost.profile.kv_tokens))
 
     def check(self) -> None:
@@ -178,6 +192,7 @@ class FleetState:
             worker.index.check()
             assert worker.own_tokens == sum(job.request.tokens for job in worker.jobs)
             assert worker.own_decoding == sum(job.phase is Phase.DECODING for job in worker.jobs)
+            assert worker.batch_jobs == sum(job.request.batch for job in worker.jobs)
             assert worker.prefills.keys() <= worker.jobs
             assert all(worker in job.held_blocks for job in worker.jobs)
 
@@ -185,13 +200,28 @@ class FleetState:
 def cached_tokens(worker: Worker, request: Request) -> int:
     """Tokens of the prompt that the worker need not compute, from GPU or host memory. The last is always computed."""
     blocks = worker.index.match(request.blocks)
-    if worker.host_index.tokens:
+    if worker.host_index.capacity_tokens:
         blocks = max(blocks, worker.host_index.match(request.blocks))
-    return max(0, min(request.tokens_in(blocks), request.tokens - 1))
+    return blocks and max(0, min(request.tokens_in(blocks), request.tokens - 1))
+
+
+def reload_s(worker: Worker, request: Request, cost: CostModel) -> float:
+    """Time to bring back the cached tokens that only the worker's host memory has."""
+    if not worker.host_index.capacity_tokens:
+        return 0.0
+    on_gpu = request.tokens_in(worker.index.match(request.blocks))
+    return cost.profile.reload_s(max(0, cached_tokens(worker, request) - on_gpu))
+
+
+def _forget(worker: Worker, job: Job) -> None:
+    unproven = job.request.blocks[job.held_blocks[worker] :]
+    worker.index.remove(unproven)
+    worker.host_index.remove(unproven)
 
 
 def _store_prompt(worker: Worker, request: Request) -> None:
     if request.tokens <= worker.context:  # else the engine refuses it, and evicts nothing
         tokens = request.tokens_in(len(request.blocks))
         worker.index.store(request.blocks, tokens)
-        worker.host_index.store(request.blocks, tokens)
+        if worker.host_index.capacity_tokens:
+            worker.host_index.store(request.blocks, tokens)

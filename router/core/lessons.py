@@ -21,8 +21,7 @@ def from_reply(cost: CostModel, job: Job, now: float, usage: Usage) -> None:
     assert job.plan
     home, aggregator, _ = job.plan
     if usage.output_tokens is not None:
-        cost.reply_tokens.close(usage.output_tokens)
-        cost.reply_tokens.open()
+        cost.saw_reply(max(0, usage.output_tokens))
     if job.request.streams and job.first_token_at is not None:
         took_s = job.first_token_at - job.leg_started_at
         if job.undisturbed and aggregator:
@@ -60,7 +59,9 @@ def _learn_whole(cost: CostModel, job: Job, usage: Usage, now: float) -> None:
 
 def _prefill_amounts(cost: CostModel, job: Job, usage: Usage) -> tuple[float, ...]:
     tokens = usage.prompt_tokens or job.request.tokens
-    cached = job.leg_cached * tokens / max(1, job.request.tokens) if usage.cached_tokens is None else usage.cached_tokens
+    cached = (
+        job.leg_cached * tokens / max(1, job.request.tokens) if usage.cached_tokens is None else usage.cached_tokens
+    )
     return cost.prefill_amounts(max(0, tokens - cached), cached)
 
 

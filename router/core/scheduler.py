@@ -11,15 +11,14 @@ from router.core import eligibility
 from router.core.cost import CostModel
 from router.core.fleet import FleetState, cached_tokens
 from router.core.job import Job, Phase, Plan, Reason, Refusal
+from router.core.prices import Prices
 from router.core.profile import Profile
+from router.core.queue import RECHECK_S, Queue
 from router.core.request import Request, Usage
 from router.core.settings import SchedulerSettings
 from router.core.tuner import BatchTuner
 from router.core.view import Policy, View
 from router.core.worker import Worker
-
-RECHECK_S = 0.5
-"""Held jobs are looked at this often even when nothing happens, since backlogs shrink and jobs age."""
 
 
 class Scheduler:
@@ -29,11 +28,12 @@ class Scheduler:
         self.cost = CostModel(profile)
         self.fleet = FleetState(settings, self.cost)
         self.tuner = BatchTuner(settings.tuner.window, settings.tuner.table)
-        self.queue: dict[Job, None] = {}
+        self.queue = Queue(settings.max_wait_s)
         self._unseen: dict[Job, float] = {}  # replies that are not streamed, and when their first token is due
         self._displaced: list[Job] = []
         self._turn = 0
-        self._polled_at = 0.0
+        self._recheck_at = 0.0
+        self._room_made = False  # since the held jobs were last looked at
 
     def arrive(self, request: Request, now: float) -> Job:
         """The job has a plan, has a refusal, or is held. In every case, `finish` must follow."""
@@ -44,10 +44,12 @@ class Scheduler:
     def prefilled(self, job: Job, now: float, usage: Usage | None = None) -> None:
         if job.phase is Phase.AGGREGATING:  # where both legs leave at once, the first token can come before this
             self.fleet.prefilled(job, now, usage)
+            self._room_made = True
             self._expect_first_token(job)
 
     def fall_back(self, job: Job, now: float) -> None:
         self.fleet.fell_back(job, now)
+        self._room_made = True
         self._expect_first_token(job)
 
     def first_token(self, job: Job, now: float) -> None:
@@ -58,6 +60,7 @@ class Scheduler:
         self._unseen.pop(job, None)
         if job.phase is Phase.PREFILLING:
             self.fleet.first_token(job, now)
+            self._room_made = True
 
     def retry(self, job: Job, now: float) -> None:
         """The home failed before replying. The job is planned again, as by `arrive`."""
@@ -67,34 +70,36 @@ class Scheduler:
 
     def finish(self, job: Job, now: float, usage: Usage | None = None) -> None:
         """The one exit, from any phase. `usage` is None unless the reply was completed."""
-        self.queue.pop(job, None)
+        self.queue.discard(job)
+        self._room_made = True
         self._unseen.pop(job, None)
         if usage and usage.prompt_tokens is not None and usage.output_tokens is not None and job.request.generates:
             self.tuner.observe(usage.prompt_tokens, usage.output_tokens)
         self.fleet.finished(job, now, usage)
 
     def poll(self, now: float) -> list[Job]:
-        self._polled_at = now
-        for job in [job for job, due in self._unseen.items() if due <= now]:
+        for job in [job for job, due in self._unseen.items() if due <= now] if self._unseen else ():
             del self._unseen[job]
             self.fleet.first_token(job, now)
+            self._room_made = True
         decided, self._displaced = self._displaced, []
-        for job in sorted(self.queue, key=lambda job: job.request.batch):
-            if self._decide(job, now, self._may_wait(job, now)):
-                del self.queue[job]
-                decided.append(job)
-        return decided
+        if self.queue and (self._room_made or now >= self._recheck_at):
+            self._room_made, self._recheck_at = False, now + RECHECK_S
+            decided += self.queue.offer(now, lambda job: self._decide(job, now, held=True))
+        return [job for job in decided if job.phase is not Phase.DONE]
 
     @property
     def next_wake(self) -> float | None:
-        return self._polled_at + RECHECK_S if self.queue else None
+        return self._recheck_at if self.queue else None
 
     def explain(self, request: Request, now: float) -> dict[str, Any]:
-        """What would happen to a request, and each worker's part in that. Changes nothing."""
+        """What would happen to a request, and the prices that `aggregate` sees. Changes nothing."""
         match = self.fleet.sessions.find(request)
         job = Job(request, match.session, match.first_turn, now)
-        choice = self._choose(job, now, self._may_wait(job, now))
+        choice = self._choose(job, now, held=False)
         plan = choice if isinstance(choice, Plan) else None
+        homes = eligibility.homes_for(job, self.fleet.workers.values(), self.settings, now)
+        quotes = [] if isinstance(homes, Refusal) else Prices(job, self._view(job, homes, now, False)).quotes()
         return {
             "tokens": request.tokens,
             "first_turn": job.first_turn,
@@ -102,7 +107,12 @@ class Scheduler:
             "worker": plan and plan.home.id,
             "prefill_worker": plan and plan.aggregator and plan.aggregator.id,
             "workers": [
-                {"worker": worker.id, "cached_tokens": cached_tokens(worker, request)}
+                {
+                    "worker": worker.id,
+                    "cached_tokens": cached_tokens(worker, request),
+                    "price_s": min((round(q.price_s, 3) for q in quotes if q.home is worker), default=None),
+                    "plans": [quote.shown() for quote in quotes if quote.home is worker],
+                }
                 for worker in self.fleet.workers.values()
             ],
         }
@@ -115,27 +125,22 @@ class Scheduler:
         return cap or math.inf
 
     def _admit(self, job: Job, now: float) -> None:
-        if self._decide(job, now, self._may_wait(job, now)):
+        if self._decide(job, now, held=False):
             return
         if len(self.queue) >= self.settings.max_queue:
-            # Batch work yields first.
-            loser = (
-                job if job.request.batch else next((held for held in reversed(self.queue) if held.request.batch), job)
-            )
+            loser = job if job.request.batch else self.queue.newest_batch_job() or job  # batch work yields first
             loser.refusal = Refusal.QUEUE_FULL
             if loser is job:
                 return
-            del self.queue[loser]
+            self.queue.discard(loser)
             self._displaced.append(loser)
         if not self.queue:
-            self._polled_at = now
-        self.queue[job] = None
+            self._room_made, self._recheck_at = False, now + RECHECK_S
+        cached = max(cached_tokens(worker, job.request) for worker in self.fleet.workers.values())
+        self.queue.add(job, self.cost.prefill_s(job.request.tokens - cached, cached))
 
-    def _may_wait(self, job: Job, now: float) -> bool:
-        return now - job.arrived_at < self.settings.max_wait_s
-
-    def _decide(self, job: Job, now: float, may_wait: bool) -> bool:
-        choice = self._choose(job, now, may_wait)
+    def _decide(self, job: Job, now: float, held: bool) -> bool:
+        choice = self._choose(job, now, held)
         if isinstance(choice, Plan):
             self._turn += job.request.generates
             self.fleet.dispatched(job, choice, now)
@@ -144,24 +149,36 @@ class Scheduler:
             job.refusal = choice
         return choice is not None
 
-    def _choose(self, job: Job, now: float, may_wait: bool) -> Plan | Refusal | None:
-        workers = self.fleet.workers.values()
-        homes = eligibility.homes_for(job, workers, self.settings, now)
+    def _choose(self, job: Job, now: float, held: bool) -> Plan | Refusal | None:
+        request, may_wait = job.request, now - job.arrived_at < self.settings.max_wait_s
+        homes = eligibility.homes_for(job, self.fleet.workers.values(), self.settings, now)
         if isinstance(homes, Refusal):
             return homes
-        if job.request.pinned_to:
+        if request.pinned_to:
             return Plan(homes[0], None, Reason.PINNED)
-        if not job.request.generates:
+        if not request.generates:
             return Plan(min(homes, key=lambda worker: worker.active), None, Reason.STATELESS)
-        aggregators = [] if homes[0].aggregator else eligibility.aggregators_for(job, workers)
-        # A session waits for room at home rather than leave its cache.
-        own = job.session.home if may_wait else None
-        homes = [worker for worker in homes if worker.id == own or len(worker.jobs) < self.max_active(worker)]
-        view = View(now, homes, aggregators, self.fleet.sessions, self.cost, self.settings, self._turn, may_wait)
-        plan = self.policy(job, view) if homes else None
+        view = self._view(job, homes, now, may_wait)
+        view.others_wait = self.queue.holds_interactive and len(self.queue) > held
+        view.queue_full = not held and len(self.queue) >= self.settings.max_queue
+        if request.batch:
+            # Finding a spare worker is all the waiting that batch work does. When overdue, it is refused.
+            view.homes = [] if self.queue.holds_interactive else eligibility.spare(job, homes, now)
+            view.may_wait = False
+            if not all(eligibility.is_unused(worker, now) for worker in homes):
+                view.aggregators = []
+        if self.settings.max_active:
+            # A session waits for room at home rather than leave its cache.
+            own = job.session.home if may_wait else None
+            view.homes = [w for w in view.homes if w.id == own or len(w.jobs) < self.max_active(w)]
+        plan = self.policy(job, view) if view.homes else None
         if plan and len(plan.home.jobs) < self.max_active(plan.home):
             return plan
         return None if may_wait else Refusal.WAITED_TOO_LONG
+
+    def _view(self, job: Job, homes: list[Worker], now: float, may_wait: bool) -> View:
+        aggregators = [] if homes[0].aggregator else eligibility.aggregators_for(job, self.fleet.workers.values())
+        return View(now, homes, aggregators, self.fleet.sessions, self.cost, self.settings, self._turn, may_wait)
 
     def _expect_first_token(self, job: Job) -> None:
         if not job.request.streams and job.phase is Phase.PREFILLING:

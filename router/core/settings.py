@@ -28,6 +28,9 @@ class SchedulerSettings(BaseModel):
     heavy_threshold: PositiveInt = Field(20_000, description="New tokens that make a prefill heavy")
     block_size: PositiveInt = Field(512, description="Tokens in a block of the prefix index")
     max_wait_s: float = Field(120, ge=0, description="Longest that a request is held in the router; 0 never holds")
+    ttft_target_s: float = Field(
+        2, ge=0, description="A first token is late after this plus twice its least prefill time"
+    )
     max_queue: int = Field(1024, ge=0, description="Most requests held at once")
     max_active: PositiveInt | Literal["auto"] | None = Field(
         None, description="Most requests on one worker at once; `auto` follows the batch tuner"

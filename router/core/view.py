@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from router.core.cost import CostModel
-from router.core.fleet import cached_tokens
+from router.core.fleet import cached_tokens, reload_s
 from router.core.job import Job, Plan, Reason
 from router.core.sessions import SessionTable
 from router.core.settings import SchedulerSettings
@@ -26,6 +26,10 @@ class View:
     """Plans made so far, for rotating ties."""
     may_wait: bool
     """When false, the policy must return a plan."""
+    others_wait: bool = False
+    """Whether other interactive jobs are being held."""
+    queue_full: bool = False
+    """When true, a job that is told to wait is refused."""
 
     def rotated(self) -> list[Worker]:
         """The homes, starting from a different one each turn, so that `min` rotates its ties."""
@@ -33,10 +37,18 @@ class View:
         return [*self.homes[start:], *self.homes[:start]]
 
     def home_of(self, job: Job) -> Worker | None:
-        return next((worker for worker in self.homes if worker.id == job.session.home), None)
+        home = job.session.home
+        return next((worker for worker in self.homes if worker.id == home), None) if home else None
+
+    def slack_s(self, job: Job, least_prefill_s: float) -> float:
+        """How long from now its first token may take and still be on time."""
+        return self.settings.ttft_target_s + 2 * least_prefill_s - (self.now - job.arrived_at)
 
     def new_tokens(self, job: Job, worker: Worker) -> int:
         return job.request.tokens - cached_tokens(worker, job.request)
+
+    def reload_s(self, job: Job, worker: Worker) -> float:
+        return reload_s(worker, job.request, self.cost)
 
     def is_heavy(self, job: Job, worker: Worker) -> bool:
         return self.new_tokens(job, worker) >= self.settings.heavy_threshold

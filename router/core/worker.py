@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from router.core.index import PrefixIndex
+from router.core.resting import Resting
 
 if TYPE_CHECKING:
     from router.core.job import Job
@@ -46,6 +47,8 @@ class Worker:
     node: str | None
     index: PrefixIndex
     host_index: PrefixIndex
+    resting: Resting
+    """Interactive sessions only: nothing is kept free for batch work."""
     context: float = math.inf
     models: frozenset[str] = frozenset()
     up: bool = False
@@ -59,12 +62,15 @@ class Worker:
     jobs: set[Job] = field(default_factory=set)
     own_tokens: int = 0
     own_decoding: int = 0
+    batch_jobs: int = 0
     prefills: dict[Job, Prefill] = field(default_factory=dict)
     """Outstanding, in the order in which they were sent."""
     prefill_since: float = 0.0
     """When the first of `prefills` came to the front."""
     prefilled_s: float = 0.0
     """Time spent with a prefill outstanding, up to `prefill_since`."""
+    reply_began_at: float = -math.inf
+    """Of the newest reply."""
     peak: Load = NO_LOAD
     """Our highest load since the engine was last observed."""
     replicas: Load = NO_LOAD
@@ -94,17 +100,21 @@ class Worker:
 
     def backlog_s(self, now: float) -> float:
         """Predicted time until the outstanding prefills are done."""
-        return self._own_backlog_s(now) + self.replicas.backlog_s
+        return self._own_backlog_s(now) + self.replicas.backlog_s if self.prefills else self.replicas.backlog_s
 
     def prefill_clock_s(self, now: float) -> float:
         """A clock that runs while a prefill is outstanding."""
         return self.prefilled_s + (now - self.prefill_since if self.prefills else 0.0)
 
     @property
+    def is_free(self) -> bool:
+        """Whether no router has a prefill outstanding here."""
+        return not self.prefills and not self.replicas.backlog_tokens
+
+    @property
     def starts_at_once(self) -> bool:
         """Whether the job that was taken last finds memory, and no prefill ahead of it."""
-        others = self.replicas.backlog_tokens or self.foreign.active
-        return not self.prefills and not others and self.active_tokens < self.kv_tokens
+        return self.is_free and not self.foreign.active and self.active_tokens < self.kv_tokens
 
     def is_far_from(self, other: Worker) -> bool:
         return self.node != other.node and None not in (self.node, other.node)
@@ -116,18 +126,21 @@ class Worker:
     def _own_backlog_s(self, now: float) -> float:
         if not self.prefills:
             return 0.0
-        first, *rest = (prefill.seconds for prefill in self.prefills.values())
-        return max(0.0, first - (now - self.prefill_since)) + sum(rest)
+        seconds = [prefill.seconds for prefill in self.prefills.values()]
+        return sum(seconds) - min(seconds[0], now - self.prefill_since)
 
     def take(self, job: Job) -> None:
         self.jobs.add(job)
         self.own_tokens += job.request.tokens
-        self.peak = Load(max(self.peak.active, len(self.jobs)), max(self.peak.tokens, self.own_tokens))
+        self.batch_jobs += job.request.batch
+        if len(self.jobs) > self.peak.active or self.own_tokens > self.peak.tokens:
+            self.peak = Load(max(self.peak.active, len(self.jobs)), max(self.peak.tokens, self.own_tokens))
 
     def release(self, job: Job, now: float) -> None:
         self.end_prefill(job, now)
         self.jobs.remove(job)
         self.own_tokens -= job.request.tokens
+        self.batch_jobs -= job.request.batch
 
     def start_prefill(self, job: Job, prefill: Prefill, now: float) -> None:
         if not self.prefills:
@@ -160,3 +173,4 @@ class Worker:
     def clear_cache(self) -> None:
         self.index.clear()
         self.host_index.clear()
+        self.resting.clear()

@@ -1,41 +1,59 @@
-"""Prices every plan in seconds and takes the cheapest. Cold work waits while every plan does too much harm."""
+"""Takes the cheapest plan, and has cold work wait while every plan does too much harm. See docs/routing.md."""
 
-import math
+from operator import attrgetter
 
-from router.core.cost import RETURN_HORIZON_S
 from router.core.job import Job, Plan
+from router.core.prices import WORK, Prices, Quote
 from router.core.view import View
+from router.core.worker import Worker
+
+COLD_SHARE = 0.25
+"""A prompt with this much new on every worker has little cache to lose by waiting."""
+NEXT_UP_S = 0.25
+"""Cold work waits here and not in an engine's queue, where nothing can overtake it; this much keeps the engine fed."""
+PATIENCE_S = 3.0
+"""Harm that is not worth waiting to avoid, since a better place takes a few seconds to come free."""
+ON_TIME_S = 6.0
+"""Further harm that a job may do to be on time."""
+AGEING = 0.3
+"""Further harm that it may do for each second that it has waited, and for each second of its own prefill."""
+GRACE = 0.35
+"""A prefill lets a new reply run for this share of its own length first. Short replies end, and longer ones can
+spread the stall over enough tokens."""
+BRIEF_S = 0.25
+"""A prefill this short is a stall that nobody notices."""
 
 
 def aggregate(job: Job, view: View) -> Plan | None:
-    tokens, now, cost = job.request.tokens, view.now, view.cost
-    new = {worker: view.new_tokens(job, worker) for worker in (*view.homes, *view.aggregators)}
-    own_s = {worker: cost.prefill_s(count, tokens - count) for worker, count in new.items()}
-    least_new, least_s = min(new[home] for home in view.homes), min(own_s[home] for home in view.homes)
-    heavy, waited_s = least_new >= view.settings.heavy_threshold, now - job.arrived_at
-    free = [a for a in view.aggregators if heavy and job.first_turn and not a.backlog_tokens]
-    free = [a for a in free if any(a.id not in home.barred for home in view.homes)]
-    may_wait = view.may_wait and least_new * 4 >= tokens and not free
-    best, lowest = None, math.inf
-    for home in view.rotated():
-        held = home.active_tokens
-        for session in reversed(view.sessions.at(home.id)):
-            if now - session.last_seen > RETURN_HORIZON_S:
-                break
-            if not session.active:
-                held += round(session.tokens * cost.return_chance(session.turns, now - session.last_seen))
-        fill = (held + tokens) / home.kv_tokens
-        if may_wait and fill > 0.7 and home.active:
-            continue
-        aggregators = view.aggregators_for(home) if heavy else []
-        for worker in [a for a in aggregators if a in free] if free else [home, *aggregators]:
-            backlog_s, stall_s = worker.backlog_s(now), 0.0
-            ttft_s = backlog_s + own_s[worker]
-            if worker is home:
-                stall_s = own_s[home] * (2 * home.active - home.decoding)
-            else:
-                ttft_s = max(ttft_s, home.backlog_s(now)) + cost.transfer_s(new[home], worker.is_far_from(home))
-            price = ttft_s + 2 * own_s[worker] + stall_s + 2 * fill + 10 * (waited_s + ttft_s > 2 + 2 * least_s)
-            if price < lowest and not (may_wait and backlog_s + stall_s > 6 + waited_s / 3):
-                best, lowest = (home, None if worker is home else worker), price
-    return best and view.plan(job, *best)
+    tokens, home = job.request.tokens, view.home_of(job)
+    if home and not job.first_turn and (new := view.new_tokens(job, home)) < COLD_SHARE * tokens:
+        own_s = view.cost.prefill_s(new, tokens - new)
+        slack_s = view.slack_s(job, own_s)
+        if new < view.settings.heavy_threshold and home.backlog_s(view.now) + own_s <= slack_s:
+            return None if _gives_way(view, home, own_s, slack_s) else view.plan(job, home)
+
+    prices = Prices(job, view)
+    quotes = prices.quotes()
+    if job.first_turn and (promised := [quote for quote in quotes if quote.aggregator and quote.aggregator.is_free]):
+        quotes = promised
+    elif view.may_wait and prices.least_new >= COLD_SHARE * tokens:
+        patience_s = PATIENCE_S + AGEING * (view.now - job.arrived_at + prices.least_s)
+        quotes = [quote for quote in quotes if _is_bearable(quote, patience_s)]
+    best = min(quotes, key=attrgetter("price_s"), default=None)
+    if not best or (not best.aggregator and _gives_way(view, best.home, best.work_s / WORK, prices.slack_s)):
+        return None
+    return view.plan(job, best.home, best.aggregator)
+
+
+def _is_bearable(quote: Quote, patience_s: float) -> bool:
+    allowed_s = patience_s + (0 if quote.late_s else ON_TIME_S)
+    return quote.backlog_s <= NEXT_UP_S and quote.stall_s + quote.memory_s <= allowed_s
+
+
+def _gives_way(view: View, home: Worker, own_s: float, slack_s: float) -> bool:
+    """Whether to let the home's newest reply get under way first, which a job does only if it is still on time."""
+    if own_s <= BRIEF_S or not view.may_wait or view.queue_full or not home.jobs:
+        return False
+    starts_in_s = home.backlog_s(view.now) if home.prefills else home.reply_began_at - view.now
+    wait_s = starts_in_s + GRACE * own_s
+    return 0 < wait_s < slack_s - own_s - BRIEF_S

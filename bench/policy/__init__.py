@@ -1,0 +1,1 @@
+"""Every figure in docs/benchmarks.md: `make bench-policy TRACES=folder`."""

@@ -1,0 +1,49 @@
+import importlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bench.policy.bench import Bench
+from loadgen.traces.yardsticks import YARDSTICKS
+from router.console import new_cli, run_cli, stderr
+from router.inputs import InputError, nearest
+
+PARTS = {
+    "baselines": "capacity",
+    "capacity": "capacity",
+    "latency": "capacity",
+    "wrong-profile": "capacity",
+    "host-tier": "capacity",
+    "chart": "capacity",
+    "uncut": "situations",
+    "flood": "situations",
+    "scale": "situations",
+    "decision": "decision",
+    "live": "live",
+}
+app = new_cli("Reproduces docs/benchmarks.md.")
+
+
+@app.command()
+def main(
+    traces: Annotated[Path | None, typer.Option(help="The public traces; without them, only agentic is run.")] = None,
+    part: Annotated[list[str] | None, typer.Option(help=f"{', '.join(PARTS)}; default: all.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(help=f"{', '.join(YARDSTICKS)}; default: all.")] = None,
+    out: Path = Path("runs/bench-policy"),
+    resume: Annotated[bool, typer.Option(help="Reuse the results in --out.")] = False,
+    processes: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
+) -> None:
+    for names, known in ((part, PARTS), (workload, YARDSTICKS)):
+        for name in set(names or []) - set(known):
+            raise InputError(f"unknown name {name!r}; {nearest(name, known)}")
+    if not traces:
+        stderr.print("No --traces folder was given, so only the built-in workload is run.")
+    workloads = [name for name in workload or YARDSTICKS if traces or not YARDSTICKS[name].file]
+    bench = Bench(traces or Path(), workloads, out, processes, resume)
+    for name in part or PARTS:
+        getattr(importlib.import_module(f"bench.policy.{PARTS[name]}"), name.replace("-", "_"))(bench)
+
+
+if __name__ == "__main__":
+    run_cli(app)

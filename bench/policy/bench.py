@@ -1,0 +1,86 @@
+"""What the parts share: the workloads, and results that are kept so that a part can be run again alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from loadgen.runs.capacity import Ladder
+from loadgen.runs.folder import Contender
+from loadgen.runs.score import Limits, Score
+from loadgen.runs.simulate import Deployment
+from loadgen.runs.trials import Traffic, Trials
+from loadgen.traces.workload import Source
+from loadgen.traces.yardsticks import YARDSTICKS
+from router.console import stderr
+from router.profiles import load_profile
+
+PROFILE = load_profile()
+SEEDS = (1, 2, 3)
+
+
+@dataclass
+class Bench:
+    traces: Path
+    workloads: Sequence[str]
+    out: Path
+    processes: int | None
+    resume: bool
+    _sources: dict[str, Source] = field(default_factory=dict)
+    _fresh: set[Path] = field(default_factory=set)
+
+    def source(self, workload: str) -> Source:
+        if workload not in self._sources:
+            self._sources[workload] = YARDSTICKS[workload].open(self.traces)
+        return self._sources[workload]
+
+    @contextmanager
+    def on(self, workload: str, span_s: float | None = None, seeds: Sequence[int] = SEEDS) -> Iterator["Runner"]:
+        span_s = span_s or YARDSTICKS[workload].span_s
+        traffic = Traffic(self.source(workload).workload, span_s, Limits(), seeds)
+        with Trials(traffic, self.processes) as trials:
+            yield Runner(self, trials, self.out / f"{workload}-{span_s:g}s")
+
+    def has(self, path: Path) -> bool:
+        return path in self._fresh or (self.resume and path.exists())
+
+    def keep(self, path: Path, result: object) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(result))
+        self._fresh.add(path)
+
+
+@dataclass
+class Runner:
+    """Searches and runs on one workload."""
+
+    bench: Bench
+    trials: Trials
+    folder: Path
+
+    def capacity(self, deployment: Deployment, first_load: float, variant: str = "") -> Contender:
+        path = self._path(deployment, variant, "capacity")
+        if not self.bench.has(path):
+            ladder = Ladder(deployment, first_load, first_stride=2)
+            ladder.climb(self.trials.run)
+            self.bench.keep(path, ladder.contender)
+            stderr.print(f"{self.folder.name} {path.stem}: {ladder.capacity} after {len(ladder.trials)} loads")
+        return msgspec.json.decode(path.read_bytes(), type=Contender)
+
+    def score(self, deployment: Deployment, load: float, variant: str = "") -> Score:
+        path = self._path(deployment, variant, f"at-{load:.3g}")
+        if not self.bench.has(path):
+            self.bench.keep(path, self.trials.run(deployment, load, may_stop=False).score)
+        return msgspec.json.decode(path.read_bytes(), type=Score)
+
+    def _path(self, deployment: Deployment, variant: str, what: str) -> Path:
+        parts = (deployment.policy, f"{deployment.aggregators}of{deployment.workers}", variant, what)
+        return self.folder / f"{'-'.join(filter(None, parts))}.json"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """As Markdown, to be pasted into the docs."""
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,164 @@
+"""Capacity on the three workloads, and what is measured against it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bench.policy.bench import PROFILE, Bench, Runner, print_table
+from loadgen.report.tables import FIGURES, number
+from loadgen.runs.folder import Contender
+from loadgen.runs.peers import usual_aggregators
+from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR
+from loadgen.runs.simulate import Deployment
+from router.core.profile import Profile
+
+# Where each search starts, on agentic, claude-code and mooncake. A poor start only makes it longer.
+BASELINES = {
+    "sticky": (0.43, 0.024, 0.42),
+    "cache-aware": (0.43, 0.024, 0.35),
+    "lmetric": (0.43, 0.023, 0.63),
+    "warm-first": (0.38, 0.024, 0.52),
+    "kv-cost": (0.31, 0.0195, 0.55),
+    "disaggregated": (0.23, 0.0144, 0.23),
+    "threshold": (0.22, 0.021, 0.1),
+    "round-robin": (0.04, 0.003, 0.18),
+}
+OURS = {0: (0.58, 0.035, 0.84), 1: (0.58, 0.033, 0.82), 2: (0.58, 0.029, 0.8)}
+COLUMNS = ("agentic", "claude-code", "mooncake")
+HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
+AT_CAPACITY = ("On time", "Slowdown", "TTFT p99", "TPOT p99")
+
+
+def theirs(runner: Runner, workload: str) -> list[Contender]:
+    column = COLUMNS.index(workload)
+    found = [runner.capacity(_usual(name), starts[column]) for name, starts in BASELINES.items()]
+    return sorted(found, key=lambda contender: -(contender.capacity or 0))
+
+
+def ours(runner: Runner, workload: str) -> list[Contender]:
+    column = COLUMNS.index(workload)
+    found = [runner.capacity(Deployment("aggregate", PROFILE, 8, n), starts[column]) for n, starts in OURS.items()]
+    return sorted(found, key=lambda contender: -(contender.capacity or 0))
+
+
+def baselines(bench: Bench) -> None:
+    """Only the baselines' searches, which no change to `aggregate` makes stale."""
+    for workload in bench.workloads:
+        with bench.on(workload) as runner:
+            theirs(runner, workload)
+
+
+def capacity(bench: Bench) -> None:
+    for workload in bench.workloads:
+        with bench.on(workload) as runner:
+            rivals = theirs(runner, workload)
+            contenders = ours(runner, workload) + rivals
+        rows = [
+            [
+                f"`{each.policy}`",
+                each.aggregators,
+                number(each.capacity, "{:.3g}"),
+                _ratio(each.capacity, rivals[0].capacity),
+                number(each.concurrent_sessions, "{:.0f}"),
+                *(FIGURES[name](each.score) for name in AT_CAPACITY if each.score),
+            ]
+            for each in contenders
+        ]
+        header = ["Policy", "Aggregators", "Capacity", "× best baseline", "Sessions at once", *AT_CAPACITY]
+        print_table(f"Capacity on {workload} ({bench.source(workload).load_unit})", header, rows)
+
+
+def latency(bench: Bench) -> None:
+    """One aggregator against the best baseline, at that baseline's capacity and at half of it."""
+    rows = []
+    for workload in bench.workloads:
+        with bench.on(workload) as runner:
+            best = theirs(runner, workload)[0]
+            assert best.capacity and best.score
+            full, half = (runner.score(_usual("aggregate"), best.capacity * share) for share in (1, 0.5))
+            its_half = runner.score(_usual(best.policy), best.capacity / 2)
+        cells = []
+        for name, field, mine, its in (
+            ("TPOT p99", "tpot_s", full, best.score),
+            ("TTFT p99", "ttft_s", full, best.score),
+            ("Latency mean", "latency_s", half, its_half),
+        ):
+            values = (getattr(getattr(score, field), name.split()[1]) for score in (mine, its))
+            cells.append(f"{FIGURES[name](mine)} / {FIGURES[name](its)} = {_ratio(*values)}")
+        rows.append([workload, f"`{best.policy}`", *cells])
+    header = ["Workload", "Baseline", "TPOT p99", "TTFT p99", "Mean latency at half the load"]
+    print_table("`aggregate` with one aggregator / the best baseline, at the baseline's capacity", header, rows)
+
+
+def wrong_profile(bench: Bench) -> None:
+    """The engines stay as they are and the router is misinformed, so the right profile's capacity is the known one."""
+    told = {
+        "3× slower than told": _scaled(1 / 3),
+        "3× faster than told": _scaled(3),
+        "half the KV": PROFILE.model_copy(update={"kv_tokens": 2 * PROFILE.kv_tokens}),
+    }
+    rows = []
+    for workload in bench.workloads:
+        with bench.on(workload) as runner:
+            best = ours(runner, workload)[0]
+            assert best.capacity
+            deployment, cells = Deployment("aggregate", PROFILE, 8, best.aggregators), []
+            for name, profile in told.items():
+                score = runner.score(replace(deployment, router_profile=profile), 0.9 * best.capacity, name)
+                figures = ", ".join(FIGURES[figure](score) for figure in AT_CAPACITY[:2])
+                cells.append(f"{'meets' if score.meets_bar else 'MISSES'}: {figures}")
+        rows.append([workload, *cells])
+    print_table("On time and slowdown at 90% of the right profile's capacity", ["Engines are", *told], rows)
+
+
+def host_tier(bench: Bench) -> None:
+    profile, rows = PROFILE.model_copy(update={"host_kv_tokens": HOST_KV_TOKENS}), []
+    for workload in bench.workloads:
+        with bench.on(workload) as runner:
+            plain = {each.aggregators: each.capacity for each in ours(runner, workload)}
+            tiered = runner.capacity(Deployment("aggregate", profile), 1.1 * (plain[0] or 1), "host")
+        rows.append([workload, *(f"{x:.3g} ({_ratio(x, plain[0])})" for x in (plain[0], plain[1], tiered.capacity))])
+    header = ["Workload", "Neither", "One aggregator", f"{HOST_KV_TOKENS:,} tokens of host KV"]
+    print_table("Capacity of `aggregate`", header, rows)
+
+
+def chart(bench: Bench, path: Path = Path("docs/images/capacity.png")) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(4 * len(bench.workloads), 4.4), layout="constrained")
+    panels = figure.subplots(1, len(bench.workloads), sharey=True, squeeze=False)[0]
+    colours = {name: f"C{index}" for index, name in enumerate(BASELINES)} | {"aggregate": "black"}
+    for axes, workload in zip(panels, bench.workloads, strict=True):
+        with bench.on(workload) as runner:
+            for each in [ours(runner, workload)[0], *theirs(runner, workload)]:
+                points = {p.load: p.on_time_share for p in each.curve if not p.stopped_early}
+                if each.capacity:  # a search only tries loads near the capacity
+                    deployment = Deployment(each.policy, PROFILE, 8, each.aggregators)
+                    points[each.capacity / 2] = runner.score(deployment, each.capacity / 2).on_time_share or 0
+                    axes.plot(each.capacity, points[each.capacity], "D", color=colours[each.policy], zorder=3)
+                width = 2.4 if each.policy == "aggregate" else 1.3
+                loads = sorted(points)
+                axes.plot(loads, [points[x] for x in loads], color=colours[each.policy], lw=width, label=each.policy)
+        axes.axhline(ON_TIME_BAR, color="grey", lw=0.8, ls=":")
+        axes.set(title=workload, xlabel=f"Load ({bench.source(workload).load_unit})", xlim=(0, None), ylim=(0.85, 1))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("Requests on time")
+    panels[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=9, frameon=False)
+    bar = f"{ON_TIME_BAR:.0%} on time, slowdown at most {SLOWDOWN_BAR:g}×"
+    figure.suptitle(f"Eight simulated workers, not GPUs. ◆ marks capacity: {bar}", fontsize=10)
+    figure.savefig(path, dpi=110)
+    print(f"\nWrote {path}")
+
+
+def _usual(policy: str) -> Deployment:
+    return Deployment(policy, PROFILE, 8, usual_aggregators(policy, 8))
+
+
+def _scaled(factor: float) -> Profile:
+    times = ("prefill_token_s", "prefill_pair_s", "step_base_s", "step_experts_s", "step_token_s")
+    return PROFILE.model_copy(update={name: getattr(PROFILE, name) * factor for name in times})
+
+
+def _ratio(value: float | None, base: float | None) -> str:
+    return number(value / base if value and base else None, "{:.2f}×")

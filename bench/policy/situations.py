@@ -1,0 +1,110 @@
+"""Beyond the three workloads: whole conversations, a batch flood, and a large fleet."""
+
+import itertools
+import random
+from dataclasses import replace
+
+from bench.policy.bench import PROFILE, SEEDS, Bench, print_table
+from bench.policy.capacity import ours
+from loadgen.report.tables import FIGURES, number, percent
+from loadgen.runs.records import Record
+from loadgen.runs.score import Limits, sample, score
+from loadgen.runs.simulate import Deployment, Simulation, simulate
+from loadgen.traces.cuts import Cuts
+from loadgen.traces.trace import Session, Trace
+from loadgen.traces.workload import open_source
+from loadgen.traces.yardsticks import YARDSTICKS
+
+LONG_CONTEXT = 262_144
+UNCUT_LOAD, UNCUT_SPAN_S = 0.008, 10_000
+FLOOD_CLIENTS = 32
+SCALE_SPAN_S = 600
+CROSS_NODE_BYTES_PER_S = 10e9 / 8
+SHOWN = ("On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits")
+
+
+def uncut(bench: Bench) -> None:
+    """Whole Claude Code conversations, with their sub-agents and their real pauses."""
+    if "claude-code" not in bench.workloads:
+        return
+    source = open_source(str(bench.traces / str(YARDSTICKS["claude-code"].file)), Cuts(context=LONG_CONTEXT))
+    workload = source.workload(UNCUT_LOAD, 1, UNCUT_SPAN_S)
+    profile, rows = PROFILE.model_copy(update={"context": LONG_CONTEXT}), []
+    for policy, count in (("aggregate", 0), ("aggregate", 1), ("sticky", 0), ("cache-aware", 0), ("lmetric", 0)):
+        result = score(sample(simulate(workload, Deployment(policy, profile, 8, count)), Limits()))
+        rows.append([f"`{policy}`", count, *(FIGURES[name](result) for name in SHOWN)])
+    title = f"Uncut Claude Code, {UNCUT_LOAD} sessions/s for {UNCUT_SPAN_S:,} s: {workload.requests:,} requests"
+    print_table(" ".join([title + ".", *source.notes]), ["Policy", "Aggregators", *SHOWN], rows)
+
+
+def add_flood(simulation: Simulation, prompts: Trace, clients: int, until_s: float) -> list[Record]:
+    """Batch clients that each send a new cold prompt as soon as their last has ended. The list fills as they do."""
+    records: list[Record] = []
+    turns = itertools.cycle(session.turns[0] for session in prompts.sessions)
+    salts = random.Random(0)
+
+    def send(ended: Record | None = None) -> None:
+        if ended:
+            records.append(ended)
+        if (now_s := simulation.timeline.now_s) < until_s:
+            salt = salts.getrandbits(64)
+            session = Session(f"batch-{salt}", False, now_s, (next(turns),), salt=salt)
+            simulation.start(prompts, session, send, batch=True)
+
+    for _ in range(clients):
+        send()
+    return records
+
+
+def flood(bench: Bench) -> None:
+    rows = []
+    for workload in bench.workloads:
+        with bench.on(workload) as runner:
+            best = ours(runner, workload)[0]
+            assert best.capacity
+            deployment = Deployment("aggregate", PROFILE, 8, best.aggregators)
+            calm = runner.score(deployment, best.capacity / 2)
+        span_s, samples, done = YARDSTICKS[workload].span_s, [], []
+        for seed in SEEDS:
+            trace = bench.source(workload).workload(best.capacity / 2, seed, span_s)
+            simulation = Simulation(trace, deployment)
+            batch = add_flood(simulation, trace, FLOOD_CLIENTS, span_s)
+            samples.append(sample(list(simulation.records()), Limits()))
+            done += [record for record in batch if not record.error and record.end_s <= span_s]
+        shares = [calm.on_time_share or 0, score(*samples).on_time_share or 0]
+        workers = sum(record.ideal_latency_s for record in done) / span_s / len(SEEDS)
+        work = f"{len(done) // len(SEEDS):,} requests, the work of {workers:.1f} workers"
+        rows.append([workload, *map(percent, shares), f"{100 * (shares[0] - shares[1]):.1f}", work])
+    header = ["Workload", "On time alone", "Beside the flood", "Points lost", "Batch work done in a run"]
+    print_table(f"Interactive traffic at half capacity, and {FLOOD_CLIENTS} batch clients", header, rows)
+
+
+def scale(bench: Bench) -> None:
+    """Each size sees the same number of sessions: one seed on 64 workers, and eight on 8."""
+    rows, best = [], {}
+    for workers in (8, 64):
+        with bench.on("agentic", SCALE_SPAN_S, range(1, 1 + 64 // workers)) as runner:
+            first_load = {8: 0.63, 64: 5.8}[workers]
+            found = [
+                runner.capacity(Deployment("aggregate", PROFILE, workers, workers * n // 8), first_load)
+                for n in range(3)
+            ]
+        best[workers] = max(each.capacity or 0 for each in found)
+        rows.append([workers, *(number(each.capacity and each.capacity / workers, "{:.4f}") for each in found)])
+    header = ["Workers", "No aggregator", "An eighth", "A quarter"]
+    print_table(f"Capacity for each worker (sessions/s) on {SCALE_SPAN_S} s of agentic", header, rows)
+
+    profile = PROFILE.model_copy(update={"cross_node_bytes_per_s": CROSS_NODE_BYTES_PER_S})
+    nodes, load, rows = Deployment("aggregate", profile, 64, 8, node_size=8), 0.9 * best[64], []
+    trace = bench.source("agentic").workload(load, 1, SCALE_SPAN_S)
+    for labels in (True, False):
+        records = simulate(trace, replace(nodes, node_labels=labels))
+        result = score(sample(records, Limits()))
+        crossed = sum(_node(each.prefill_worker) != _node(each.worker) for each in records if each.prefill_worker)
+        rows.append(["yes" if labels else "no", result.handoffs, crossed, *(FIGURES[name](result) for name in SHOWN)])
+    title = f"Eight nodes of eight with one aggregator each and 10 Gbit/s between them, at {load:.3g} sessions/s"
+    print_table(title, ["Node labels", "Handoffs", "Between nodes", *SHOWN], rows)
+
+
+def _node(worker: str | None) -> int:
+    return int(str(worker).rpartition("-")[2]) % 8

@@ -1,0 +1,144 @@
+"""`loadgen capacity`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loadgen.commands.options import HeavyOption, OutOption, ProfileOption, SeedOption
+from loadgen.commands.replay import DEFAULT_LIMITS, TpotOption, TtftOption
+from loadgen.commands.simulate import (
+    DEFAULT_SETTINGS,
+    POLICY_HELP,
+    MaxWaitOption,
+    WorkersOption,
+    layouts,
+    settings_from,
+    within_context,
+)
+from loadgen.commands.trace_options import SpanOption, takes_trace
+from loadgen.report.show import show
+from loadgen.runs import advice, peers
+from loadgen.runs.capacity import Ladder, climb_all, size_up
+from loadgen.runs.folder import Search, Setup, new_folder, save_search
+from loadgen.runs.progress import Progress
+from loadgen.runs.score import Limits
+from loadgen.runs.simulate import Deployment
+from loadgen.runs.trials import Traffic, Trials
+from loadgen.traces.workload import Source
+from router.console import JsonFlag, stderr
+from router.inputs import InputError
+from router.profiles import DEFAULT_PROFILE, load_profile, save_profile
+
+USUAL_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
+SEEDS = 3
+
+
+@takes_trace
+def capacity(
+    source: Source,
+    policy: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=POLICY_HELP, show_default=", ".join(USUAL_POLICIES))
+    ] = None,
+    workers: WorkersOption = 8,
+    aggregators: Annotated[
+        list[int] | None,
+        typer.Option(min=0, metavar="N", help="Repeat to compare.", show_default="none, an eighth and a quarter"),
+    ] = None,
+    host_kv: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="TOKENS", help="Also try with this much KV in each worker's host memory."),
+    ] = None,
+    span: SpanOption = None,
+    seed: SeedOption = 1,
+    heavy_threshold: HeavyOption = DEFAULT_SETTINGS.heavy_threshold,
+    max_wait: MaxWaitOption = DEFAULT_SETTINGS.max_wait_s,
+    ttft_limit: TtftOption = DEFAULT_LIMITS.ttft_s,
+    tpot_limit: TpotOption = DEFAULT_LIMITS.tpot_s * 1e3,
+    profile: ProfileOption = DEFAULT_PROFILE,
+    out: OutOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the highest load that each policy and layout carries on a trace, and recommend one."""
+    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit)
+    shares = [count for count in (0, max(1, workers // 8), workers // 4) if count < workers]
+    deployments = [
+        Deployment(name, engines, workers, count, settings)
+        for name in peers.policy_names(policy or USUAL_POLICIES)
+        for count in layouts(name, workers, aggregators or (shares if name == "aggregate" else []))
+    ]
+    source, notes = within_context(source, engines)
+    first_load, usual_span_s = size_up(source, engines, workers)
+    ladders = [Ladder(deployment, first_load) for deployment in deployments]
+    if host_kv:
+        ladders += _with_host_tier(ladders, host_kv)
+
+    span_s, limits = usual_span_s if span is None else span, Limits(ttft_limit, tpot_limit / 1e3)
+    notes += [*source.warnings, *_span_warnings(source, first_load, span_s)]
+    folder, seeds = new_folder(out, "capacity"), range(seed, seed + SEEDS)
+    stderr.print(f"Searching {len(ladders)} deployments, each load with {SEEDS} seeds of {span_s:,.0f} s.")
+    with Trials(Traffic(source.resample, span_s, limits, seeds)) as trials, Progress() as progress:
+        progress.watch(lambda: _progress(ladders))
+        ranked = climb_all(ladders, trials)
+
+    shown = {"workers": str(workers), "span": f"{span_s:,.0f} s", "seeds": ", ".join(map(str, seeds))}
+    search = Search(
+        setup=Setup(
+            name="capacity",
+            source="simulator",
+            trace=source.name,
+            profile=engines,
+            limits=limits,
+            settings=shown | {"trace notes": " ".join(source.notes) or "none"},
+            notes=notes,
+        ),
+        load_unit=source.load_unit,
+        contenders=[ladder.contender for ladder in ranked],
+        verdict=advice.verdict(ranked, source.load_unit),
+        config=_save_config(folder, advice.recommended(ranked), profile),
+    )
+    save_search(folder, search)
+    show(folder / "report.html", [], [search], as_json=as_json)
+
+
+def _with_host_tier(ladders: list[Ladder], tokens: int) -> list[Ladder]:
+    """The first policy's layouts again."""
+    first = ladders[0].deployment
+    if tokens <= first.profile.kv_tokens:
+        raise InputError(f"--host-kv holds a copy of the GPU's KV too, so give over {first.profile.kv_tokens:,} tokens")
+    profile = first.profile.model_copy(update={"host_kv_tokens": tokens})
+    return [
+        Ladder(replace(ladder.deployment, profile=profile), ladder.first_load, label=" + host KV")
+        for ladder in ladders
+        if ladder.deployment.policy == first.policy
+    ]
+
+
+def _span_warnings(source: Source, load: float, span_s: float) -> list[str]:
+    sessions = source.resample(load, 0, span_s).sessions
+    paused_s = sum(sum(turn.think_s or 0 for turn in s.turns) or s.turns[-1].offset_s for s in sessions)
+    if (mean_s := paused_s / len(sessions)) > span_s / 4:
+        return [
+            f"Sessions last {mean_s:,.0f} s on average, so the fleet is still filling when the span of {span_s:,.0f} s "
+            "ends, and the rate is too high: trust the sessions at once, or raise --span."
+        ]
+    return []
+
+
+def _progress(ladders: list[Ladder]) -> str:
+    tried = sum(len(ladder.trials) for ladder in ladders)
+    done = sum(ladder.done for ladder in ladders)
+    return f"{done} of {len(ladders)} searches done; {tried} loads tried, of about {7 * len(ladders)}"
+
+
+def _save_config(folder: Path, choice: Ladder | None, profile: str) -> str:
+    if choice is None:
+        return ""
+    if choice.label:
+        profile = str(folder / "profile.yaml")
+        save_profile(choice.deployment.profile, Path(profile))
+    text = advice.config(choice, str(Path(profile).resolve()) if Path(profile).is_file() else profile)
+    (folder / "router.yaml").write_text(text, encoding="utf-8")
+    stderr.print(f"Wrote {folder / 'router.yaml'}, for `router serve --config`.", soft_wrap=True)
+    return text

@@ -1,0 +1,117 @@
+"""`loadgen simulate`."""
+
+from typing import Annotated
+
+import typer
+
+from loadgen.commands.options import HeavyOption, OutOption, ProfileOption, SeedOption
+from loadgen.commands.replay import DEFAULT_LIMITS, TpotOption, TtftOption
+from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
+from loadgen.report.show import finish
+from loadgen.runs import peers
+from loadgen.runs.folder import Setup, new_folder, save_run
+from loadgen.runs.progress import Progress
+from loadgen.runs.records import Record
+from loadgen.runs.score import Limits
+from loadgen.runs.simulate import Deployment, Simulation
+from loadgen.traces.trace import Trace
+from loadgen.traces.workload import Source
+from router.console import JsonFlag, stderr
+from router.core.policies import DEFAULT_POLICY
+from router.core.profile import Profile
+from router.core.settings import SchedulerSettings
+from router.inputs import InputError, validated
+from router.profiles import DEFAULT_PROFILE, load_profile
+
+DEFAULT_SETTINGS = SchedulerSettings()
+WorkersOption = Annotated[int, typer.Option(min=1, max=1024, help="Workers in the fleet, aggregators included.")]
+MaxWaitOption = Annotated[
+    float, typer.Option("--max-wait", metavar="SECONDS", min=0, max=1e6, help="Longest hold in the router; 0 for none.")
+]
+POLICY_HELP = f"{', '.join(peers.POLICY_NAMES)} or all; repeat to compare."
+
+
+@takes_trace
+def simulate(
+    source: Source,
+    policy: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=POLICY_HELP, show_default=DEFAULT_POLICY)
+    ] = None,
+    workers: WorkersOption = 8,
+    aggregators: Annotated[
+        int | None, typer.Option(min=0, help="For the policies that hand off.", show_default="1; half if disaggregated")
+    ] = None,
+    load: LoadOption = None,
+    span: SpanOption = None,
+    seed: SeedOption = 1,
+    heavy_threshold: HeavyOption = DEFAULT_SETTINGS.heavy_threshold,
+    max_wait: MaxWaitOption = DEFAULT_SETTINGS.max_wait_s,
+    ttft_limit: TtftOption = DEFAULT_LIMITS.ttft_s,
+    tpot_limit: TpotOption = DEFAULT_LIMITS.tpot_s * 1e3,
+    profile: ProfileOption = DEFAULT_PROFILE,
+    out: OutOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a trace through the router's scheduler and an engine model, in virtual time."""
+    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit)
+    deployments = [
+        Deployment(name, engines, workers, count, settings)
+        for name in peers.policy_names(policy or [DEFAULT_POLICY])
+        for count in layouts(name, workers, [] if aggregators is None else [aggregators])
+    ]
+    source, notes = within_context(source, engines)
+    workload = source.workload(load, seed, span)
+    folder, runs = new_folder(out, "simulate"), []
+    for deployment in deployments:
+        shown = {
+            "load": f"{source.checked_load(load):g} {source.load_unit}",
+            "seed": str(seed),
+            "workers": str(workers),
+            "aggregators": str(deployment.aggregators),
+            "trace notes": " ".join(workload.notes) or "none",
+        }
+        name, limits = deployment.policy, Limits(ttft_limit, tpot_limit / 1e3)
+        setup = Setup(
+            name=name,
+            source="simulator",
+            trace=source.name,
+            profile=engines,
+            limits=limits,
+            settings=shown,
+            notes=notes,
+        )
+        runs.append(save_run(folder / name, setup, _run(workload, deployment)))
+    finish(folder, runs, as_json=as_json)
+
+
+def settings_from(heavy_threshold: int, max_wait_s: float, ttft_limit_s: float) -> SchedulerSettings:
+    with validated(SchedulerSettings, "options"):
+        return SchedulerSettings(heavy_threshold=heavy_threshold, max_wait_s=max_wait_s, ttft_target_s=ttft_limit_s)
+
+
+def layouts(policy: str, workers: int, asked: list[int]) -> list[int]:
+    """The aggregator counts to try. A policy that never hands off gets every worker as a combined one."""
+    if any(count >= workers for count in asked):
+        raise InputError(f"--aggregators must leave a combined worker: --workers {workers} counts aggregators too")
+    usual = peers.usual_aggregators(policy, workers)
+    return sorted(set(asked)) if asked and usual else [usual]
+
+
+def within_context(source: Source, profile: Profile) -> tuple[Source, list[str]]:
+    """Ends sessions where the engines would refuse them, and says what that leaves out."""
+    cut = source.within(profile.context)
+    notes = [note for note in cut.notes if note not in source.notes]
+    if notes:
+        notes.append(f"The profile's context is {profile.context:,} tokens; give a --profile with more to keep them.")
+        stderr.print(*notes, soft_wrap=True)
+    return cut, notes
+
+
+def _run(workload: Trace, deployment: Deployment) -> list[Record]:
+    records: list[Record] = []
+    total = workload.requests
+    with Progress() as progress:
+        progress.watch(lambda: f"{deployment.policy}: {len(records):,} of {total:,} requests")
+        for record in Simulation(workload, deployment).records():
+            records.append(record)
+    return records
