@@ -6,11 +6,12 @@ import re
 import zlib
 from pathlib import Path
 
+from router.dialects.canonical import is_billing
 from tests.rig import words
 
 FOLDER = Path(__file__).parent / "wire/clients"
 _TEXTS = {"text", "content", "output", "description", "instructions", "system"}
-_ROUTERS_HEADERS = {"host", "content-length", "content-type", "accept-encoding", "x-request-id"}
+_NOT_KEPT = {"host", "content-length", "content-type", "accept-encoding", "x-request-id", "authorization", "x-api-key"}
 
 
 def keep(name, received):
@@ -18,7 +19,7 @@ def keep(name, received):
         lines = (
             {
                 "path": one.path,
-                "headers": {key: value for key, value in one.headers.items() if key.lower() not in _ROUTERS_HEADERS},
+                "headers": {key: value for key, value in one.headers.items() if key.lower() not in _NOT_KEPT},
                 "body": json.loads(one.body),
             }
             for one in received
@@ -34,6 +35,8 @@ def load(name):
 
 
 def _emptied(value, key=None):
+    if is_billing(value):
+        return value
     if isinstance(value, dict):
         return {key: _emptied(item, key) for key, item in value.items()}
     if isinstance(value, list):

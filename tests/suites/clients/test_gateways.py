@@ -97,12 +97,11 @@ async def test_two_minutes_before_the_first_token_survive_a_default_nginx(tmp_pa
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def behind_litellm(tmp_path_factory):
-    models = {DEFAULT_MODEL: {}, "claude-*": {}, "impatient": {"timeout": 5, "stream_timeout": 5}}
-    async with (
-        watched(3, 1, fleet={"context": 16_000}, failures={"heartbeat_s": 1}) as r,
-        litellm(tmp_path_factory.mktemp("litellm"), r.url, **models) as url,
-    ):
-        yield r, url
+    async with watched(3, 1, fleet={"context": 16_000}, failures={"heartbeat_s": 1}) as r:
+        models = {DEFAULT_MODEL: {}, "claude-*": {}, "impatient": {"timeout": 5, "stream_timeout": 5}}
+        models["untranslated"] = {"model": f"anthropic/{DEFAULT_MODEL}", "api_base": r.url}
+        async with litellm(tmp_path_factory.mktemp("litellm"), r.url, **models) as url:
+            yield r, url
 
 
 @pytest.mark.parametrize("converse", [chat, claude_code])
@@ -125,4 +124,4 @@ async def test_litellm_recognises_a_full_context(behind_litellm):
     with pytest.raises(openai.BadRequestError, match="ContextWindowExceededError"):
         await streamed(front, "chat", body("chat", words(17_000)), key=KEY)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
-        await streamed(front, "messages", body("messages", words(17_000)), key=KEY)
+        await streamed(front, "messages", body("messages", words(17_000), model="untranslated"), key=KEY)

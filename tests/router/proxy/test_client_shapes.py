@@ -1,0 +1,36 @@
+"""Conversations in the shapes that real clients sent (see tests/client_shapes.py)."""
+
+import pytest
+
+from loadgen.fleet import DEFAULT_MODEL
+from tests import client_shapes
+from tests.rig import rig
+
+# For each request, the conversation that it belongs to: main, title or sub-agent.
+CONVERSATIONS = {
+    "codex": "mmmm",
+    "opencode": "tmmmm",
+    "codex-sub-agent": "mms",
+    "opencode-sub-agent": "tmsm",
+    "anthropic-sdk-as-claude-code": "mmmm",
+    "litellm-chat": "mmmm",
+    "litellm-claude-code": "mmmm",
+}
+
+
+@pytest.mark.parametrize("client", CONVERSATIONS)
+async def test_every_later_turn_lands_at_home_and_hits_the_cache(client):
+    async with rig(3, 1, fleet_speed=1000, policy="threshold", model_aliases={"claude-*": DEFAULT_MODEL}) as r:
+        records, last = [], {}
+        r.services.on_ended.append(lambda record, _: records.append(record))
+        for sent in client_shapes.load(client):
+            assert (await r.ask(sent["path"], sent["body"], headers=sent["headers"])).status == 200
+            await r.settled()
+        for conversation, turn in zip(CONVERSATIONS[client], records, strict=True):
+            if before := last.get(conversation):
+                assert (turn.worker, turn.reason) == (before.worker, "home")
+                assert min(turn.cached_tokens, turn.predicted_cached_tokens) >= before.prompt_tokens - 600
+            else:
+                assert turn.reason in ("new", "heavy")
+            last[conversation] = turn
+        assert "s" not in last or last["s"].session != last["m"].session
