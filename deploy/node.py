@@ -62,6 +62,10 @@ class Node:
         return ipaddress.IPv4Address(self.listen).is_loopback
 
     @property
+    def kv_events(self) -> bool:
+        return self.router_env.get("ROUTER_KV_EVENTS", "").lower() in ("1", "on", "t", "true", "y", "yes")
+
+    @property
     def local_model(self) -> bool:
         return self.model.startswith("/")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from node import Node
 
 VLLM, SGLANG, NIXL, MOONCAKE = "0.35.0", "1.0.1", "1.5.2", "0.3.13.post1"
-SIDE_CHANNEL_PORT, BOOTSTRAP_PORT, STORE_PORT = 5600, 8998, 50051
+SIDE_CHANNEL_PORT, EVENTS_PORT, BOOTSTRAP_PORT, STORE_PORT = 5600, 5700, 8998, 50051
 LEASE_S = 30
 """NIXL's default. Without a lease, Mooncake pins the KV of an abandoned handoff for 480 s."""
 
@@ -111,6 +111,7 @@ class Deployment:
         if self.simulated:
             command = ["loadgen", "fleet", "--workers", str(node.workers), "--model", node.model]
             command += ["--host", self.bind(), "--port", str(node.worker_port), "--set", f"context={node.context}"]
+            command += ["--set", "kv_events=map"] if node.kv_events else []
             return {
                 "worker-all": Process(command + shlex.split(node.engine_args), {"WORKER_PORT": str(node.worker_port)})
             }
@@ -124,6 +125,11 @@ class Deployment:
         node, port = self.node, str(self.node.worker_port + number)
         command, env = self._vllm(number) if self.stack.engine == "vllm" else self._sglang(number)
         command += ["--host", self.bind(), "--port", port, "--served-model-name", node.model]
+        if node.kv_events:
+            events = {"enable_kv_cache_events": True} if self.stack.engine == "vllm" else {"publisher": "zmq"}
+            live = EVENTS_PORT + 2 * number  # an engine binds only a wildcard address
+            ports = {"endpoint": f"tcp://*:{live}", "replay_endpoint": f"tcp://*:{live + 1}"}
+            command += ["--kv-events-config", json.dumps({**events, **ports})]
         gpus = range(number * node.gpus_per_worker, (number + 1) * node.gpus_per_worker)
         env |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)), "WORKER_PORT": port}
         if self.on_host:
@@ -132,18 +138,18 @@ class Deployment:
         return Process(command + shlex.split(node.engine_args), env | node.engine_env)
 
     def _vllm(self, number: int) -> Process:
-        node, env = self.node, {}
+        node = self.node
         command = ["vllm", "serve", node.model, "--enable-prompt-tokens-details"]
         command += ["--tensor-parallel-size", str(node.gpus_per_worker), "--max-model-len", str(node.context)]
         command += ["--enable-auto-tool-choice", "--tool-call-parser", node.tool_parser] if node.tool_parser else []
         if not self.handoff:
-            return Process(command, env)
+            return Process(command, {})
         transfer: dict[str, object] = {"kv_role": "kv_producer"}
         if number >= node.aggregators:
             transfer = {"kv_role": "kv_consumer", "kv_load_failure_policy": "recompute"}
         if self.handoff == "nixl":
             transfer["kv_connector"] = "NixlConnector"
-            env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = self.worker_host(number)
+            env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": self.worker_host(number)}
             env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(SIDE_CHANNEL_PORT + number)
         else:
             extra = {
@@ -152,7 +158,7 @@ class Deployment:
                 "device_name": node.rdma_devices,
             }
             transfer |= {"kv_connector": "MooncakeConnector", "kv_connector_extra_config": extra}
-            env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(BOOTSTRAP_PORT + number)
+            env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(BOOTSTRAP_PORT + number)}
         return Process([*command, "--kv-transfer-config", json.dumps(transfer)], env)
 
     def _sglang(self, number: int) -> Process:

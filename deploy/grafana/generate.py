@@ -6,7 +6,7 @@ With several replicas, counters are summed. Each replica reports the whole of a 
 import sys
 from pathlib import Path
 
-from panels import as_json, chart, figure
+from panels import Rows, as_json, chart, figure
 
 FAILED = '{outcome=~"error|cut|overloaded"}'
 INTERACTIVE = '{priority="interactive"}'
@@ -71,7 +71,7 @@ def engines(vllm: str, sglang: str, over: str = "{}") -> str:
 
 
 # fmt: off
-OVERVIEW = {
+OVERVIEW: Rows = {
     "Now": [
         figure("Alerts firing", "none", "Any is bad. The Alerts chart names them, and Prometheus says what to do.",
                'count(ALERTS{alertname=~"Router.*", alertstate="firing"}) or vector(0)', red_from=1),
@@ -132,7 +132,7 @@ OVERVIEW = {
 }
 
 MOVED, NEW, WHOLE = kv_moved(RECENT)
-AGGREGATION = {
+AGGREGATION: Rows = {
     "Last 5 minutes": [
         figure("Requests offloaded", "percentunit", "A few percent is usual. None, with long first turns, is bad.",
                share('router_requests_total{reason=~"heavy|cold"}', "router_requests_total", RECENT)),
@@ -178,7 +178,7 @@ AGGREGATION = {
 }
 
 CHECKED = "router_checked_prompt_tokens_total"
-WORKERS = {
+WORKERS: Rows = {
     "Balance": [
         chart("Active requests", "none", "One combined worker far above the rest, for minutes, is bad.",
               by_worker("router_worker_active_requests + router_worker_foreign_requests")),

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -10,6 +9,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 
 Panel = stat.Panel | timeseries.Panel
+Rows = dict[str, list[Panel]]
 
 TAG = "prefill-router"
 SOURCE = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
@@ -62,7 +62,7 @@ def chart(title: str, unit: str, bad: str, queries: dict[str, str], *, stacked: 
     return panel.axis_soft_max(1) if unit == "percentunit" else panel
 
 
-def as_json(name: str, title: str, rows: dict[str, Sequence[Panel]]) -> str:
+def as_json(name: str, title: str, rows: Rows) -> str:
     namespaces = (
         dashboard.QueryVariable("namespace")
         .label("Namespace")

@@ -51,6 +51,12 @@ def test_without_aggregators_there_is_no_connector_and_no_store(tmp_path, stack)
     assert not {"--kv-transfer-config", "--enable-hierarchical-cache"} & {*made["worker-0"]["entrypoint"]}
 
 
+def test_following_kv_events_makes_each_engine_publish_on_ports_of_its_own(tmp_path):
+    made = services(tmp_path, "sglang-store", "ROUTER_KV_EVENTS=True")
+    configs = [json.loads(flag(made[f"worker-{number}"], "--kv-events-config")) for number in range(8)]
+    assert len({config[key] for config in configs for key in ("endpoint", "replay_endpoint")}) == 16
+
+
 def test_settings_as_people_type_them_mean_the_same(tmp_path):
     clean = services(tmp_path, "vllm-mooncake", "GPUS=4\nMODEL=org/model\nTRANSPORT=rdma\n")
     typed = "\ufeff# mine\r\n\r\n export gpus = 4  # half\r\nModel='org/model'\r\nTRANSPORT = \"RDMA\" \r\n"

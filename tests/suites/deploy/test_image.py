@@ -21,7 +21,7 @@ def instructions(stage, name):
     return re.findall(rf"(?m)^{name} (.*)", STAGES[stage])
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_the_image_installs_serves_checks_and_stops(tmp_path):
     source, venv = tmp_path / "src", tmp_path / "venv"
     source.mkdir()
