@@ -75,7 +75,9 @@ class Generation:
         history = find_response(worker, earlier).messages if earlier else []
         self.ask = read_ask(path, body, options, settings, worker.context, history)
         deaf = path == (Responses.path if settings.engine == "vllm" else "/generate")  # these ignore the header
-        self.rank = _pick_rank(worker, None if deaf else headers.get("x-data-parallel-rank"))
+        in_body = options.routed_dp_rank if settings.engine == "sglang" else None
+        in_header = None if deaf else headers.get("x-data-parallel-rank")
+        self.rank = _pick_rank(worker, in_header or (None if in_body is None else str(in_body)))
         session = options.session_id or (headers.get("x-session-id") if settings.engine == "vllm" else None)
         self.job = LiveJob(self.ask, settings, worker.profile.block_size, session)
         self.job.lease_s = handoff.lease_s(self.ask)
