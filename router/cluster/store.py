@@ -1,12 +1,14 @@
 """The link to Valkey: a channel for news, and a capped stream of recent facts for replicas that missed the news.
 
-No request waits for it. Any failure drops the link, and each new link starts by writing what this replica knows to
-the history and reading what the others know. So a late start, an outage and a wiped store are all mended one way.
+No request waits for it. Any failure drops the link, and each new link starts by writing what the others have missed
+to the history, and reading what this replica has. So a late start, an outage and a wiped store are mended one way.
 """
 
 import asyncio
 import logging
+import math
 import secrets
+import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -27,6 +29,8 @@ GATHER_S = 0.005
 """Least time between two messages, which bounds their cost on a busy router."""
 HISTORY_FACTS = 20_000
 HISTORY_TTL_S = 3600
+OVERLAP_S = 60
+"""Mending reaches this much further back than it must: a failure is noticed late, and retelling takes time."""
 PAGE = 200
 
 log = logging.getLogger(__name__)
@@ -36,7 +40,7 @@ _NEWS, _FACT = msgspec.msgpack.Decoder(News), msgspec.msgpack.Decoder(Fact)
 
 class Replica(Protocol):
     def loads(self) -> dict[str, Load]: ...
-    def known(self) -> Sequence[Fact]: ...
+    def known(self, within_s: float) -> Sequence[Fact]: ...
     def hear(self, news: News) -> None: ...
     async def catch_up(self, history: Sequence[tuple[Fact, float]]) -> None:
         """Each fact comes with the seconds for which it has lain in the store."""
@@ -57,7 +61,8 @@ class Store:
         )
         self._outbox: list[Fact] = []
         self._has_news, self._behind = asyncio.Event(), asyncio.Event()
-        self._must_retell = self._has_retold = False
+        self._must_retell = self._has_retold = self._mending = False
+        self._in_step_at = -math.inf  # the last moment with nothing to mend
 
     def tell(self, fact: Fact) -> None:
         if self.up:
@@ -65,32 +70,23 @@ class Store:
             self._has_news.set()
 
     async def run(self) -> None:
-        warned = False
+        # One client for all links: its connections keep their TLS contexts, which are slow to make.
+        client, told = _client(self._settings), None
         while True:
             try:
-                await self._link()
+                await self._link(client)
             except Exception as error:
                 if (task := asyncio.current_task()) and task.cancelling():
                     return  # an error in closing has taken the cancellation's place
-                if not warned or self.up:
-                    problem, warned = str(error) or f"no answer in {TIMEOUT_S:g} s", True
-                    log.warning("Valkey cannot be used, so this replica routes alone: %s", problem)
+                if (problem := str(error) or f"no answer in {TIMEOUT_S:g} s") != told or self.up:
+                    log.warning("Valkey cannot be used, so this replica routes alone: %s", told := problem)
             finally:
                 self.up = False
                 self._outbox.clear()
                 self._replica.cut_off()
             await asyncio.sleep(RETRY_S)
 
-    async def _link(self) -> None:
-        url, password = self._settings.url.get_secret_value(), self._settings.password
-        client = Valkey.from_url(
-            url,
-            password=password and password.get_secret_value().strip(),
-            socket_timeout=None,  # see _in_time
-            socket_connect_timeout=TIMEOUT_S,
-            # By default the client takes any trusted certificate, whatever host it names.
-            **({"ssl_check_hostname": True} if url.startswith(("valkeys:", "rediss:")) else {}),
-        )
+    async def _link(self, client: Valkey) -> None:
         async with client, client.pubsub() as channel:
             await _in_time(channel.subscribe(self._channel))
             await channel.get_message(timeout=TIMEOUT_S)  # from here on, no news is missed
@@ -113,6 +109,8 @@ class Store:
                 self._replica.hear(news)
                 if news.retold and news.replica != self.id:
                     self._behind.set()
+                if not self._mending and not self._behind.is_set():
+                    self._in_step_at = time.monotonic()
         raise TimeoutError
 
     async def _speak(self, client: Valkey) -> None:
@@ -133,7 +131,7 @@ class Store:
         lasting = [fact for fact in news.facts if not (isinstance(fact, Turn) and fact.open)]
         was_marked, *_ = await self._record(batch, lasting)
         if not was_marked:  # the store has been wiped
-            self._must_retell = True
+            self._must_retell, self._in_step_at = True, -math.inf
             self._behind.set()
 
     async def _record(self, batch: Pipeline, facts: Sequence[Fact]) -> list[Any]:
@@ -141,7 +139,7 @@ class Store:
             batch.xadd(self._history, {"fact": _encode(fact)}, maxlen=HISTORY_FACTS)
         if facts:
             batch.expire(self._history, HISTORY_TTL_S)
-        # The library's own error would quote the command, and so put a session's name in the log.
+        # The library's own error would quote the command, binary data and all.
         replies: list[Any] = await _in_time(batch.execute(raise_on_error=False))
         if error := next((reply for reply in replies if isinstance(reply, Exception)), None):
             raise error
@@ -150,24 +148,28 @@ class Store:
     async def _mend(self, client: Valkey) -> None:
         while await self._behind.wait():
             self._behind.clear()
+            self._mending, missed_s = True, time.monotonic() - self._in_step_at + OVERLAP_S
             if self._must_retell:
-                self._must_retell, facts = False, self._replica.known()
+                self._must_retell, facts = False, self._replica.known(missed_s)
                 for start in range(0, len(facts), PAGE):
                     await self._record(client.pipeline(transaction=False), facts[start : start + PAGE])
                 self._has_retold = bool(facts)
                 self._has_news.set()
-            await self._replica.catch_up(await self._read_history(client))
+            await self._replica.catch_up(await self._read_history(client, missed_s))
+            self._mending = False
 
-    async def _read_history(self, client: Valkey) -> list[tuple[Fact, float]]:
-        """An entry's id holds the store's own time, so replicas need no common clock."""
-        dated, before = [], "+"
-        while page := await _in_time(client.xrevrange(self._history, before, count=PAGE)):
+    async def _read_history(self, client: Valkey, within_s: float) -> list[tuple[Fact, float]]:
+        """An entry's id holds the store's own time in milliseconds, so replicas need no common clock."""
+        seconds, microseconds = await _in_time(client.time())
+        now_s, began = seconds + microseconds / 1e6, time.monotonic()
+        dated, newest, oldest = [], "+", int(1e3 * max(0, now_s - within_s))
+        while page := await _in_time(client.xrevrange(self._history, newest, oldest, count=PAGE)):
             for entry_id, fields in page:
                 if fact := self._decode(_FACT, fields.get(b"fact", b"")):
                     dated.append((fact, int(entry_id.partition(b"-")[0]) / 1e3))
-            before = f"({page[-1][0].decode()}"
-        seconds, microseconds = await _in_time(client.time())
-        return [(fact, max(0, seconds + microseconds / 1e6 - at)) for fact, at in reversed(dated)]
+            newest = f"({page[-1][0].decode()}"
+        now_s += time.monotonic() - began
+        return [(fact, max(0, now_s - at_s)) for fact, at_s in reversed(dated)]
 
     def _decode(self, decoder: msgspec.msgpack.Decoder[Any], data: bytes) -> Any:
         try:
@@ -175,6 +177,19 @@ class Store:
         except (msgspec.DecodeError, ValueError, RecursionError):
             self.damaged += 1
             return None
+
+
+def _client(settings: ValkeySettings) -> Valkey:
+    url = settings.url.get_secret_value()
+    client: Valkey = Valkey.from_url(
+        url,
+        password=settings.password and settings.password.get_secret_value().strip(),
+        socket_timeout=None,  # see _in_time
+        socket_connect_timeout=TIMEOUT_S,
+        # By default the client takes any trusted certificate, whatever host it names.
+        **({"ssl_check_hostname": True} if url.startswith(("valkeys:", "rediss:")) else {}),
+    )
+    return client
 
 
 async def _in_time(call: Awaitable[Any]) -> Any:

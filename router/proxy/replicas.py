@@ -67,10 +67,12 @@ class Replica:
     def loads(self) -> dict[str, Load]:
         return self.peers.own_loads(self._clock.now())
 
-    def known(self) -> list[Fact]:
+    def known(self, within_s: float) -> list[Fact]:
+        """Owners have no age, and so are retold only to a wiped store. A replica can ask the workers instead."""
         now = self._clock.now()
-        owners = [Owner(*pair) for pair in self._services.responses.owners.items()]
-        return [*owners, *(Turn(SessionRecord.of(session, now)) for session in self._fleet.sessions)]
+        owners = self._services.responses.owners.items() if within_s == math.inf else ()
+        recent = (each for each in self._fleet.sessions if now - each.last_seen < within_s * self._clock.speed)
+        return [*(Owner(*pair) for pair in owners), *(Turn(SessionRecord.of(each, now)) for each in recent)]
 
     def hear(self, news: News) -> None:
         now = self._clock.now()

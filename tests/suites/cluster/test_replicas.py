@@ -111,6 +111,7 @@ async def test_a_session_keeps_its_home_from_replica_to_replica(site, named):
         await until(lambda r=router: not any(session.active for session in sessions_of(r)))
         await router.settled()
         await reads(router, "replicas", 3)
+        assert await router.metric("valkey_damaged_messages_total") == 0
 
 
 async def test_a_new_session_avoids_the_workers_that_other_replicas_have_loaded(site):
@@ -170,6 +171,17 @@ async def test_a_wiped_store_is_filled_again(site, valkey):
     assert (await talk.turn(late)).reason == "home"
 
 
+async def test_after_a_short_break_only_recent_sessions_are_retold(site, valkey):
+    router = await site.start()
+    for seed in range(3):
+        await Talk(seed).turn(router)
+    await until(lambda: valkey.client.xlen(HISTORY) == 6)  # a session and a token count for each turn
+    sessions_of(router)[0].last_seen -= 1000
+    valkey.client.client_kill_filter(_type="pubsub")
+    await until(lambda: valkey.client.xlen(HISTORY) > 6)
+    assert valkey.client.xlen(HISTORY) == 8
+
+
 @pytest.mark.parametrize("fault", ["down", "frozen", "full"])
 async def test_without_the_store_named_sessions_keep_one_home_and_sharing_resumes(site, valkey, fault):
     routers = [await site.start() for _ in range(3)]
@@ -211,7 +223,7 @@ async def test_a_router_starts_and_serves_before_its_store_does(site, valkey):
 
 
 async def test_the_link_ends_at_whatever_moment_it_is_cancelled(valkey):
-    replica = Mock(loads=lambda: {"worker": Load(1)}, known=list, catch_up=AsyncMock())
+    replica = Mock(loads=lambda: {"worker": Load(1)}, known=lambda within_s: [], catch_up=AsyncMock())
     for loop_turns in range(120):
         link = asyncio.create_task(Store(ValkeySettings(url=valkey.url), replica, load_interval_s=0).run())
         for _ in range(loop_turns):
