@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-engines test-deploy test-cluster soak bench-policy bench-proxy
+.PHONY: demo test lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
@@ -16,8 +16,15 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Every `name>=version` of pyproject.toml is installed as `name==version`.
+test-lowest:
+	$(PYTHON) -m venv --clear .tools/lowest
+	grep -oE '[a-z0-9.-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .tools/lowest/pins.txt
+	.tools/lowest/bin/pip install -q --no-compile -c .tools/lowest/pins.txt -e '.[dev]'
+	.tools/lowest/bin/python -m pytest -q -n 2
+
 # A slow suite lives in tests/suites/NAME. Its install.sh puts the programs that it needs in .tools.
-test-engines test-clients test-deploy test-cluster: test-%: .venv/installed-dev
+test-engines test-deploy test-cluster: test-%: .venv/installed-dev
 	bash tests/suites/$*/install.sh
 	$(PYTEST) -q tests/suites/$* $(ARGS)
 
@@ -42,5 +49,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@ .venv/installed

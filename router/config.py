@@ -77,7 +77,9 @@ class Config(SchedulerSettings):
     host: str = Field("127.0.0.1", description="Address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one")
     workers: Listed[Endpoint] = Field([], description="Combined workers")
-    aggregators: Listed[Endpoint] = Field([], description="Workers that take heavy cold prefills")
+    aggregators: Listed[Endpoint] = Field(
+        [], description="Workers that take heavy cold prefills; entries as in `workers`"
+    )
     handoff: str = Field("nixl", description="How KV moves: `nixl`, `mooncake` or `store`")
     policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
     profile: str = Field(DEFAULT_PROFILE, description="First guess at costs: a shipped profile's name, or a file")
