@@ -7,18 +7,22 @@ from router.core.job import Job
 from router.core.view import View
 from router.core.worker import Worker
 
-WORK = 3
-"""A second of prefill is a second that the GPU lacks for others, and on a busy fleet about three wait for it."""
-RETURNING = 0.15
+WORK = 6
+"""A second of prefill is a second that the GPU lacks for everyone else. This keeps sessions with their cache."""
+STALL = 1.5
+"""A stalled reply loses the time, and may miss its pace as well."""
+RETURNING = 0.1
 """A session that is due back is only stalled if it returns in time, and then only by the rest of the prefill."""
 SAFE_FILL = 0.6
 """Up to this share of its KV in use or expected back, a worker evicts only what nobody returns for."""
 EVICTION = 18
-"""At a full worker, new tokens push out sessions that cost about three times this prefill to compute again."""
+"""On a full worker this makes the memory term three times the prefill: others must compute as much again, or more."""
+BATCH = 0.3
+"""The weight of the slower steps in a larger batch, which is small because the GPU also gets more done."""
+PACKING = 6
+"""While others are held, a reply that keeps a worker from emptying delays them too, and about this many in all."""
 LATE_S = 10
-"""What a first token that misses `ttft_target_s` counts for."""
-CROWDING = 2
-"""How many replies' time it is worth to leave an emptying worker free for a heavy prefill."""
+"""What a first token that misses `ttft_target_s` counts for: about one heavy prefill."""
 
 
 class Quote(NamedTuple):
@@ -56,9 +60,7 @@ class Prices:
         view, cost, now, tokens = self._view, self._view.cost, self._view.now, self._job.request.tokens
         heavy_threshold = view.settings.heavy_threshold
         offers = self._offers() if self.least_new >= heavy_threshold else []
-        # Decoding is far cheaper for each reply in a large batch, so a busy fleet packs its replies together.
-        busy = sum([bool(home.jobs) for home in view.homes]) / len(view.homes)
-        alone_s = cost.reply_tokens * cost.step_s(1, 0) * CROWDING * (busy**4 + view.others_wait)
+        alone_s = PACKING * cost.step_s(1, 0) if view.others_wait else 0.0
         quotes = []
         for home, new in self.new_tokens.items():
             own_s, backlog_s, active = cost.prefill_s(new, tokens - new), home.backlog_s(now), home.active
@@ -73,8 +75,9 @@ class Prices:
                 fill = max(needed / kv_tokens, (needed + resting_tokens) / host_tokens)
                 ready_s = max(backlog_s, view.reload_s(self._job, home))
             memory_s = EVICTION * (fill - SAFE_FILL) ** 2 * own_s if fill > SAFE_FILL else 0.0
-            decode_s = alone_s / (1 + (active + returning) / 2)
-            stall_s = own_s * (active - home.batch_jobs + RETURNING * returning)
+            step_s = cost.step_s(active + 1, home.active_tokens)
+            decode_s = cost.reply_tokens * (BATCH * step_s + alone_s / (1 + (active + returning) / 2))
+            stall_s = STALL * own_s * (active - home.batch_jobs + RETURNING * returning)
             ways: list[tuple[float, float, float, float, Worker | None]]
             ways = [(ready_s + own_s, own_s, stall_s, backlog_s, None)]
             for done_s, its_s, aggregator in offers:

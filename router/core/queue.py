@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from router.core.job import Job
+from router.core.settings import SchedulerSettings
 
 RECHECK_S = 0.2
 """Held jobs are looked at this often even when nothing happens, since backlogs shrink and jobs age."""
@@ -15,8 +16,8 @@ TRIES = 4
 
 
 class Queue:
-    def __init__(self, max_wait_s: float) -> None:
-        self._max_wait_s = max_wait_s
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self._settings = settings
         self._ranks: dict[Job, tuple[bool, float]] = {}  # in the order of arrival
         self._ranked: list[Job] = []
 
@@ -43,11 +44,12 @@ class Queue:
 
     def offer(self, now: float, decide: Callable[[Job], bool]) -> list[Job]:
         """One pass. Removes and returns the jobs that `decide` has settled."""
-        overdue_at, decided = now - self._max_wait_s, []
+        overdue_at, decided = now - self._settings.max_wait_s, []
         misses: Counter[object] = Counter()
         for job in list(self._ranked):
-            # Jobs that wait for different workers say nothing about each other.
-            kind = job.request.model, job.request.batch, not job.request.batch and job.session.home
+            # Jobs that wait for different workers, or for an aggregator, say nothing about each other.
+            request = job.request
+            kind = request.model, request.batch or job.session.home, request.tokens >= self._settings.heavy_threshold
             if misses[kind] >= TRIES and job.arrived_at > overdue_at:
                 continue
             if decide(job):

@@ -28,7 +28,7 @@ class Scheduler:
         self.cost = CostModel(profile)
         self.fleet = FleetState(settings, self.cost)
         self.tuner = BatchTuner(settings.tuner.window, settings.tuner.table)
-        self.queue = Queue(settings.max_wait_s)
+        self.queue = Queue(settings)
         self._unseen: dict[Job, float] = {}  # replies that are not streamed, and when their first token is due
         self._displaced: list[Job] = []
         self._turn = 0

@@ -15,13 +15,12 @@ PATIENCE_S = 3.0
 """Harm that is not worth waiting to avoid, since a better place takes a few seconds to come free."""
 ON_TIME_S = 6.0
 """Further harm that a job may do to be on time."""
-AGEING = 0.3
-"""Further harm that it may do for each second that it has waited, and for each second of its own prefill."""
-GRACE = 0.35
-"""A prefill lets a new reply run for this share of its own length first. Short replies end, and longer ones can
-spread the stall over enough tokens."""
+AGEING = 0.25
+"""Further harm that it may do for each second that it has waited."""
 BRIEF_S = 0.25
-"""A prefill this short is a stall that nobody notices."""
+"""A stall this short goes unnoticed. It is also time enough for the shortest replies to end."""
+GRACE = 0.5
+"""A later turn lets a new reply run for this share of its prefill, after which the reply can absorb the stall."""
 
 
 def aggregate(job: Job, view: View) -> Plan | None:
@@ -30,17 +29,17 @@ def aggregate(job: Job, view: View) -> Plan | None:
         own_s = view.cost.prefill_s(new, tokens - new)
         slack_s = view.slack_s(job, own_s)
         if new < view.settings.heavy_threshold and home.backlog_s(view.now) + own_s <= slack_s:
-            return None if _gives_way(view, home, own_s, slack_s) else view.plan(job, home)
+            return None if _gives_way(view, home, own_s, GRACE * own_s, slack_s) else view.plan(job, home)
 
     prices = Prices(job, view)
     quotes = prices.quotes()
     if job.first_turn and (promised := [quote for quote in quotes if quote.aggregator and quote.aggregator.is_free]):
         quotes = promised
     elif view.may_wait and prices.least_new >= COLD_SHARE * tokens:
-        patience_s = PATIENCE_S + AGEING * (view.now - job.arrived_at + prices.least_s)
+        patience_s = PATIENCE_S + AGEING * (view.now - job.arrived_at)
         quotes = [quote for quote in quotes if _is_bearable(quote, patience_s)]
     best = min(quotes, key=attrgetter("price_s"), default=None)
-    if not best or (not best.aggregator and _gives_way(view, best.home, best.work_s / WORK, prices.slack_s)):
+    if not best or (not best.aggregator and _gives_way(view, best.home, best.work_s / WORK, BRIEF_S, prices.slack_s)):
         return None
     return view.plan(job, best.home, best.aggregator)
 
@@ -50,10 +49,10 @@ def _is_bearable(quote: Quote, patience_s: float) -> bool:
     return quote.backlog_s <= NEXT_UP_S and quote.stall_s + quote.memory_s <= allowed_s
 
 
-def _gives_way(view: View, home: Worker, own_s: float, slack_s: float) -> bool:
+def _gives_way(view: View, home: Worker, own_s: float, grace_s: float, slack_s: float) -> bool:
     """Whether to let the home's newest reply get under way first, which a job does only if it is still on time."""
     if own_s <= BRIEF_S or not view.may_wait or view.queue_full or not home.jobs:
         return False
     starts_in_s = home.backlog_s(view.now) if home.prefills else home.reply_began_at - view.now
-    wait_s = starts_in_s + GRACE * own_s
+    wait_s = starts_in_s + grace_s
     return 0 < wait_s < slack_s - own_s - BRIEF_S
