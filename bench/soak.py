@@ -35,7 +35,7 @@ REQUESTS_PER_FAULT = 100
 HANG_S = 60
 LEASE_S = 10
 MEMORY_GROWTH = 1.05
-"""Allowed from the third of ten readings, when the bounded tables have filled, to the last."""
+"""Allowed from the third of ten readings, when the router is warm, to the last."""
 FAULTS = ("kill", "restart", "freeze", "sleep", "slow", "fail", "cut", "hold", "lose_transfers", "drain", "remove")
 ENDS = {"chat": b"[DONE]", "completions": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
 LEDGER = ("open_requests", "held_bytes", "queued_requests", "worker_active_requests", "worker_prefill_backlog_tokens")

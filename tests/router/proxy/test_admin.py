@@ -99,6 +99,13 @@ async def test_a_drain_stops_new_sessions_moves_the_others_one_by_one_and_says_w
         assert await r.home_of("z") is leaving and (await r.send("GET", "/ready")).status == 200
 
 
+async def test_fresh_prompts_under_an_old_name_do_not_follow_it_to_a_draining_worker():
+    async with rig(2, policy="sticky", admin_key=ADMIN_KEY, drain_moves_per_s=1e-3) as r:
+        leaving = (await r.ask("chat", body("chat", words(2000)), "s")).worker
+        await r.admin("POST", "drain", url=leaving)
+        assert leaving not in {(await r.ask("chat", body("chat", words(600, n)), "s")).worker for n in (1, 2, 3)}
+
+
 async def test_explain_tells_the_plan_and_sends_nothing():
     async with rig(2, 1, admin_key=ADMIN_KEY, policy="threshold") as r:
         first = body("messages", words(2 * HEAVY))

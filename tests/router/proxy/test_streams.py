@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import aiohttp
 import pytest
 
 from loadgen.fleet import expected_reply
+from router.proxy.reply import Reply
 from tests.rig import PATHS, Answer, body, endless, rig, until, words
 from tests.router.proxy.sockets import DONE, STREAM, connected, mocked, post, token, whole
 
@@ -204,14 +206,16 @@ async def test_a_client_that_is_behind_when_its_worker_is_lost_still_gets_the_er
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_client_that_reads_nothing_is_dropped(stream):
+async def test_a_client_that_reads_nothing_is_dropped(stream, monkeypatch):
+    dropped, abort = asyncio.Event(), Reply.abort
+    monkeypatch.setattr(Reply, "abort", lambda reply: (abort(reply), dropped.set()))
     reply = STREAM + token("a" * 60_000) * 300 if stream else whole(b" " * 3 * 2**20)
     async with mocked(limits={"client_stall_s": 0.2}, failures={"heartbeat_s": 0.2}) as (r, worker):
         worker.reply = reply
         # Several whole replies are needed to fill the kernel's buffers.
         async with connected(r.url, post(STREAMED) if stream else post() * 8) as (reader, _):
-            await until(lambda: worker.received)
-            await until(lambda: not r.services.gate.open_requests)
-            await asyncio.wait([asyncio.create_task(reader.read())], timeout=20)
-            assert reader.at_eof() or reader.exception()
+            await until(dropped.is_set)
+            await r.settled()
+            with suppress(ConnectionError):
+                assert len(await reader.read()) < 17 * 2**20
         assert r.member(worker).state == "up"
