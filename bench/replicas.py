@@ -153,10 +153,10 @@ def sessions(load: float, seed: int, span_s: float, named: bool, **options: Any)
 
 def main(
     load: Annotated[float, typer.Option(help="Sessions a second.")] = 0.45,
-    seeds: int = 5,
+    seeds: int = 3,
     span: Annotated[float, typer.Option(help="Seconds over which sessions start.")] = 1800,
     valkey: Annotated[str | None, typer.Option(metavar="URL", help="Run real routers on this server.")] = None,
-    speed: Annotated[float, typer.Option(help="With --valkey, how much faster the clock runs.")] = 5,
+    speed: Annotated[float, typer.Option(help="With --valkey, how much faster the clock runs.")] = 2,
 ) -> None:
     table = Table("sessions", "routers", "requests", "hit ratio", "of one", "on time", "of one")
     for named in True, False:
