@@ -13,6 +13,9 @@ from typing import NamedTuple
 KNOWN_PREFIXES = 2048
 FORGETTING = 0.001
 """With each lesson, this share of what was learnt gives way to the first doubt, so that the weights can follow."""
+EAGER_REPORTS = 500
+FIT_EVERY = 7
+"""A fit costs a twentieth of a request, so after the first reports, which teach the most, only some are fitted."""
 TEXT_NOISE = 0.1
 """How far, as a share, even the best weights are off for one prompt (bench/tokens.py)."""
 MEDIUM_NOISE_TOKENS = 500
@@ -60,6 +63,7 @@ class TokenEstimator:
 
     def __init__(self) -> None:
         self.weights = list(FIRST_WEIGHTS)
+        self._reports = 0
         size = len(FIRST_WEIGHTS)
         self._doubt = [[first * (i == j) for j in range(size)] for i, first in enumerate(_FIRST_DOUBT)]  # covariance
         self._known: OrderedDict[int, Known] = OrderedDict()  # by a prompt's last whole block
@@ -84,8 +88,13 @@ class TokenEstimator:
         return Estimate(max(round(tokens), math.ceil(known_tokens)), (known_blocks, known_tokens), base)
 
     def learn(self, blocks: Sequence[int], length: float, makeup: Makeup, base: Known | None, tokens: int) -> None:
+        if tokens * MOST_FACTOR < _dot(FIRST_WEIGHTS, makeup):
+            return  # no weights could explain it: the server has cut the prompt, or reports a placeholder
         if blocks:
             self.remember(blocks[-1], Known(tokens, makeup, length))
+        self._reports += 1
+        if self._reports > EAGER_REPORTS and self._reports % FIT_EVERY:
+            return
         if base:
             self._fit(Makeup(*map(sub, makeup, base.makeup)), tokens - base.tokens)
         else:

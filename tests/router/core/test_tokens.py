@@ -38,6 +38,13 @@ def test_one_wild_count_does_little_harm():
     assert estimator.estimate([], english).tokens == pytest.approx(count(english), rel=0.05)
 
 
+def test_a_placeholder_count_does_not_make_long_prompts_light():
+    estimator, english = TokenEstimator(), KINDS["english"]
+    before = estimator.estimate([1], english)
+    estimator.learn([1], 1.5, english, None, 10)
+    assert estimator.estimate([1], english) == before
+
+
 def test_a_known_prefix_keeps_its_true_count():
     estimator = TokenEstimator()
     estimator.learn([1, 2], 2.5, Makeup(5000), None, 5000)
