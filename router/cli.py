@@ -1,8 +1,11 @@
 """The `router` command."""
 
 import asyncio
+import ctypes
 import gc
 import logging
+import platform
+import os
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +18,7 @@ from router.config import Config, load_config
 from router.console import JsonFlag, new_cli, print_json, run_async, run_cli
 from router.core.policies import POLICIES
 from router.engines.handoffs import HANDOFFS
-from router.inputs import InputError
+from router.inputs import InputError, misspelt_variables
 
 cli = new_cli("Routes long, many-turn agent traffic to a vLLM or SGLang fleet.")
 log = logging.getLogger("router")
@@ -110,6 +113,8 @@ def status(
 
 def _config(context: typer.Context) -> Config:
     flags = {name: value for name, value in context.params.items() if name in Config.model_fields and value != ()}
+    for given, meant in misspelt_variables(os.environ, "ROUTER_", Config).items():
+        log.warning("%s is no setting, and is ignored; did you mean %s?", given, meant)
     file = context.params["file"]
     return load_config(file and Path(file), **flags)
 
@@ -120,10 +125,21 @@ async def _serve_until_signalled(config: Config) -> None:
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())
     async with app.serve(config) as running:
-        gc.freeze()  # full collections need not walk what start-up made
+        _tune_memory()
         log.info("serving on %s with the %s policy", running.url, config.policy)
         await stop.wait()
         log.info("shutting down once open requests have finished")
+
+
+def _tune_memory() -> None:
+    """For a process that is all ours, so an embedded router leaves these alone."""
+    gc.freeze()  # full collections need not walk what start-up made
+    gc.set_threshold(10_000)
+    if platform.libc_ver()[0] == "glibc":
+        # By default, each long prompt's pages go back to the kernel and are faulted in again for the next.
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 16 * 2**20)
+        mallopt(mmap_threshold, 2 * 2**20)
 
 
 def main() -> None:

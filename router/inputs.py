@@ -21,6 +21,17 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
 
 
+def misspelt_variables(variables: Iterable[str], prefix: str, model: type[BaseModel]) -> dict[str, str]:
+    """Those that nearly name a key, each with its right spelling. Others may belong to another program."""
+    keys, found = [key.upper() for key in model.model_fields], {}
+    for variable in variables:
+        key = variable.removeprefix(prefix).partition("__")[0].upper()
+        unknown = variable.startswith(prefix) and key not in keys
+        if unknown and (close := difflib.get_close_matches(key, keys, n=1, cutoff=0.8)):
+            found[variable] = prefix + close[0]
+    return found
+
+
 class _Loader(yaml.SafeLoader):
     """PyYAML would keep only the last of a repeated key, and so lose the first list of workers without a word."""
 
