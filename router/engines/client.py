@@ -36,9 +36,12 @@ class EngineClient:
             return await self.session.request(method, url, headers=headers, data=body, allow_redirects=False)
         except aiohttp.ClientConnectorError:
             raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError) as dropped:
             # Most likely a pooled connection that the worker had closed. Going elsewhere would cost the cache.
-            return await self._fresh.request(method, url, headers=headers, data=body, allow_redirects=False)
+            try:
+                return await self._fresh.request(method, url, headers=headers, data=body, allow_redirects=False)
+            except aiohttp.ClientConnectorError:
+                raise dropped from None  # this request may be what killed it, so it must not pass for one never sent
 
     async def call(
         self, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None

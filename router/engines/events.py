@@ -128,7 +128,7 @@ def _event(raw: Any) -> Event | None:
 
 
 def session_tag(session_id: str) -> str:
-    """Hashed, since the id holds a client's own name for the session."""
+    """Hashed, since the id holds a hash of the session's prompt, and events reach whoever subscribes."""
     return xxh3_64_hexdigest(session_id.encode(errors="replace"))
 
 

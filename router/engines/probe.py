@@ -76,8 +76,11 @@ async def identify(client: EngineClient, endpoint: Endpoint) -> Identity:
 
 async def check_health(client: EngineClient, endpoint: Endpoint, engine: Engine) -> None:
     """Cheap, and passed by a hung engine. SGLang's own `/health` would generate a token and take a second."""
-    path = {Engine.VLLM: "/health", Engine.SGLANG: "/ready", Engine.PLAIN: "/v1/models"}[engine]
+    path = "/ready" if engine is Engine.SGLANG else "/health"
     status, _ = await client.call(endpoint.url + path)
+    if engine is Engine.PLAIN and status not in (200, 500, 503):  # it has no such route
+        path = "/v1/models"
+        status, _ = await client.call(endpoint.url + path)
     if status not in (200, 404):  # older SGLang has no /ready
         raise Unhealthy(f"{path} answered {status}")
 
@@ -106,8 +109,15 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
 
 
 async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:
-    body = msgspec.json.encode({"model": model, "prompt": "Hello", "max_tokens": 1})
-    status, _ = await client.call(endpoint.url + "/v1/completions", body, endpoint.headers)
+    prompts = {
+        "/v1/completions": {"prompt": "Hello"},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+    }
+    for path, prompt in prompts.items():
+        body = msgspec.json.encode({"model": model, **prompt, "max_tokens": 1})
+        status, _ = await client.call(endpoint.url + path, body, endpoint.headers)
+        if status not in (404, 405):  # some servers only chat
+            break
     if status >= 500 or status == 429:  # a model that only embeds refuses, which shows life too
         raise Unhealthy(f"a one-token completion answered {status}")
 

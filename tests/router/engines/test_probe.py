@@ -8,7 +8,7 @@ from aiohttp.test_utils import RawTestServer
 from loadgen.fleet import DEFAULT_MODEL, Fleet
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
-from router.engines.probe import Engine, Unhealthy, check_health, identify, scrape
+from router.engines.probe import Engine, Unhealthy, check_health, generate_a_token, identify, scrape
 
 WIRE = Path(__file__).parents[2] / "wire/vllm"
 
@@ -16,7 +16,8 @@ WIRE = Path(__file__).parents[2] / "wire/vllm"
 @asynccontextmanager
 async def serving(pages):
     async def handle(request):
-        return web.Response(text=pages.get(request.path), status=200 if request.path in pages else 404)
+        page = pages.get(request.path, 404)
+        return web.Response(status=page) if isinstance(page, int) else web.Response(text=page)
 
     async with RawTestServer(handle) as server, EngineClient() as client:
         yield client, Endpoint(url=str(server.make_url("")))
@@ -44,6 +45,24 @@ async def test_sglang_without_metrics_still_gives_its_version_load_and_start_tim
         found = await scrape(*worker, Engine.SGLANG)
     assert (found.started_at, found.requests, found.kv_usage, found.kv_tokens) == (5.5, 7, 0.25, 100)
     assert found.received_tokens is None
+
+
+@pytest.mark.parametrize("pages", [{"/health": 503, "/v1/models": "{}"}, {"/v1/models": 500}])
+async def test_a_plain_server_is_judged_by_its_health_route_or_else_its_model_list(pages):
+    async with serving(pages) as worker:
+        with pytest.raises(Unhealthy, match=next(iter(pages))):
+            await check_health(*worker, Engine.PLAIN)
+        pages[next(iter(pages))] = "{}"
+        await check_health(*worker, Engine.PLAIN)
+
+
+async def test_a_server_that_only_chats_must_generate_there():
+    pages = {"/v1/chat/completions": 500}
+    async with serving(pages) as worker:
+        with pytest.raises(Unhealthy, match="500"):
+            await generate_a_token(*worker, "m")
+        pages["/v1/chat/completions"] = "{}"
+        await generate_a_token(*worker, "m")
 
 
 @pytest.mark.parametrize("engine", Engine)

@@ -34,8 +34,9 @@ class MockWorker:
 
     def __init__(self, engine="other"):
         self.pages = {"/v1/models": json.dumps({"data": [{"id": DEFAULT_MODEL, "owned_by": engine}]}).encode()}
+        self.pages["/health"] = b""
         if engine == "vllm":
-            self.pages |= {"/health": b"", "/version": b"{}", "/metrics": b"vllm:generation_tokens_total 1\n"}
+            self.pages |= {"/version": b"{}", "/metrics": b"vllm:generation_tokens_total 1\n"}
         self.reply = whole()
         self.received = []
         self.probes = 0
