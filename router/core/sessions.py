@@ -66,6 +66,8 @@ def _main(namesakes: Collection[Session]) -> Session:
 
 def _was_side_call(earlier: Session, request: Request) -> bool:
     """Such a call leaves a name its first turn. A title's can be long: OpenCode's holds the whole first message."""
+    if request.opening is False and common_blocks(earlier.blocks, request.blocks) == len(earlier.blocks):
+        return False  # it was a short first turn, and this prompt holds its reply
     ratio = 1 if request.opening and earlier.turns == 1 else SIDE_CALL_RATIO
     return earlier.tokens * ratio < request.tokens
 

@@ -92,6 +92,14 @@ def test_a_side_call_neither_uses_the_first_turn_nor_moves_the_home(title):
     assert (turn.session, turn.session.home, turn.first_turn) == (main.session, "main's", False)
 
 
+@pytest.mark.parametrize("first", ["", "a"])
+def test_a_long_turn_that_holds_the_reply_to_a_short_one_is_no_first_turn(first):
+    table = Table()
+    session = table.send(first, "n", opening=True).session
+    turn = table.send(first + "b" * 50, "n")
+    assert (turn.session, turn.first_turn) == (session, False)
+
+
 def test_a_title_s_call_that_quotes_a_long_first_message_leaves_the_first_turn():
     table = Table()
     table.send("t" + "m" * 50, "n", opening=True)
