@@ -4,8 +4,8 @@ import asyncio
 import ctypes
 import gc
 import logging
-import platform
 import os
+import platform
 import signal
 from contextlib import suppress
 from pathlib import Path

@@ -31,8 +31,11 @@ class Case(NamedTuple):
 
 CASES = [
     Case("1 KB chat", 1_000, 1500, 0, 1),
+    Case("1 KB chat, 16 at once", 1_000, 3000, 0, 16),
     Case("130 KB later turn", 122_000, 150, 3, 1),
-    Case("500 KB later turn", 492_000, 60, 3, 1),
+    Case("130 KB later turn, 16 at once", 122_000, 150, 3, 16),
+    Case("500 KB later turn", 492_000, 48, 3, 1),
+    Case("500 KB later turn, 16 at once", 492_000, 48, 3, 16),
     Case("130 KB in, 300 chunks out, 64 at once", 126_000, 64, 1, 64, 300),
 ]
 

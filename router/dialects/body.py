@@ -1,11 +1,13 @@
 """A request body, split into top-level fields that stay unparsed until they are asked for."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from router.dialects.bookmarks import Place
 from router.dialects.json_text import TooDeep, dumps, loads
 
 REMOVE = msgspec.UNSET
@@ -13,12 +15,15 @@ Edits = Mapping[str, object]
 """New values for top-level fields, or `REMOVE`."""
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_STAND_IN = b'["%b"' % secrets.token_hex(16).encode()
 
 
 class Body:
     def __init__(self, data: bytes) -> None:
         """Raises ValueError unless `data` is a JSON object."""
         self.data = data
+        self.places: dict[str, Place[Any]] = {}
+        """Of the fields that were recognised while it was split."""
         try:
             self.fields = _split(data)
         except RecursionError:
@@ -30,6 +35,20 @@ class Body:
             self.fields = {
                 key.encode(errors="replace").decode(): msgspec.Raw(json.dumps(value)) for key, value in document.items()
             }
+
+    @classmethod
+    def skipping(cls, data: bytes, name: str, start: int, end: int) -> "Body | None":
+        """`data[start:end]` is known to be the first items of a list. None unless that list is the field `name`."""
+        try:
+            body = cls(b"".join((data[:start], _STAND_IN, data[end:])))
+        except ValueError:
+            return None
+        shortened = bytes(body.fields.get(name, b""))
+        if not shortened.startswith(_STAND_IN) or body.data[start : start + len(shortened)] != shortened:
+            return None
+        body.fields[name] = msgspec.Raw(memoryview(data)[start : end + len(shortened) - len(_STAND_IN)])
+        body.data = data
+        return body
 
     def get(self, key: str) -> Any:
         raw = self.fields.get(key)

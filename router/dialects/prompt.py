@@ -4,8 +4,8 @@ Each turn repeats the one before, so the reader remembers where it stood near th
 read. When the same JSON bytes come again, it hashes them only to recognise them, and parses just what follows.
 """
 
+import re
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from operator import add
@@ -16,15 +16,15 @@ from xxhash import xxh3_64_intdigest
 
 from router.core.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_tokens
 from router.core.tokens import Makeup
-from router.dialects import canonical
+from router.dialects import bookmarks, canonical
 from router.dialects.body import Body
+from router.dialects.bookmarks import Bookmarks, Place
 from router.dialects.json_text import check_depth, loads
 
 Render = Callable[[Any], str]
 
 BOOKMARKS = 1024
-STRIDE_BYTES = 4096
-UNSETTLED_ITEMS = 3
+MARKED_ITEMS = 3
 """Clients move their `cache_control` markers along the last few messages, so a bookmark stays before those."""
 
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -52,21 +52,27 @@ class _Text(NamedTuple):
     has_reply: bool
 
 
-class _Bookmark(NamedTuple):
-    offset: int
-    """Of the comma after an item, in the JSON of the list."""
-    rest: int
-    """The hash of the JSON between the last whole stride and `offset`."""
-    text: _Text
+_Progress = tuple[int, _Text]
+"""A digest of the text before a list, and the text at a bookmark in it."""
 
 
 class PromptReader:
-    def __init__(self, block_size: int, max_depth: int, bookmarks: int = BOOKMARKS) -> None:
+    def __init__(self, block_size: int, max_depth: int, most_bookmarks: int = BOOKMARKS) -> None:
         self._block_size = block_size
         self._block_bytes = block_size * TEXT_BYTES_PER_TOKEN
         self._max_depth = max_depth - 1  # the body itself is a level
-        self._most_bookmarks = bookmarks
-        self._bookmarks: OrderedDict[int, _Bookmark] = OrderedDict()
+        self._bookmarks: Bookmarks[_Progress] = Bookmarks(most_bookmarks)
+
+    def split(self, data: bytes, fields: Mapping[str, Render]) -> Body:
+        """As `Body(data)`, but with no pass over what is known of the last of `fields`."""
+        name = next(reversed(list(fields)), None)
+        if name and len(data) > 2 * bookmarks.STRIDE_BYTES and (key := re.search(rb'"%b": ?\[' % name.encode(), data)):
+            start = key.end() - 1
+            place = self._bookmarks.find(memoryview(data)[start:])
+            if place.offset and (body := Body.skipping(data, name, start, start + place.offset)):
+                body.places[name] = place
+                return body
+        return Body(data)
 
     def conversation(self, body: Body, seed: int, fields: Mapping[str, Render]) -> Prompt:
         """Reads `fields` in their order, which is the order in which the engine sees them."""
@@ -75,9 +81,10 @@ class PromptReader:
             raw = body.fields.get(name)
             if raw is None:
                 continue
-            if len(raw) > STRIDE_BYTES:
+            if len(raw) > bookmarks.STRIDE_BYTES:
                 with suppress(msgspec.DecodeError):  # not a list, or JSON that only Python's parser takes
-                    text = self._resume(text, name, memoryview(raw), render)
+                    json = memoryview(raw)
+                    text = self._resume(text, name, json, render, body.places.get(name) or self._bookmarks.find(json))
                     continue
             value = loads(raw)
             if isinstance(value, str) and name == "input":
@@ -110,29 +117,21 @@ class PromptReader:
                 if text.count(b"[") + text.count(b"{") > self._max_depth:
                     check_depth(loads(text), self._max_depth)
 
-    def _resume(self, text: _Text, name: str, json: memoryview, render: Render) -> _Text:
-        strides = chain(xxh3_64_intdigest(name.encode() + text.tail, text.parent), json, STRIDE_BYTES)
-        offset = 0
-        for key in reversed(strides):
-            mark = self._bookmarks.get(key)
-            if mark and mark.rest == _rest_hash(json, mark.offset):
-                offset, text = mark.offset, mark.text
-                break
-        # A null stands in for the items that are skipped, so that what follows them is still a list.
-        rest = b"[null" + json[offset:] if offset else bytes(json)
-        items = _split(rest)[bool(offset) :]
-        settled, unsettled = items[:-UNSETTLED_ITEMS], items[-UNSETTLED_ITEMS:]
+    def _resume(self, text: _Text, name: str, json: memoryview, render: Render, place: Place[_Progress]) -> _Text:
+        before, rest = xxh3_64_intdigest(name.encode() + text.tail, text.parent), None
+        if place.value and place.value[0] == before:
+            # A null stands in for the items that are skipped, so that what follows them is still a list.
+            text, rest = place.value[1], b"[null" + json[place.offset :]
+        items = _split(rest)[1:] if rest else _split(rest := bytes(json))
+        count = MARKED_ITEMS if rest.find(b"cache_control") >= 0 else 1
+        settled, unsettled = items[:-count], items[-count:]
         if settled:
             text = self._append_items(text, list(map(loads, settled)), render)
             start = len(rest)
-            for item in reversed(items[-UNSETTLED_ITEMS - 1 :]):
+            for item in reversed(items[-count - 1 :]):
                 start = rest.rindex(item, 0, start)
-            # The comma is part of the mark: without it, an item `1` would match the start of `12`.
             offset = len(json) - len(rest) + rest.index(b",", start + len(settled[-1]))
-            if offset >= STRIDE_BYTES:
-                self._bookmarks[strides[offset // STRIDE_BYTES - 1]] = _Bookmark(offset, _rest_hash(json, offset), text)
-                if len(self._bookmarks) > self._most_bookmarks:
-                    self._bookmarks.popitem(last=False)
+            self._bookmarks.add(place, json, offset, (before, text))
         return self._append_items(text, list(map(loads, unsettled)), render)
 
     def _append_items(self, text: _Text, items: list[Any], render: Render) -> _Text:
@@ -153,7 +152,3 @@ class PromptReader:
 
     def _prompt(self, text: _Text, opening: bool | None) -> Prompt:
         return Prompt(text.blocks, len(text.blocks) + len(text.tail) / self._block_bytes, text.makeup, opening=opening)
-
-
-def _rest_hash(json: memoryview, offset: int) -> int:
-    return xxh3_64_intdigest(json[offset - offset % STRIDE_BYTES : offset + 1])

@@ -42,7 +42,7 @@ class ReplyReader:
             data = self._whole_events(data)
         if self.started and not self.error:
             for word in self._telling:
-                if word in data:
+                if data.find(word) >= 0:  # `in` is several times slower on bytes
                     break
             else:
                 return data
@@ -77,7 +77,7 @@ class ReplyReader:
             self.error = ApiError(502, "worker_error", "The worker sent an event that is too large.")
 
     def _passes(self, event: bytes) -> bool:
-        if self.started and not any(word in event for word in self._telling):
+        if self.started and not any(event.find(word) >= 0 for word in self._telling):
             return True
         data = b"\n".join(_DATA.findall(event))
         document = as_dict(try_loads(data)) if data.startswith(b"{") else {}

@@ -127,7 +127,7 @@ class Intake:
     def _parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> Call:
         if len(data) > (most := self._limits.max_json_values) and sum(map(data.count, b",[{")) > most:
             raise ApiError(413, "too_many_values", f"The body has over {most} values (limits.max_json_values).")
-        body = Body(data)
+        body = self._reader.split(data, dialect.conversation)
         self._reader.check_depth(body, skip=dialect.conversation)
         edits = _without_transfer_fields(body)
         asked = body.text("model")

@@ -31,7 +31,7 @@ async def answer(
 ) -> None:
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
         return await _whole(response, leg, reader, reply, started)
-    read, feed = response.content.readany, reader.feed
+    read, feed, write_at_once = response.content.readany, reader.feed, reply.write_at_once
     data = b""
     while not reader.started:
         chunk = await read()
@@ -45,7 +45,7 @@ async def answer(
     try:
         while not reader.error and (chunk := await read()):
             leg.heard = True
-            if data := feed(chunk):
+            if (data := feed(chunk)) and not write_at_once(data):
                 await reply.write(data)
     except Exception:
         if not reader.ended:

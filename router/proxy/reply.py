@@ -1,5 +1,6 @@
 """The client's side of a request. Its status is held back until there is something to say."""
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -41,6 +42,7 @@ class Reply:
         self._dialect = dialect
         self._is_events = False
         self._last = b""
+        self._chunked_to: asyncio.Transport | None = None
 
     @property
     def stalled(self) -> bool:
@@ -64,6 +66,17 @@ class Reply:
                 await response.prepare(self._http)
             except ConnectionError:
                 raise ClientLeft from None
+            if response.headers.get("Transfer-Encoding") == "chunked":
+                self._chunked_to = self._http.transport
+
+    def write_at_once(self, data: bytes) -> bool:
+        """Skips aiohttp's layers, a tenth of the relay's cost, while the client keeps up. If False, use `write`."""
+        transport = self._chunked_to
+        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        self.wrote = True
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     async def write(self, data: bytes) -> None:
         """Waits while the client is behind, so that the worker's socket fills and not our memory."""

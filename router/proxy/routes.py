@@ -36,6 +36,7 @@ class Routes:
             self.handle,
             handler_cancellation=True,  # how a request learns that its client has left
             auto_decompress=False,  # aiohttp would inflate the rest of a body that we have refused
+            read_bufsize=2**20,  # else a long prompt pauses and resumes its socket several times
             access_log=None,
             logger=logs.guarded("router.http"),
             keepalive_timeout=self._services.gate.limits.header_read_s,

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.dialects import DIALECTS, prompt
+from router.dialects import DIALECTS, bookmarks, prompt
 from router.dialects.body import REMOVE, Body
 from router.dialects.json_text import TooDeep
 from router.dialects.prompt import PromptReader
@@ -18,19 +18,22 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 
 def read(document, dialect=CHAT, reader=None, seed=0, **spelling):
     data = json.dumps(document, **spelling).encode(errors="surrogatepass")
-    return dialect.prompt(Body(data), seed, reader or PromptReader(4, 64, bookmarks=0))
+    reader = reader or PromptReader(4, 64, most_bookmarks=0)
+    body, plain = reader.split(data, dialect.conversation), Body(data)
+    assert (body.data, body.edited({"a": 1})) == (data, plain.edited({"a": 1}))
+    return dialect.prompt(body, seed, reader)
 
 
 def message(draw):
-    text = "".join(draw.choices(['a"', "b\\", "],", "é漢", "\n", " word", "😀"], k=draw.randrange(40)))
+    text = "".join(draw.choices(['a"', "b\\", "],", "é漢", "\n", " word", "😀", "cache_control"], k=draw.randrange(40)))
     odd = [1, 12, None, text, {"role": "user", "content": "\ud83d"}, {"role": "user", "content": float("nan")}]
     return draw.choice(odd) if draw.random() < 0.03 else {"role": draw.choice(["user", "assistant"]), "content": text}
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_skipping_a_known_prefix_gives_the_same_prompt_as_reading_it_all(seed, monkeypatch):
-    monkeypatch.setattr(prompt, "STRIDE_BYTES", 64)
-    draw, reader = random.Random(seed), PromptReader(4, 64, bookmarks=16)
+    monkeypatch.setattr(bookmarks, "STRIDE_BYTES", 64)
+    draw, reader = random.Random(seed), PromptReader(4, 64, most_bookmarks=16)
     histories, spelling = [[]], SPELLINGS[seed % 4]
     for _ in range(60):
         messages = list(draw.choice(histories[-3:]))
@@ -56,6 +59,17 @@ def test_a_later_turn_parses_only_its_end(monkeypatch):
     monkeypatch.setattr(prompt, "loads", lambda raw: parsed.append(len(raw)) or json.loads(bytes(raw)))
     read({"messages": messages}, reader=reader)
     assert 0 < sum(parsed) < len(json.dumps(messages[-6:]))
+
+
+def test_a_known_list_elsewhere_in_the_body_is_not_taken_for_the_prompt():
+    messages, reader = [{"role": "user", "content": f"{n} " * 500} for n in range(50)], PromptReader(4, 64)
+    read({"messages": messages}, reader=reader)
+    for document in (
+        {"extra": {"messages": messages}, "messages": messages[:1]},
+        {"extra": {"messages": messages}},
+        {"messages": messages, "kv_transfer_params": {}, "temperature": float("nan")},
+    ):
+        assert read(document, reader=reader) == read(document)
 
 
 def test_every_message_is_hashed_and_a_longer_conversation_extends_the_shorter():
