@@ -22,7 +22,7 @@ BASELINES = {
     "threshold": (0.22, 0.021, 0.1),
     "round-robin": (0.04, 0.003, 0.18),
 }
-OURS = {0: (0.58, 0.035, 0.84), 1: (0.58, 0.033, 0.82), 2: (0.58, 0.029, 0.8)}
+OURS = {0: (0.55, 0.034, 0.82), 1: (0.56, 0.032, 0.8), 2: (0.56, 0.029, 0.78)}
 COLUMNS = ("agentic", "claude-code", "mooncake")
 HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 AT_CAPACITY = ("On time", "Slowdown", "TTFT p99", "TPOT p99")

@@ -15,12 +15,13 @@ from loadgen.commands.simulate import (
     WorkersOption,
     layouts,
     settings_from,
+    shown_settings,
     within_context,
 )
 from loadgen.commands.trace_options import SpanOption, takes_trace
 from loadgen.report.show import show
 from loadgen.runs import advice, peers
-from loadgen.runs.capacity import Ladder, climb_all, size_up
+from loadgen.runs.capacity import Ladder, climb_all, mean_pauses_s, size_up
 from loadgen.runs.folder import Search, Setup, new_folder, save_search
 from loadgen.runs.progress import Progress
 from loadgen.runs.score import Limits
@@ -83,6 +84,7 @@ def capacity(
         ranked = climb_all(ladders, trials)
 
     shown = {"workers": str(workers), "span": f"{span_s:,.0f} s", "seeds": ", ".join(map(str, seeds))}
+    shown |= shown_settings(settings)
     search = Search(
         setup=Setup(
             name="capacity",
@@ -116,9 +118,7 @@ def _with_host_tier(ladders: list[Ladder], tokens: int) -> list[Ladder]:
 
 
 def _span_warnings(source: Source, load: float, span_s: float) -> list[str]:
-    sessions = source.resample(load, 0, span_s).sessions
-    paused_s = sum(sum(turn.think_s or 0 for turn in s.turns) or s.turns[-1].offset_s for s in sessions)
-    if (mean_s := paused_s / len(sessions)) > span_s / 4:
+    if (mean_s := mean_pauses_s(source.resample(load, 0, span_s))) > span_s / 4:
         return [
             f"Sessions last {mean_s:,.0f} s on average, so the fleet is still filling when the span of {span_s:,.0f} s "
             "ends, and the rate is too high: trust the sessions at once, or raise --span."

@@ -68,6 +68,10 @@ def simulate(
             "seed": str(seed),
             "workers": str(workers),
             "aggregators": str(deployment.aggregators),
+            "span": "the whole trace"
+            if span is None and source.recording
+            else f"{span or source.default_span_s:,.0f} s",
+            **shown_settings(settings),
             "trace notes": " ".join(workload.notes) or "none",
         }
         name, limits = deployment.policy, Limits(ttft_limit, tpot_limit / 1e3)
@@ -87,6 +91,10 @@ def simulate(
 def settings_from(heavy_threshold: int, max_wait_s: float, ttft_limit_s: float) -> SchedulerSettings:
     with validated(SchedulerSettings, "options"):
         return SchedulerSettings(heavy_threshold=heavy_threshold, max_wait_s=max_wait_s, ttft_target_s=ttft_limit_s)
+
+
+def shown_settings(settings: SchedulerSettings) -> dict[str, str]:
+    return {"heavy threshold": f"{settings.heavy_threshold:,} tokens", "longest wait": f"{settings.max_wait_s:g} s"}
 
 
 def layouts(policy: str, workers: int, asked: list[int]) -> list[int]:

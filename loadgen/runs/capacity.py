@@ -9,6 +9,7 @@ from loadgen.runs.folder import Contender, LoadPoint
 from loadgen.runs.score import IdealWorker
 from loadgen.runs.simulate import Deployment
 from loadgen.runs.trials import Trial, Trials
+from loadgen.traces.trace import Trace
 from loadgen.traces.workload import Source
 from router.core.profile import Profile
 
@@ -17,8 +18,9 @@ RESOLUTION = 1.02
 IDLE_RUNG = -150
 """A twentieth of the first load tried. A fleet that misses the bar there would miss it when idle."""
 LONGEST_STRIDE = 32
-ENOUGH_REQUESTS = 8_000
-SHORTEST_SPAN_S = 300.0
+REQUESTS_PER_WORKER = 1_000
+LIVES_IN_A_SPAN = 20
+"""A span is shortened until each worker gets about that many requests, but lasts for this many mean sessions."""
 
 
 @dataclass
@@ -93,18 +95,24 @@ def _rank(ladder: Ladder) -> tuple[float, float, float]:
 
 
 def size_up(source: Source, profile: Profile, workers: int) -> tuple[float, float]:
-    """A load to try first, and a span that gives a steady answer there without needless work.
-
-    The load is the one that would keep every worker busy if it served one request at a time.
-    """
+    """A load to try first, and a span that gives a steady answer there without needless work."""
     span_s = source.default_span_s
-    trial_load = min(source.default_load, ENOUGH_REQUESTS / span_s / source.sessions_per_s(1))
-    workload, ideal = source.resample(trial_load, 0, span_s), IdealWorker(profile, profile.block_size)
-    work_s = sum(
-        ideal.serve(workload.block_hashes(session, turn, profile.block_size), turn.input_tokens, turn.output_tokens)[2]
-        for session in workload.sessions
-        for turn in session.turns
-    )
-    scale = workers * span_s / work_s
-    requests_per_worker = workload.requests * scale / workers
-    return trial_load * scale, round(max(SHORTEST_SPAN_S, span_s * min(1, ENOUGH_REQUESTS / 8 / requests_per_worker)))
+    load = min(source.default_load, REQUESTS_PER_WORKER / span_s / source.sessions_per_s(1))
+    workload, ideal = source.resample(load, 0, span_s), IdealWorker(profile, profile.block_size)
+    prefill_s = latency_s = 0.0
+    for session in workload.sessions:
+        for turn in session.turns:
+            blocks = workload.block_hashes(session, turn, profile.block_size)
+            served = ideal.serve(blocks, turn.input_tokens, turn.output_tokens)
+            prefill_s, latency_s = prefill_s + served.prefill_s, latency_s + served.latency_s
+    # A fleet carries about what keeps it busy one request at a time, and more where batching its decoding pays.
+    scale = workers * span_s / latency_s * (3 if prefill_s < latency_s / 10 else 1)
+    life_s = mean_pauses_s(workload) + latency_s / len(workload.sessions)
+    enough_s = span_s * REQUESTS_PER_WORKER * workers / (workload.requests * scale)
+    return load * scale, math.ceil(min(span_s, max(enough_s, LIVES_IN_A_SPAN * life_s)))
+
+
+def mean_pauses_s(workload: Trace) -> float:
+    """How long a session would last if its replies took no time."""
+    pauses_s = (sum(turn.think_s or 0 for turn in each.turns) or each.turns[-1].offset_s for each in workload.sessions)
+    return sum(pauses_s) / len(workload.sessions)

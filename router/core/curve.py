@@ -20,7 +20,7 @@ class Curve:
         """Seconds for one unit of each amount."""
 
     def seconds(self, amounts: Sequence[float]) -> float:
-        return sum(map(mul, self.rates, amounts))
+        return math.fsum(map(mul, self.rates, amounts))
 
     def learn(self, amounts: Sequence[float], ratio: float, weight: float = 1.0) -> None:
         """Work of these amounts took `ratio` times as long as predicted, and this curve was `weight` of the prediction.

@@ -1,5 +1,6 @@
 """What each way of serving a job would cost, in seconds of somebody's waiting. docs/routing.md explains the terms."""
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,8 +35,7 @@ class Quote(NamedTuple):
     memory_s: float
     decode_s: float
     late_s: float
-    backlog_s: float
-    """Ahead of the job on the worker that would prefill it."""
+    own_s: float
     fill: float
     home: Worker
     aggregator: Worker | None
@@ -43,6 +43,12 @@ class Quote(NamedTuple):
     def shown(self) -> dict[str, object]:
         figures = {name: round(value, 3) for name, value in self._asdict().items() if isinstance(value, int | float)}
         return {"prefill_worker": self.aggregator and self.aggregator.id, **figures}
+
+
+class _Offer(NamedTuple):
+    backlog_s: float
+    own_s: float
+    aggregator: Worker
 
 
 class Prices:
@@ -55,48 +61,45 @@ class Prices:
         self.least_s = view.cost.prefill_s(self.least_new, job.request.tokens - self.least_new)
         self.slack_s = view.slack_s(job, self.least_s)
 
-    def quotes(self) -> list[Quote]:
-        """Prefill at each home, and for a heavy job a handoff to it from the aggregator that would be done first."""
-        view, cost, now, tokens = self._view, self._view.cost, self._view.now, self._job.request.tokens
-        heavy_threshold = view.settings.heavy_threshold
-        offers = self._offers() if self.least_new >= heavy_threshold else []
+    def quotes(self, most_backlog_s: float = math.inf) -> list[Quote]:
+        """A prefill on each home, and for a heavy job a handoff to it from the aggregator that would be done first."""
+        view, cost, tokens = self._view, self._view.cost, self._job.request.tokens
+        heavy = self.least_new >= view.settings.heavy_threshold
+        offers = [offer for offer in self._offers() if offer.backlog_s <= most_backlog_s] if heavy else []
         alone_s = PACKING * cost.step_s(1, 0) if view.others_wait else 0.0
         quotes = []
         for home, new in self.new_tokens.items():
-            own_s, backlog_s, active = cost.prefill_s(new, tokens - new), home.backlog_s(now), home.active
-            resting_tokens, returning = home.resting.expected(now)
-            needed, kv_tokens, host_tokens = (
-                home.active_tokens + tokens,
-                home.kv_tokens,
-                home.host_index.capacity_tokens,
+            backlog_s = ready_s = home.backlog_s(view.now)
+            offer = (
+                next((each for each in offers if self._may_hand_off(each.aggregator, home)), None) if offers else None
             )
-            fill, ready_s = (needed + resting_tokens) / kv_tokens, backlog_s
-            if host_tokens > kv_tokens:  # resting sessions are safe there, at the cost of a reload
-                fill = max(needed / kv_tokens, (needed + resting_tokens) / host_tokens)
+            if backlog_s > most_backlog_s and not offer:
+                continue
+            own_s, active, active_tokens = cost.prefill_s(new, tokens - new), home.active, home.active_tokens
+            resting_tokens, returning = home.resting.expected(view.now)
+            needed = active_tokens + tokens
+            fill = (needed + resting_tokens) / home.kv_tokens
+            if (host_tokens := home.host_index.capacity_tokens) > home.kv_tokens:  # resting sessions are safe there
+                fill = max(needed / home.kv_tokens, (needed + resting_tokens) / host_tokens)
                 ready_s = max(backlog_s, view.reload_s(self._job, home))
             memory_s = EVICTION * (fill - SAFE_FILL) ** 2 * own_s if fill > SAFE_FILL else 0.0
-            step_s = cost.step_s(active + 1, home.active_tokens)
-            decode_s = cost.reply_tokens * (BATCH * step_s + alone_s / (1 + (active + returning) / 2))
-            stall_s = STALL * own_s * (active - home.batch_jobs + RETURNING * returning)
-            ways: list[tuple[float, float, float, float, Worker | None]]
-            ways = [(ready_s + own_s, own_s, stall_s, backlog_s, None)]
-            for done_s, its_s, aggregator in offers:
-                if self._may_hand_off(aggregator, home):
-                    ttft_s = max(ready_s, done_s + cost.transfer_s(new, aggregator.is_far_from(home)))
-                    ways.append((ttft_s, its_s, 0.0, done_s - its_s, aggregator))
-                    break
-            for ttft_s, prefill_s, stall_s, ahead_s, via in ways:
-                terms = ttft_s, WORK * prefill_s, stall_s, memory_s, decode_s, LATE_S * (ttft_s > self.slack_s)
-                quotes.append(Quote(sum(terms), *terms, ahead_s, fill, home, via))
+            step_s = BATCH * cost.step_s(active + 1, active_tokens) + alone_s / (1 + (active + returning) / 2)
+            decode_s = cost.reply_tokens * step_s
+            if backlog_s <= most_backlog_s:
+                ttft_s, stall_s = ready_s + own_s, STALL * own_s * (active - home.batch_jobs + RETURNING * returning)
+                terms = ttft_s, WORK * own_s, stall_s, memory_s, decode_s, LATE_S * (ttft_s > self.slack_s)
+                quotes.append(Quote(sum(terms), *terms, own_s, fill, home, None))
+            if offer:
+                transfer_s = cost.transfer_s(new, offer.aggregator.is_far_from(home))
+                ttft_s = max(ready_s, offer.backlog_s + offer.own_s + transfer_s)
+                terms = ttft_s, WORK * offer.own_s, 0.0, memory_s, decode_s, LATE_S * (ttft_s > self.slack_s)
+                quotes.append(Quote(sum(terms), *terms, offer.own_s, fill, home, offer.aggregator))
         return quotes
 
-    def _offers(self) -> list[tuple[float, float, Worker]]:
-        view, offers = self._view, []
-        for aggregator in view.aggregators:
-            new = view.new_tokens(self._job, aggregator)
-            own_s = view.cost.prefill_s(new, self._job.request.tokens - new)
-            offers.append((aggregator.backlog_s(view.now) + own_s, own_s, aggregator))
-        return sorted(offers, key=lambda offer: (not offer[2].is_free, offer[0]))
+    def _offers(self) -> list[_Offer]:
+        view = self._view
+        offers = [_Offer(each.backlog_s(view.now), view.own_s(self._job, each), each) for each in view.aggregators]
+        return sorted(offers, key=lambda offer: (not offer.aggregator.is_free, offer.backlog_s + offer.own_s))
 
     def _may_hand_off(self, aggregator: Worker, home: Worker) -> bool:
         """KV leaves a labelled node only when the node has no home for it."""

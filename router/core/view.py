@@ -47,6 +47,11 @@ class View:
     def new_tokens(self, job: Job, worker: Worker) -> int:
         return job.request.tokens - cached_tokens(worker, job.request)
 
+    def own_s(self, job: Job, worker: Worker) -> float:
+        """Time to prefill it there."""
+        cached = cached_tokens(worker, job.request)
+        return self.cost.prefill_s(job.request.tokens - cached, cached)
+
     def reload_s(self, job: Job, worker: Worker) -> float:
         return reload_s(worker, job.request, self.cost)
 

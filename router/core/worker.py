@@ -126,8 +126,11 @@ class Worker:
     def _own_backlog_s(self, now: float) -> float:
         if not self.prefills:
             return 0.0
-        seconds = [prefill.seconds for prefill in self.prefills.values()]
-        return sum(seconds) - min(seconds[0], now - self.prefill_since)
+        prefills = iter(self.prefills.values())
+        seconds = max(0.0, next(prefills).seconds - (now - self.prefill_since))
+        for prefill in prefills:
+            seconds += prefill.seconds
+        return seconds
 
     def take(self, job: Job) -> None:
         self.jobs.add(job)

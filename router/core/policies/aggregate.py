@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from router.core.job import Job, Plan
-from router.core.prices import WORK, Prices, Quote
+from router.core.prices import STALL, Prices
 from router.core.view import View
 from router.core.worker import Worker
 
@@ -24,29 +24,43 @@ GRACE = 0.5
 
 
 def aggregate(job: Job, view: View) -> Plan | None:
-    tokens, home = job.request.tokens, view.home_of(job)
-    if home and not job.first_turn and (new := view.new_tokens(job, home)) < COLD_SHARE * tokens:
+    tokens, waited_s = job.request.tokens, view.now - job.arrived_at
+    patience_s = PATIENCE_S + AGEING * waited_s
+    home = None if job.first_turn else view.home_of(job)
+    if home and (new := view.new_tokens(job, home)) < COLD_SHARE * tokens:
         own_s = view.cost.prefill_s(new, tokens - new)
         slack_s = view.slack_s(job, own_s)
         if new < view.settings.heavy_threshold and home.backlog_s(view.now) + own_s <= slack_s:
             return None if _gives_way(view, home, own_s, GRACE * own_s, slack_s) else view.plan(job, home)
+    elif waited_s and view.may_wait and _is_hopeless(job, view, patience_s):
+        return None
 
     prices = Prices(job, view)
-    quotes = prices.quotes()
+    may_hold = view.may_wait and prices.least_new >= COLD_SHARE * tokens
+    quotes = prices.quotes(NEXT_UP_S) if may_hold else prices.quotes()
     if job.first_turn and (promised := [quote for quote in quotes if quote.aggregator and quote.aggregator.is_free]):
         quotes = promised
-    elif view.may_wait and prices.least_new >= COLD_SHARE * tokens:
-        patience_s = PATIENCE_S + AGEING * (view.now - job.arrived_at)
-        quotes = [quote for quote in quotes if _is_bearable(quote, patience_s)]
+    elif may_hold:
+        quotes = [each for each in quotes if each.stall_s + each.memory_s <= patience_s + ON_TIME_S * (not each.late_s)]
     best = min(quotes, key=attrgetter("price_s"), default=None)
-    if not best or (not best.aggregator and _gives_way(view, best.home, best.work_s / WORK, BRIEF_S, prices.slack_s)):
+    if not best or (not best.aggregator and _gives_way(view, best.home, best.own_s, BRIEF_S, prices.slack_s)):
         return None
     return view.plan(job, best.home, best.aggregator)
 
 
-def _is_bearable(quote: Quote, patience_s: float) -> bool:
-    allowed_s = patience_s + (0 if quote.late_s else ON_TIME_S)
-    return quote.backlog_s <= NEXT_UP_S and quote.stall_s + quote.memory_s <= allowed_s
+def _is_hopeless(job: Job, view: View, patience_s: float) -> bool:
+    """Whether backlogs and stalls alone rule out every plan. This spares pricing a held job again and again."""
+    if job.request.tokens >= view.settings.heavy_threshold:
+        for aggregator in view.aggregators:
+            if aggregator.backlog_s(view.now) <= NEXT_UP_S:
+                return False
+    for home in view.homes:
+        if home.backlog_s(view.now) <= NEXT_UP_S:
+            own_s = view.own_s(job, home)
+            allowed_s = patience_s + ON_TIME_S * (own_s <= view.slack_s(job, own_s))
+            if STALL * own_s * (home.active - home.batch_jobs) <= allowed_s:
+                return False
+    return True
 
 
 def _gives_way(view: View, home: Worker, own_s: float, grace_s: float, slack_s: float) -> bool:

@@ -66,7 +66,8 @@ def test_a_hopeless_run_stops_early_and_names_the_cause(monkeypatch, changes, li
 
 
 def test_the_command_ends_with_a_config_that_the_router_accepts(tmp_path):
-    words = ["capacity", "agentic", "--policy", "aggregate", "--workers", "3", "--aggregators", "1", "--span", "90"]
+    words = ["capacity", "agentic", "--policy", "aggregate", "--workers", "3", "--aggregators", "1", "--span", "40"]
+    words += ["--max-turns", "2"]
     options = ["--ttft-limit", "3", "--out", str(tmp_path), "--json"]
     result = CliRunner().invoke(build_cli(("capacity",)), words + options, catch_exceptions=False)
     [search] = json.loads(result.stdout)["searches"]

@@ -81,8 +81,8 @@ def test_a_new_session_goes_where_it_stalls_the_fewest():
 def test_a_new_session_avoids_the_worker_whose_resting_sessions_it_would_evict():
     made = fleet()
     for story, (name, thousands) in enumerate([("a", 120), ("a", 120), ("a", 30), ("b", 5), ("b", 5), ("b", 5)] * 8):
-        served(made, prompt(10 + story % 6, thousands + story // 6, pinned_to=name))
-    assert where(made.arrive(prompt(1, 60), 5))[0] == "b"
+        served(made, prompt(10 + story % 6, thousands + story // 6, pinned_to=name), now=story // 6 * 5)
+    assert where(made.arrive(prompt(1, 60), 36))[0] == "b"
 
 
 def test_a_warm_turn_leaves_a_blocked_home_only_if_starting_afresh_is_cheaper():
