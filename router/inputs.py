@@ -72,6 +72,8 @@ def validated(model: type[BaseModel], source: str) -> Iterator[None]:
             message = problem["msg"].removeprefix("Value error, ")
             if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
                 message = f"unknown key; {nearest(str(problem['loc'][-1]), _keys_beside(model, problem['loc']))}"
+            elif problem["type"] == "model_type":  # the library would name a class of ours
+                message = f"expected `key: value` pairs, from {', '.join(_keys_beside(model, (*problem['loc'], '')))}"
             problems.append(f"{key}: {message}" if key else message)
         raise InputError(f"{source}: " + "\n  ".join(problems)) from None
 

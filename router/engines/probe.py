@@ -109,7 +109,7 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
 
 
 async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:
-    prompts = {
+    prompts: dict[str, dict[str, object]] = {
         "/v1/completions": {"prompt": "Hello"},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
     }
