@@ -27,7 +27,6 @@ from router.proxy.clock import Clock
 from router.proxy.dispatcher import Dispatcher
 from router.proxy.gate import Gate
 from router.proxy.intake import Intake
-from router.proxy.member import State
 from router.proxy.models import Models
 from router.proxy.monitor import Monitor
 from router.proxy.pool import Pool
@@ -40,9 +39,6 @@ from router.telemetry import capture
 from router.telemetry.lines import LineWriter
 from router.telemetry.metrics import Metrics
 from router.telemetry.record import Outcome, Record
-
-FIRST_PROBES_S = 3
-"""How long start-up waits to hear from every worker, so that the first requests see the whole fleet."""
 
 
 @dataclass
@@ -149,7 +145,7 @@ async def _join_fleet(config: Config, services: Services, probes: EngineClient) 
         pool.add(endpoint, aggregator=True)
     for endpoint in config.workers:
         pool.add(endpoint, aggregator=False)
-    await _until(lambda: all(member.state is not State.STARTING for member in pool.members.values()), FIRST_PROBES_S)
+    await pool.first_probes()
 
 
 def _join_cluster(config: Config, services: Services) -> None:

@@ -12,6 +12,7 @@ MAX_HELD_BYTES = 32 * 2**20
 
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
 _EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
+_FINISHED = re.compile(rb'"finish_reason": ?"')
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 
 
@@ -30,6 +31,8 @@ class ReplyReader:
         self._drop_usage = drop_usage
         self._partial = bytearray()
         self._preamble = bytearray()
+        self._unparsed = b""  # the latest events that told us nothing
+        self._finished = False
 
     def read_whole(self, body: bytes) -> None:
         """A reply that was not streamed."""
@@ -45,7 +48,9 @@ class ReplyReader:
                 if data.find(word) >= 0:  # `in` is several times slower on bytes
                     break
             else:
+                self._unparsed = data
                 return data
+        self._note_finish(data)
         passed = b"".join(event for event in _EVENT.findall(data) if not self.error and self._passes(event))
         if not self.started:
             self._hold(self._preamble, passed)
@@ -57,9 +62,16 @@ class ReplyReader:
 
     def flush(self) -> bytes:
         """At the end of the bytes. A last event that lacks only its blank line still counts."""
-        rest = bytes(self._partial)
-        passed = self.feed(b"\n\n") if rest else b""
-        return passed if self.ended else b""
+        if self._partial:
+            passed = self.feed(b"\n\n")
+            return passed if self.ended else b""
+        # Some small servers send no `[DONE]` after the finish reason.
+        self._note_finish(b"")
+        self.ended |= self._finished and self._dialect.done_ends_stream
+        return b""
+
+    def _note_finish(self, data: bytes) -> None:
+        self._finished |= bool(_FINISHED.search(self._unparsed + data))
 
     def _whole_events(self, data: bytes) -> bytes:
         partial = self._partial

@@ -1,7 +1,7 @@
 """Which headers cross the router."""
 
+import random
 import re
-import secrets
 from collections.abc import Mapping
 
 from multidict import CIMultiDict, MultiMapping
@@ -21,7 +21,7 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 def request_id(headers: Mapping[str, str]) -> str:
     offered = headers.get("x-request-id", "")
-    return offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
+    return offered if _REQUEST_ID.fullmatch(offered) else random.randbytes(12).hex()
 
 
 def to_worker(headers: MultiMapping[str], request_id: str, auth: Mapping[str, str] | None) -> CIMultiDict[str]:

@@ -23,6 +23,8 @@ def note_plan(job: Job, record: Record, reply: Reply) -> None:
 def note_end(job: Job, call: Call, usage: Usage, record: Record) -> None:
     request = job.request
     record.model = request.model
+    if record.dialect == "embeddings":
+        record.prompt_tokens = usage.prompt_tokens
     if not request.generates:
         return
     record.session, record.estimated_tokens = job.session.key, request.tokens

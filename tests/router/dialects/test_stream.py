@@ -44,7 +44,7 @@ def test_a_stream_split_anywhere_passes_unchanged_in_whole_events(path, cuts, ne
 
 @pytest.mark.parametrize("path", RECORDED)
 def test_a_stream_cut_anywhere_has_not_ended_and_shows_no_half_event(path):
-    data = recording(path).rstrip()
+    data = recording(path).rstrip().partition(b'"finish_reason":"length"')[0]
     for end in range(1, len(data), 23):
         reader = ReplyReader(DIALECTS[path])
         passed = b"".join(fed(reader, data[:end]))
@@ -60,6 +60,13 @@ def test_events_before_the_first_token_are_held_back(path):
 def test_a_last_event_without_its_blank_line_still_ends_the_stream():
     reader = ReplyReader(CHAT)
     assert b"".join(fed(reader, TOKEN + b"data: [DONE]\n")).startswith(TOKEN + b"data: [DONE]\n\n") and reader.ended
+
+
+@pytest.mark.parametrize("after", [b"", b'data: {"choices":[],"usage":{"prompt_tokens":1}}\n\n', b"data: {"])
+def test_a_finish_reason_ends_a_stream_that_has_no_done_unless_half_an_event_follows(after):
+    reader, last = ReplyReader(CHAT), b'data: {"choices":[{"delta":{},"finish_reason": "stop"}]}\n\n'
+    fed(reader, TOKEN + last + after, [len(TOKEN), len(TOKEN + last)])
+    assert reader.ended == (after != b"data: {")
 
 
 def test_usage_that_the_client_did_not_ask_for_is_read_and_dropped():

@@ -112,6 +112,7 @@ async def test_routes_that_generate_nothing_are_proxied():
         ]
         assert len(tokens) == 5 and {(a.status, a.reason) for a in answers} == {(200, "stateless")}
         assert await r.metric("sessions") == 0
+        assert await r.metric("tokens_total") == answers[1].json["usage"]["prompt_tokens"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
