@@ -1,9 +1,10 @@
-"""What the scheduler itself costs: CPU time for a request, and memory as requests add up."""
+"""What the scheduler itself costs: time for a request, and memory as requests add up."""
 
 import itertools
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from statistics import median
 
 from bench.policy.bench import PROFILE, Bench, print_table
 from router.core.policies import POLICIES
@@ -20,7 +21,7 @@ def decision(_: Bench) -> None:
     cases = {"128k tokens, later turn": _later_turns, "128k tokens, cold": _cold_prompts, "1 KB chat": _chats}
     rows = [[name, *(cell for size in (8, 64) for cell in _time(size, case))] for name, case in cases.items()]
     header = ["Prompt", "Decision, 8 workers", "Whole request, 8", "Decision, 64", "Whole request, 64"]
-    print_table("The scheduler's CPU time", header, rows)
+    print_table("The scheduler's median time", header, rows)
 
     tracemalloc.start()
     scheduler, requests, sizes = _scheduler(8), _cold_prompts(8), []
@@ -35,17 +36,17 @@ def decision(_: Bench) -> None:
 def _time(workers: int, case: Callable[[int], Iterator[Request]]) -> list[str]:
     scheduler, requests = _scheduler(workers), list(itertools.islice(case(workers), 2 * REQUESTS))
     spent = [_serve(scheduler, request, 0.05 * number) for number, request in enumerate(requests)][REQUESTS:]
-    return [f"{sum(column) / REQUESTS * 1e6:.0f} µs" for column in zip(*spent, strict=True)]
+    return [f"{median(column) * 1e6:.0f} µs" for column in zip(*spent, strict=True)]
 
 
 def _serve(scheduler: Scheduler, request: Request, now: float) -> tuple[float, float]:
-    began = time.thread_time()
+    began = time.perf_counter()
     job = scheduler.arrive(request, now)
-    decided = time.thread_time()
+    decided = time.perf_counter()
     assert job.plan
     scheduler.first_token(job, now + 0.01)
     scheduler.finish(job, now + 0.02, Usage(request.tokens, 2, job.predicted_cached))
-    return decided - began, time.thread_time() - began
+    return decided - began, time.perf_counter() - began
 
 
 def _scheduler(workers: int) -> Scheduler:

@@ -6,7 +6,7 @@ Blocks that were last used together are kept as one run, so a later turn costs o
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.core.sessions import common_blocks
 
@@ -16,6 +16,8 @@ class _Run:
     blocks: list[int]
     block_tokens: int
     order: int
+    place: object = field(default_factory=object)
+    """Its key in the order of use, which another run can take over."""
 
 
 class PrefixIndex:
@@ -25,7 +27,7 @@ class PrefixIndex:
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
         self._blocks: dict[int, _Run] = {}
-        self._runs: OrderedDict[_Run, None] = OrderedDict()  # least recently used first
+        self._runs: OrderedDict[object, _Run] = OrderedDict()  # least recently used first
         self._uses = 0
 
     def __len__(self) -> int:
@@ -54,10 +56,10 @@ class PrefixIndex:
         for run in reversed(self._runs_for(blocks)):
             self.tokens += (block_tokens - run.block_tokens) * len(run.blocks)
             run.block_tokens, run.order = block_tokens, self._uses
-            self._runs[run] = None
-            self._runs.move_to_end(run)
+            self._runs[run.place] = run
+            self._runs.move_to_end(run.place)
         while (excess := self.tokens - self.capacity_tokens) > 0:
-            oldest = next(iter(self._runs))
+            oldest = next(iter(self._runs.values()))
             self._cut(oldest, max(0, len(oldest.blocks) - math.ceil(excess / oldest.block_tokens)))
 
     def remove(self, blocks: Iterable[int]) -> None:
@@ -71,7 +73,7 @@ class PrefixIndex:
 
     def evict_through(self, order: int) -> None:
         """The engine lost a block last used at `order`, so it has lost every older one too."""
-        while self._runs and (oldest := next(iter(self._runs))).order <= order:
+        while self._runs and (oldest := next(iter(self._runs.values()))).order <= order:
             self._cut(oldest, 0)
 
     def clear(self) -> None:
@@ -80,9 +82,9 @@ class PrefixIndex:
         self.tokens = 0
 
     def check(self) -> None:
-        assert self.tokens == sum(run.block_tokens * len(run.blocks) for run in self._runs)
-        assert self._blocks == {block: run for run in self._runs for block in run.blocks}
-        assert all(run.blocks for run in self._runs)
+        assert self.tokens == sum(run.block_tokens * len(run.blocks) for run in self._runs.values())
+        assert self._blocks == {block: run for run in self._runs.values() for block in run.blocks}
+        assert all(run.blocks for run in self._runs.values())
 
     def _runs_for(self, blocks: Sequence[int]) -> list[_Run]:
         """Splits and extends runs until some of them, in order, are exactly these blocks."""
@@ -105,10 +107,15 @@ class PrefixIndex:
         return runs or [last]
 
     def _split(self, run: _Run, size: int) -> _Run:
-        head = _Run(run.blocks[:size], run.block_tokens, run.order)
+        """Returns the head, which is about to be used. The tail keeps the run's place. Only the shorter part moves."""
+        other = _Run(run.blocks[:size], run.block_tokens, run.order)
         del run.blocks[:size]
-        self._blocks.update(dict.fromkeys(head.blocks, head))
-        self._runs[head] = None
+        head = other
+        if len(run.blocks) < size:
+            head = run
+            run.blocks, other.blocks, run.place, other.place = other.blocks, run.blocks, other.place, run.place
+        self._blocks.update(dict.fromkeys(other.blocks, other))
+        self._runs[run.place], self._runs[other.place] = run, other
         return head
 
     def _cut(self, run: _Run, keep: int) -> None:
@@ -117,4 +124,4 @@ class PrefixIndex:
         self.tokens -= run.block_tokens * (len(run.blocks) - keep)
         del run.blocks[keep:]
         if not keep:
-            del self._runs[run]
+            del self._runs[run.place]
