@@ -1,9 +1,12 @@
 """The `loadgen` command. Each name below is a module in `commands/` with a function of the same name."""
 
 import importlib
+import math
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from router.console import new_cli, run_cli
 
@@ -24,11 +27,21 @@ COMMANDS = (
 )
 
 
+class _Command(TyperCommand):
+    """Refuses NaN in every option: it passes any `min` and `max`, since no comparison with it is true."""
+
+    def invoke(self, ctx: Any) -> Any:
+        for option in self.params:
+            if isinstance(value := ctx.params.get(option.name), float) and math.isnan(value):
+                raise typer.BadParameter("must be a number", ctx, param_hint=option.opts[0])
+        return super().invoke(ctx)
+
+
 def build_cli(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = new_cli("Shows what the router will do for your own traffic.")
     app.callback()(lambda: None)  # keeps a lone command a subcommand
     for name in names:
-        app.command()(getattr(importlib.import_module(f"loadgen.commands.{name}"), name))
+        app.command(cls=_Command)(getattr(importlib.import_module(f"loadgen.commands.{name}"), name))
     return app
 
 

@@ -3,12 +3,11 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import OutOption, ProfileOption
-from loadgen.report.studies import draw_breakdown, save_chart
-from loadgen.report.study_tables import print_breakdown
+from loadgen.commands.options import OutOption, ProfileOption, positive
+from loadgen.report.breakdown import breakdown_chart, print_breakdown
+from loadgen.report.charts import save_chart
 from loadgen.runs.folder import Run, load_results, new_folder
 from loadgen.studies.breakdown import break_down, linear_rates_ms
-from loadgen.studies.options import positive
 from router.console import JsonFlag, print_json
 from router.inputs import InputError
 from router.profiles import DEFAULT_PROFILE, load_profile
@@ -33,9 +32,8 @@ def breakdown(
     own_prefill_ms, own_tpot_ms = linear_rates_ms(costs)
     measured = _one_run(run) if run else None
     study = break_down(costs, prefill_ms or own_prefill_ms, output_tokens, tpot_ms or own_tpot_ms, measured)
-    folder = new_folder(out, "breakdown")
+    save_chart(breakdown_chart(study, curve), new_folder(out, "breakdown") / "breakdown")
     (print_json if as_json else print_breakdown)(study)
-    save_chart(draw_breakdown(study, curve), folder / "breakdown")
 
 
 def _one_run(folder: Path) -> Run:

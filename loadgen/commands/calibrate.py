@@ -4,12 +4,11 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import SpeedOption
-from loadgen.report.study_tables import print_calibration
+from loadgen.commands.options import ApiKeyOption, ModelOption, SpeedOption, positive
+from loadgen.report.calibrate import print_calibration
 from loadgen.runs.client import Target, find_model
-from loadgen.runs.folder import new_folder, plain
-from loadgen.studies.calibrate import Source, calibrate_worker
-from loadgen.studies.options import positive
+from loadgen.runs.folder import as_builtins, make_folder, new_folder
+from loadgen.studies.calibrate import Sender, calibrate_worker
 from loadgen.studies.probes import ProbeError
 from router.console import JsonFlag, print_json, run_async, stderr
 from router.engines.endpoint import Endpoint
@@ -26,8 +25,8 @@ def calibrate(
         str | None, typer.Option(metavar="URL", help="The aggregator's Mooncake bootstrap server; default: port 8998.")
     ] = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", callback=positive, help="About how long to take.")] = 60,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the one that the worker lists.")] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", envvar="LOADGEN_API_KEY", help="Bearer key.")] = None,
+    model: ModelOption = None,
+    api_key: ApiKeyOption = None,
     profile: Annotated[str, typer.Option(metavar="NAME|FILE", help="Supplies what is not measured.")] = DEFAULT_PROFILE,
     speed: SpeedOption = 1.0,
     out: Annotated[Path | None, typer.Option(metavar="FILE|DIR", help="Where to write; default: under runs/.")] = None,
@@ -36,22 +35,22 @@ def calibrate(
     """Measure a worker's prefill, decode, KV capacity and transfer, and write them as a profile."""
     if handoff.lower() not in HANDOFFS:
         raise InputError(f"no handoff {handoff!r}; {nearest(handoff, HANDOFFS)}")
-    source = None
+    sender = None
     if aggregator:
         with validated(Endpoint, "--aggregator"):
-            source = Source(Endpoint(url=aggregator, bootstrap_url=bootstrap_url), HANDOFFS[handoff.lower()])
+            sender = Sender(Endpoint(url=aggregator, bootstrap_url=bootstrap_url), HANDOFFS[handoff.lower()])
     target = Target(url, model, api_key, timeout_s=max(300, budget))
     target = replace(target, model=run_async(find_model(target)))
     base = load_profile(profile).model_copy(update={"name": target.model})
     path = _profile_path(out)
     try:
-        calibration = run_async(calibrate_worker(target, source, base, budget, speed))
+        calibration = run_async(calibrate_worker(target, sender, base, budget, speed))
     except ProbeError as error:
         stderr.print(f"error: {error}", soft_wrap=True)
         raise typer.Exit(1) from None
     save_profile(calibration.profile, path)
     if as_json:
-        print_json(plain({**vars(calibration), "path": str(path)}))
+        print_json(as_builtins({**vars(calibration), "file": str(path)}))
     else:
         print_calibration(calibration)
     stderr.print(f"Wrote {path}; `router serve` and `loadgen simulate` take it as --profile.", soft_wrap=True)
@@ -63,5 +62,5 @@ def _profile_path(out: Path | None) -> Path:
     path = out if out and out.suffix.lower() in (".yaml", ".yml") else new_folder(out, "calibrate") / "profile.yaml"
     if path.exists():
         raise InputError(f"{path} already exists: give another --out, or delete it")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     return path

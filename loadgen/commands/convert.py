@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from loadgen.commands.options import SeedOption
-from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
-from loadgen.report.tables import Grid
+from loadgen.commands.trace_options import LoadOption, SpanOption, print_notes, takes_trace
+from loadgen.report.text import Grid, whole
+from loadgen.runs.folder import make_folder
 from loadgen.traces.cuts import sample_sessions
 from loadgen.traces.workload import Source
 from loadgen.traces.write import write_trace
@@ -31,14 +32,14 @@ def convert(
         raise InputError(f"--out {out} is not a plain file; give a name such as trace.jsonl")
     if out.exists() and not force:
         raise InputError(f"{out} exists; choose another name, or add --force to replace it")
+    make_folder(out.parent)
     as_recorded = source.has_clock and load is None and span is None
     trace = source.trace if as_recorded else source.workload(load, seed, span)
     if sample:
         trace = sample_sessions(trace, sample, seed)
     if not source.has_clock:
         trace = trace.noting(f"Sessions start at random, {source.checked_load(load):g} a second (--load).")
-    for note in trace.notes[len(source.notes) :]:
-        stderr.print(note)
+    print_notes(trace.notes, after=source)
     with stderr.status("Writing"):
         write_trace(trace, out)
     sessions = len(trace.conversations() if trace.inferred else trace.sessions)
@@ -46,6 +47,4 @@ def convert(
     if as_json:
         print_json({"file": str(out), **written, "notes": trace.notes})
     else:
-        stdout.print(
-            Grid(["Wrote", "Requests", "Sessions", "Block size"], [[str(out), *map("{:,}".format, written.values())]])
-        )
+        stdout.print(Grid(["Wrote", "Requests", "Sessions", "Block size"], [[str(out), *map(whole, written.values())]]))

@@ -2,12 +2,11 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import OutOption
-from loadgen.report.studies import draw_crossover, save_chart
-from loadgen.report.study_tables import print_crossover
+from loadgen.commands.options import OutOption, pair, positive
+from loadgen.report.charts import save_chart
+from loadgen.report.crossover import crossover_chart, print_crossover
 from loadgen.runs.folder import new_folder
 from loadgen.studies.crossover import DEFAULT_CASES, Rates, compare
-from loadgen.studies.options import pair, positive
 from router.console import JsonFlag, print_json
 
 
@@ -18,7 +17,7 @@ def crossover(
     prefill_rate: Annotated[float, typer.Option(callback=positive, help="Prefill, tokens/ms.")] = 40,
     colocated_rate: Annotated[float, typer.Option(callback=positive, help="Decode beside prefills, tokens/ms.")] = 0.10,
     pool_rate: Annotated[float, typer.Option(callback=positive, help="Decode on a decode pool, tokens/ms.")] = 0.18,
-    kv_token_bytes: Annotated[int, typer.Option(min=1, help="Bytes of KV for one token.")] = 125_000,
+    kv_token_bytes: Annotated[int, typer.Option(min=1, max=10**9, help="Bytes of KV for one token.")] = 125_000,
     rdma: Annotated[float, typer.Option(callback=positive, help="RDMA speed, GB/s.")] = 100,
     tcp: Annotated[float, typer.Option(callback=positive, help="TCP speed, GB/s.")] = 10,
     out: OutOption = None,
@@ -31,6 +30,5 @@ def crossover(
     lengths = [pair(text, "--case", "4096,500") for text in case or []] or DEFAULT_CASES
     rates = Rates(prefill_rate, colocated_rate, pool_rate, kv_token_bytes, {"RDMA": rdma, "TCP": tcp})
     study = compare(rates, lengths)
-    folder = new_folder(out, "crossover")
+    save_chart(crossover_chart(study), new_folder(out, "crossover") / "crossover")
     (print_json if as_json else print_crossover)(study)
-    save_chart(draw_crossover(study), folder / "crossover")

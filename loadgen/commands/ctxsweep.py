@@ -3,12 +3,11 @@ from typing import Annotated
 import msgspec
 import typer
 
-from loadgen.commands.options import OutOption
-from loadgen.report.study_tables import print_sweep
+from loadgen.commands.options import OutOption, positive
+from loadgen.report.ctxsweep import print_sweep
 from loadgen.runs.client import Target
 from loadgen.runs.folder import new_folder
 from loadgen.studies.ctxsweep import DEFAULT_CONTEXTS, DEFAULT_PROMPT, Sweep, measure_contexts
-from loadgen.studies.options import positive
 from router.console import JsonFlag, print_json, run_async, stderr
 from router.inputs import InputError
 

@@ -1,5 +1,3 @@
-"""`loadgen replay`."""
-
 from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
@@ -7,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import OutOption, ProfileOption, SeedOption, SpeedOption
-from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
+from loadgen.commands.options import ApiKeyOption, ModelOption, OutOption, ProfileOption, SeedOption, SpeedOption
+from loadgen.commands.trace_options import LoadOption, SpanOption, print_notes, takes_trace
 from loadgen.report.show import finish
 from loadgen.runs.client import Target, find_model
 from loadgen.runs.folder import RunWriter, Setup, new_folder
@@ -41,8 +39,8 @@ class PromptForm(StrEnum):
 def replay(
     source: Source,
     url: Annotated[str, typer.Option("--url", metavar="URL", help="Any OpenAI-compatible server or router.")],
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the one that the server lists.")] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", envvar="LOADGEN_API_KEY", help="Bearer key.")] = None,
+    model: ModelOption = None,
+    api_key: ApiKeyOption = None,
     prompts: Annotated[PromptForm, typer.Option(help="Chat text, or token ids to /v1/completions.")] = PromptForm.chat,
     load: LoadOption = None,
     span: SpanOption = None,
@@ -62,11 +60,14 @@ def replay(
 ) -> None:
     """Send a trace to a live URL on its own schedule, and score the replies."""
     workload = source.workload(load, seed, span)
+    print_notes(workload.notes, after=source)
     target = Target(url, model, api_key, prompts is PromptForm.chat, timeout)
     target = replace(target, model=run_async(find_model(target)))
     settings = {
         "load": f"{source.checked_load(load):g} {source.load_unit}",
+        "span": "the whole trace" if span is None and source.recording else f"{span or source.default_span_s:,.0f} s",
         "seed": str(seed),
+        "salt": str(salt),
         "url": str(target.root),
         "model": str(target.model),
         "prompts": prompts.value,

@@ -1,5 +1,3 @@
-"""`loadgen report`."""
-
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +6,7 @@ import typer
 
 from loadgen.commands.options import OutOption
 from loadgen.report.show import show
-from loadgen.runs.folder import load_results, new_folder
+from loadgen.runs.folder import Run, Search, load_results, make_folder, new_folder
 from router.console import JsonFlag
 
 
@@ -20,13 +18,18 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare saved runs, in a table and on one HTML page."""
-    found = {folder: load_results(folder) for folder in folders}
-    names = Counter(run.setup.name for runs, _ in found.values() for run in runs)
-    for number, (folder, run) in enumerate(((f, run) for f, (runs, _) in found.items() for run in runs), 1):
-        run.setup.settings["folder"] = str(folder)
+    runs: list[Run] = []
+    searches: list[Search] = []
+    for folder in dict.fromkeys(folders):
+        own_runs, own_searches = load_results(folder)
+        for run in own_runs:
+            run.setup.settings["folder"] = str(folder)
+        runs += own_runs
+        searches += own_searches
+    names = Counter(run.setup.name for run in runs)
+    for number, run in enumerate(runs, 1):
         if names[run.setup.name] > 1:
             run.setup.name += f" #{number}"
-    out = out or new_folder(None, "report")
-    out.mkdir(parents=True, exist_ok=True)
-    runs = [run for runs, _ in found.values() for run in runs]
-    show(out / "report.html", runs, [search for _, searches in found.values() for search in searches], as_json=as_json)
+    # A page can always be made again, so it may go beside results and replace an earlier one.
+    out = make_folder(out) if out else new_folder(None, "report")
+    show(out / "report.html", runs, searches, as_json=as_json)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -48,9 +48,14 @@ def _open(
     cuts = Cuts(limit, sessions, max_turns, max_think, min_output, max_output, context, main_only)
     with stderr.status("Reading the trace"):
         source = open_source(trace, cuts, block_size=block_size, time_unit=time_unit or None)
-    for note in source.notes:
-        stderr.print(note, soft_wrap=True)
+    print_notes(source.notes)
     return source
+
+
+def print_notes(notes: Sequence[str], after: Source | None = None) -> None:
+    """A workload's notes begin with those of its source, which were printed when it was read."""
+    for note in notes[len(after.notes) if after else 0 :]:
+        stderr.print(note, soft_wrap=True)
 
 
 def takes_trace(command: Callable[..., None]) -> Callable[..., None]:

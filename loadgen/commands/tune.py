@@ -2,10 +2,9 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import ProfileOption
-from loadgen.commands.trace_options import takes_trace
-from loadgen.report.study_tables import print_tuning
-from loadgen.studies.options import pair
+from loadgen.commands.options import ProfileOption, pair
+from loadgen.commands.trace_options import print_notes, takes_trace
+from loadgen.report.tune import print_tuning
 from loadgen.studies.tune import tune_for
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, print_json
@@ -18,7 +17,7 @@ def tune(
     source: Source,
     profile: ProfileOption = DEFAULT_PROFILE,
     kv_tokens: Annotated[
-        int | None, typer.Option(min=1, help="A worker's KV capacity; default: the profile's.")
+        int | None, typer.Option(min=1, max=10**12, help="A worker's KV capacity; default: the profile's.")
     ] = None,
     window: Annotated[int | None, typer.Option(min=1, help="Tune for this many last requests; default: all.")] = None,
     table: Annotated[
@@ -31,5 +30,6 @@ def tune(
 ) -> None:
     """Print the vLLM and SGLang batch flags that suit a trace."""
     rows = [pair(text, "--table", "144,128") for text in table or []] or DEFAULT_TABLE
+    print_notes(source.trace.notes, after=source)
     tuning = tune_for(source.trace, kv_tokens or load_profile(profile).kv_tokens, window, rows)
     (print_json if as_json else print_tuning)(tuning)

@@ -1,10 +1,12 @@
-"""The page's line charts, and what all its charts share. Figures are made without pyplot, which keeps global state."""
+"""The page's line charts, and what all charts share. Figures are made without pyplot, which keeps global state."""
 
 import base64
 import io
 import itertools
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -16,11 +18,13 @@ from matplotlib.typing import LineStyleType
 
 from loadgen.runs.folder import Run, Search
 from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR, Column
+from router.console import stderr
 
 WIDTH_IN = 11
 INK, FAINT = "#444c56", "#e4e7eb"
 # Okabe and Ito's palette, which stays distinct with colour blindness, and then dashes.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+BLUE, GREEN, PURPLE, ORANGE, GREY = "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#999999"
+COLOURS = (BLUE, "#d55e00", GREEN, PURPLE, ORANGE, "#56b4e9", "#000000", GREY)
 DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 LINES = [(colour, dashes) for dashes in DASHES for colour in COLOURS]
 LEGEND_COLUMNS, LEGEND_ROW_IN = 4, 0.24
@@ -49,11 +53,21 @@ def label(text: str, width: int = 36) -> str:
 
 
 @styled
+def _save(figure: Figure, file: Path | io.BytesIO, **options: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # in an SVG, the viewer's fonts draw the text
+        figure.savefig(file, **options)
+
+
+def save_chart(figure: Figure, stem: Path) -> None:
+    for path in (stem.with_suffix(".png"), stem.with_suffix(".svg")):
+        _save(figure, path, dpi=130)
+        stderr.print(f"Wrote {path}", soft_wrap=True)
+
+
 def data_uri(figure: Figure) -> str:
     picture = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
-        figure.savefig(picture, format="svg", dpi=170, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    _save(figure, picture, format="svg", dpi=170, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
 
 

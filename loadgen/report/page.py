@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from loadgen.report import charts, tables, timeline
+from loadgen.report import charts, tables, timeline, verdict
 from loadgen.runs.folder import Run, Search
 
 
@@ -21,5 +21,6 @@ def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> N
         tables=tables,
         charts=charts,
         timeline=timeline,
+        verdict=verdict,
     )
     path.write_text(page, encoding="utf-8")

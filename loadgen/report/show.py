@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loadgen.report import tables
-from loadgen.runs.folder import Run, Search, plain
+from loadgen.report.text import say
+from loadgen.report.verdict import provenance, verdict, warnings
+from loadgen.runs.folder import Run, Search, as_builtins
 from router.console import print_json, stdout
 
 
@@ -12,23 +14,21 @@ def show(page: Path, runs: Sequence[Run] = (), searches: Sequence[Search] = (), 
     from loadgen.report.page import write_page  # matplotlib is slow to import
 
     write_page(page, runs, searches)
-    verdict = tables.verdict(runs, searches)
     if as_json:
         results = [{"setup": run.setup, "complete": run.complete, "score": run.score} for run in runs]
-        summary = {"verdict": verdict, "cautions": tables.cautions(runs, searches), "report": str(page)}
-        print_json(plain({**summary, "runs": results, "searches": searches}))
+        summary = {"verdict": verdict(runs, searches), "warnings": warnings(runs, searches), "report": str(page)}
+        print_json(as_builtins({**summary, "runs": results, "searches": searches}))
         return
     if runs:
         stdout.print(tables.comparison(runs))
     for search in searches:
         stdout.print(tables.capacities(search), tables.capacity_key(search))
-    lines = [*tables.cautions(runs, searches), tables.provenance(runs, searches), ""]
-    lines += [line for search in searches for line in (search.verdict, search.config) if line] or [verdict]
-    stdout.print(*lines, f"Report: {page}", sep="\n", soft_wrap=True)
+    endings = [line for search in searches for line in (search.verdict, search.config) if line] or [verdict(runs)]
+    say(*warnings(runs, searches), provenance(runs, searches), "", *endings, f"Report: {page}")
 
 
 def finish(folder: Path, runs: Sequence[Run], *, as_json: bool) -> None:
-    """Shows live runs, and exits as a shell expects: 130 after Ctrl-C, 1 if a request failed."""
+    """Shows the runs, and exits as a shell expects: 130 after Ctrl-C, 1 if a request failed."""
     if runs:
         show(folder / "report.html", runs, as_json=as_json)
     if not runs or not all(run.complete for run in runs):

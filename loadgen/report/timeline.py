@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from loadgen.report.charts import FAINT, WIDTH_IN, label, styled
+from loadgen.report.charts import BLUE, FAINT, GREEN, WIDTH_IN, label, styled
 from loadgen.report.tables import worker_name, worker_order
 from loadgen.runs.folder import Run
 from loadgen.runs.records import Record
@@ -26,9 +26,9 @@ MARKS = {
     "prefill": "#f6c177",
     "KV transfer": "#9a5cd0",
     "waiting": "#aab1b9",
-    "decoding": "#0072b2",
+    "decoding": BLUE,
     "decoding over the TPOT limit": "#d1242f",
-    "cache hit": "#009e73",
+    "cache hit": GREEN,
     "failed": "#000000",
 }
 Point = tuple[float, float]

@@ -6,6 +6,7 @@ DIR/capacity.json                  a capacity search
 """
 
 import itertools
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -37,8 +38,8 @@ class Setup(msgspec.Struct, kw_only=True):
     made_at: str = msgspec.field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
 
     @property
-    def traffic(self) -> tuple[str, str | None]:
-        return self.trace, self.settings.get("load")
+    def traffic(self) -> tuple[str | None, ...]:
+        return self.trace, self.settings.get("load"), self.settings.get("seed")
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Search(msgspec.Struct, kw_only=True):
     """What a capacity search found."""
 
     setup: Setup
-    load_unit: str  # "sessions/s" or "× recorded rate"
+    load_unit: str  # "sessions/s" or "× the recorded rate"
     contenders: list[Contender]  # best first
     verdict: str
     config: str = ""  # the recommended router config, as YAML
@@ -108,10 +109,19 @@ def new_folder(out: Path | None, command: str) -> Path:
         stem = f"runs/{command}-{datetime.now():%Y%m%d-%H%M%S}"
         names = (Path(f"{stem}-{count}" if count > 1 else stem) for count in itertools.count(1))
         out = next(name for name in names if not name.exists())
-    elif _run_files(out) or (out / "capacity.json").exists():
+    elif _run_files(out) or any((out / name).exists() for name in ("capacity.json", "ctxsweep.json")):
         raise InputError(f"{out} already holds results: give another --out, or delete it")
-    out.mkdir(parents=True, exist_ok=True)
-    return out
+    return make_folder(out)
+
+
+def make_folder(folder: Path) -> Path:
+    """Also tries a write, so that minutes of work do not end with nowhere to go."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {folder} ({error.strerror}): give another --out") from None
+    return folder
 
 
 class RunWriter:
@@ -158,9 +168,9 @@ def load_results(folder: Path) -> tuple[list[Run], list[Search]]:
     return runs, searches
 
 
-def plain(document: object) -> object:
+def as_builtins(document: object) -> object:
     """These types as plain lists and dicts, for `--json`."""
-    return msgspec.json.decode(_encoder.encode(document))
+    return msgspec.to_builtins(document, enc_hook=Profile.model_dump)
 
 
 def _run_files(folder: Path) -> list[Path]:
@@ -176,7 +186,7 @@ def _load_run(path: Path) -> Run:
             try:
                 if line.strip():
                     records.append(msgspec.json.decode(line, type=Record))
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 if line.endswith(b"\n"):
                     raise InputError(f"{records_path}, line {number}: {error}") from None
                 head.complete = False  # the writer was killed in mid-line
@@ -199,5 +209,5 @@ def _read(path: Path, kind: type[T]) -> T:
         if version != VERSION:
             raise InputError(f"{path} has format version {version}, and this loadgen reads version {VERSION}")
         return msgspec.json.decode(text, type=kind, dec_hook=lambda _, fields: Profile.model_validate(fields))
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from None

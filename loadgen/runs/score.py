@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -130,21 +130,22 @@ def score(*samples: Sample) -> Score:
         failed=requests - len(latency_s),
         on_time_share=_ratio(sum(part.on_time for part in samples), requests),
         slowdown=_ratio(float(latency_s.sum()), sum(part.ideal_latency_s for part in samples)),
-        ttft_s=spread(np.concatenate([part.ttft_s for part in samples])),
-        tpot_s=spread(np.concatenate([part.tpot_s for part in samples])),
-        latency_s=spread(latency_s),
+        ttft_s=_spread(np.concatenate([part.ttft_s for part in samples])),
+        tpot_s=_spread(np.concatenate([part.tpot_s for part in samples])),
+        latency_s=_spread(latency_s),
         hit_ratio=_ratio(sum(part.hit_tokens for part in samples), sum(part.reported_tokens for part in samples)),
         handoffs=sum(part.handoffs for part in samples),
     )
 
 
-def spread(values: Column) -> Spread | None:
-    """A percentile is the sorted value at ⌊q·n⌋."""
-    if not len(values):
-        return None
+def percentiles(values: NDArray[Any]) -> list[Any]:
+    """p50, p90 and p99, each the sorted value at ⌊q·n⌋."""
     ordered = np.sort(values)
-    p50, p90, p99 = (float(ordered[len(values) * percent // 100]) for percent in (50, 90, 99))
-    return Spread(float(values.mean()), p50, p90, p99)
+    return [ordered.item(len(values) * percent // 100) for percent in (50, 90, 99)]
+
+
+def _spread(values: Column) -> Spread | None:
+    return Spread(float(values.mean()), *percentiles(values)) if len(values) else None
 
 
 def _column(values: Iterable[float | None]) -> Column:

@@ -6,8 +6,10 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from loadgen.runs.score import percentiles
 from loadgen.traces.blocks import BlockSet
 from loadgen.traces.trace import Session, Trace, Turn
+from loadgen.traces.workload import Source
 from router.core.profile import Profile
 from router.core.rendezvous import rendezvous
 
@@ -17,8 +19,8 @@ LONG_QUEUE_BUSY = 0.8  # at this load a request already waits four times as long
 Counts = NDArray[np.int64]
 
 
-class Spread(Struct):
-    """A percentile is the sorted value at ⌊q·n⌋. With no values there is only a total."""
+class Tally(Struct):
+    """With no values there is only a total."""
 
     total: int
     mean: float | None = None
@@ -32,9 +34,9 @@ class Shape(Struct):
     requests: int
     sessions: int
     duration_s: float | None  # of a trace with a clock
-    input_tokens: Spread
-    output_tokens: Spread
-    turns: Spread
+    input_tokens: Tally
+    output_tokens: Tally
+    turns: Tally
     ideal_hit_ratio: float  # with one unbounded cache of all earlier prompts
     heavy_request_share: float  # requests that are heavy even with that cache
     heavy_token_share: float  # their share of the tokens that it misses
@@ -52,8 +54,8 @@ class WhatIf(Struct):
     transfer_bytes: int
     transfer_share: float  # of all input
     transfer_reduction: float  # against transferring every turn
-    offloaded_new_tokens: Spread
-    colocated_new_tokens: Spread
+    offloaded_new_tokens: Tally
+    colocated_new_tokens: Tally
     aggregator_prefill_s: float
     aggregator_busy: float | None  # share of the time; None when the trace has no duration
     link_busy: float | None
@@ -86,11 +88,12 @@ class Requests(Struct):
 
 
 def analyze_trace(
-    trace: Trace, profile: Profile, combined: int, threshold: int, load: float, has_clock: bool
+    source: Source, profile: Profile, combined: int, threshold: int, load: float | None, seed: int
 ) -> Analysis:
-    """`load` multiplies the rate of a trace that has a clock, and is sessions a second otherwise."""
+    load = source.checked_load(load)
+    trace = source.recording or source.workload(load, seed)
     ordered = trace.in_order()
-    duration_s = ordered[-1][0] - ordered[0][0] if has_clock else None
+    duration_s = ordered[-1][0] - ordered[0][0] if source.has_clock else None
     span_s = (len(trace.conversations()) if duration_s is None else duration_s) / load
     requests = _match_prefixes(trace, ordered, combined)
     sweep = {value: _what_if(requests, value, profile, span_s) for value in sorted({*SWEEP, threshold})}
@@ -101,7 +104,7 @@ def analyze_trace(
         profile=profile.name,
         combined=combined,
         load=load,
-        load_unit="× the recorded rate" if has_clock else "sessions/s",
+        load_unit=source.load_unit,
         shape=_shape(requests, threshold, duration_s),
         rule=sweep[threshold],
         sweep=list(sweep.values()),
@@ -127,12 +130,11 @@ def _match_prefixes(trace: Trace, ordered: Sequence[tuple[float, Session, Turn]]
     return Requests(inputs, outputs, new_at_home, new_anywhere, session_turns, session_inputs)
 
 
-def spread(values: Counts) -> Spread:
-    if not (count := len(values)):
-        return Spread(0)
-    ordered = np.sort(values)
-    p50, p90, p99 = (int(ordered[count * percent // 100]) for percent in (50, 90, 99))
-    return Spread(int(ordered.sum()), float(ordered.mean()), p50, p90, p99, int(ordered[-1]))
+def _tally(values: Counts) -> Tally:
+    if not len(values):
+        return Tally(0)
+    p50, p90, p99 = percentiles(values)
+    return Tally(int(values.sum()), float(values.mean()), p50, p90, p99, int(values.max()))
 
 
 def _shape(requests: Requests, threshold: int, duration_s: float | None) -> Shape:
@@ -142,9 +144,9 @@ def _shape(requests: Requests, threshold: int, duration_s: float | None) -> Shap
         requests=len(new),
         sessions=len(turns),
         duration_s=duration_s,
-        input_tokens=spread(requests.input_tokens),
-        output_tokens=spread(requests.output_tokens),
-        turns=spread(turns),
+        input_tokens=_tally(requests.input_tokens),
+        output_tokens=_tally(requests.output_tokens),
+        turns=_tally(turns),
         ideal_hit_ratio=float(1 - new.sum() / requests.input_tokens.sum()),
         heavy_request_share=float((new >= threshold).mean()),
         heavy_token_share=float(new[new >= threshold].sum() / new.sum()),
@@ -172,8 +174,8 @@ def _what_if(requests: Requests, threshold: int, profile: Profile, span_s: float
         transfer_bytes=moved * profile.kv_token_bytes,
         transfer_share=share,
         transfer_reduction=1 - share,
-        offloaded_new_tokens=spread(new),
-        colocated_new_tokens=spread(requests.new_at_home[~offloaded]),
+        offloaded_new_tokens=_tally(new),
+        colocated_new_tokens=_tally(requests.new_at_home[~offloaded]),
         aggregator_prefill_s=prefill_s,
         aggregator_busy=prefill_s / span_s if span_s else None,
         link_busy=transfer_s / span_s if span_s else None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from loadgen.runs.client import Target, connect
-from loadgen.studies.fit import Fit, Sample, fit_prefill, fit_steps, fit_transfer
+from loadgen.studies.fit import Fit, Timing, fit_prefill, fit_steps, fit_transfer
 from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt
 from router.console import stderr
 from router.core.profile import Profile
@@ -35,7 +35,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Source:
+class Sender:
     """Where transfers come from."""
 
     aggregator: Endpoint
@@ -43,26 +43,26 @@ class Source:
 
 
 async def calibrate_worker(
-    target: Target, source: Source | None, base: Profile, budget_s: float, speed: float
+    target: Target, sender: Sender | None, base: Profile, budget_s: float, speed: float
 ) -> Calibration:
     """`base` gives the name, and whatever cannot be measured."""
     async with connect(target) as http, EngineClient(target.api_key) as client:
         server = await Server.reach(client, Endpoint(url=str(target.root)))
-        aggregator = await Server.reach(client, source.aggregator) if source else None
+        aggregator = await Server.reach(client, sender.aggregator) if sender else None
         http.headers.update(server.endpoint.headers)
         worker = Prober(http, target, server, speed)
         reported = _reported(server)
         known = base.model_copy(update=reported)
-        share_s = budget_s / (3 if source else 2)
+        share_s = budget_s / (3 if sender else 2)
 
         await worker.first_token_s(new_prompt(_SHORT_PROMPT))  # an engine's first request sets much up
         prefills, cached_prompts = await _measure_prefills(worker, known, share_s)
         steps = fit_steps(await _measure_steps(worker, known, cached_prompts, share_s))
         fits = {"prefill": fit_prefill(prefills, steps.constants["step_base_s"], known.step_budget), "step": steps}
         transfer_error = None
-        if source and aggregator:
+        if sender and aggregator:
             try:
-                transfers = await _measure_transfers(worker, aggregator, source.handoff, known, share_s)
+                transfers = await _measure_transfers(worker, aggregator, sender.handoff, known, share_s)
                 fits["transfer"] = fit_transfer(transfers, known.kv_token_bytes)
             except ProbeError as error:
                 transfer_error = str(error)
@@ -115,20 +115,20 @@ def _lengths(profile: Profile, shortest: int) -> list[int]:
     return lengths
 
 
-async def _measure_prefills(worker: Prober, profile: Profile, budget_s: float) -> tuple[list[Sample], list[list[int]]]:
+async def _measure_prefills(worker: Prober, profile: Profile, budget_s: float) -> tuple[list[Timing], list[list[int]]]:
     """Also gives the longest prompts, shortest first, which the worker now has cached."""
     prompts = {}
 
-    async def measure(tokens: int) -> Sample:
+    async def measure(tokens: int) -> Timing:
         prompts[tokens] = new_prompt(tokens)
-        return Sample(tokens, await worker.first_token_s(prompts[tokens]))
+        return Timing(tokens, await worker.first_token_s(prompts[tokens]))
 
     # Twice the prompt takes two to four times as long. Noise can only add to a prefill, so the fastest counts.
-    samples = await _climb("prefill", _lengths(profile, _SHORTEST_PREFILL), measure, budget_s, growth=3, settle=min)
-    return samples[-_FITTED_SIZES:], [prompts[sample.tokens] for sample in samples[-3:]]
+    timings = await _climb("prefill", _lengths(profile, _SHORTEST_PREFILL), measure, budget_s, growth=3, settle=min)
+    return timings[-_FITTED_SIZES:], [prompts[timing.tokens] for timing in timings[-3:]]
 
 
-async def _measure_steps(worker: Prober, profile: Profile, cached: list[list[int]], budget_s: float) -> list[Sample]:
+async def _measure_steps(worker: Prober, profile: Profile, cached: list[list[int]], budget_s: float) -> list[Timing]:
     deadline_s = time.monotonic() + budget_s
     first = await worker.step([new_prompt(_SHORT_PROMPT)], 8)
     # The longer a reply, the less a late chunk matters. About 25 lone replies should fit the budget.
@@ -136,31 +136,31 @@ async def _measure_steps(worker: Prober, profile: Profile, cached: list[list[int
     room = min(profile.context - len(cached[-1]), profile.kv_tokens // 128, 2048)
     output_tokens = max(min(affordable, room), 8)
 
-    async def measure_long(batch: int) -> Sample | None:
+    async def measure_long(batch: int) -> Timing | None:
         return await worker.step(cached[-batch:], output_tokens)
 
-    async def measure_short(batch: int) -> Sample | None:
+    async def measure_short(batch: int) -> Timing | None:
         return await worker.step([new_prompt(_SHORT_PROMPT) for _ in range(batch)], output_tokens)
 
     # Long prompts show the cost of reading KV, and large batches the cost of the experts.
-    samples = await _climb("step with long prompts", (1, len(cached)), measure_long, budget_s / 3, growth=1)
+    timings = await _climb("step with long prompts", (1, len(cached)), measure_long, budget_s / 3, growth=1)
     batches = [batch for batch in _BATCHES if batch * (profile.block_size + output_tokens) <= profile.kv_tokens]
-    samples += await _climb("step", batches, measure_short, deadline_s - time.monotonic(), growth=1.5)
-    if len(samples) < 2:
+    timings += await _climb("step", batches, measure_short, deadline_s - time.monotonic(), growth=1.5)
+    if len(timings) < 2:
         raise ProbeError(f"{worker.target.root} sent its tokens all at once: give a worker's own URL, with no proxy")
-    return sorted(samples, key=lambda sample: (sample.batch, sample.tokens))
+    return sorted(timings, key=lambda timing: (timing.batch, timing.tokens))
 
 
 async def _measure_transfers(
     worker: Prober, aggregator: Server, handoff: type[Handoff], profile: Profile, budget_s: float
-) -> list[Sample]:
+) -> list[Timing]:
     """A transfer is what the fastest decode leg takes beyond the fastest request that has the same KV at home."""
     at_home: dict[int, list[float]] = defaultdict(list)
 
-    async def measure(tokens: int) -> Sample:
+    async def measure(tokens: int) -> Timing:
         pulling_s, at_home_s = await worker.hand_off(new_prompt(tokens), aggregator, handoff)
         at_home[tokens].append(at_home_s)
-        return Sample(tokens, pulling_s)
+        return Timing(tokens, pulling_s)
 
     if worker.server.metrics.prefix_caching is False:
         raise ProbeError("the worker's prefix caching is off; start it with --enable-prefix-caching")
@@ -169,29 +169,29 @@ async def _measure_transfers(
     lengths = _lengths(profile, max(profile.block_size, _SHORTEST_TRANSFER))[:5]
     await measure(lengths[0])  # a pair's first transfer includes a handshake
     legs = await _climb("transfer", lengths, measure, deadline_s - time.monotonic(), growth=3, settle=min, rounds=25)
-    return [Sample(leg.tokens, max(leg.seconds - min(at_home[leg.tokens]), _CLOCK_NOISE_S)) for leg in legs]
+    return [Timing(leg.tokens, max(leg.seconds - min(at_home[leg.tokens]), _CLOCK_NOISE_S)) for leg in legs]
 
 
 async def _climb(
     what: str,
     sizes: Sequence[int],
-    measure: Callable[[int], Awaitable[Sample | None]],
+    measure: Callable[[int], Awaitable[Timing | None]],
     budget_s: float,
     growth: float,
     settle: Callable[[list[float]], float] = median,
     rounds: int = 9,
-) -> list[Sample]:
+) -> list[Timing]:
     """Measures rising sizes while the next should fit the budget, repeats them, and settles on a time for each."""
     deadline_s = time.monotonic() + budget_s
-    samples: dict[int, list[Sample]] = defaultdict(list)
+    timings: dict[int, list[Timing]] = defaultdict(list)
     cost_s: dict[int, float] = {}
 
     async def take(size: int) -> bool:
         began_s = time.monotonic()
-        if sample := await measure(size):
-            samples[size].append(sample)
+        if timing := await measure(size):
+            timings[size].append(timing)
             cost_s[size] = time.monotonic() - began_s
-        return sample is not None
+        return timing is not None
 
     for size in sizes:
         if len(cost_s) >= _LEAST_SIZES and time.monotonic() + growth * cost_s[max(cost_s)] > deadline_s:
@@ -204,4 +204,4 @@ async def _climb(
     for _, size in repeats:
         if time.monotonic() + cost_s[size] <= deadline_s:
             await take(size)
-    return [taken[0]._replace(seconds=settle([sample.seconds for sample in taken])) for taken in samples.values()]
+    return [taken[0]._replace(seconds=settle([timing.seconds for timing in taken])) for taken in timings.values()]

@@ -1,4 +1,4 @@
-"""Fits a profile's three curves to timed samples."""
+"""Fits a profile's three curves to timings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _LEAST_S = 1e-9
 _EXPERT_SHARES = np.geomspace(1 / 1024, 1 / 2, 626)
 
 
-class Sample(NamedTuple):
+class Timing(NamedTuple):
     tokens: int
     seconds: float
     batch: int = 1
@@ -39,9 +39,9 @@ class Fit:
     worst_error: float
 
 
-def fit_steps(samples: Sequence[Sample]) -> Fit:
-    """Each sample is the time of one step of `batch` decoding requests that hold `tokens` in all."""
-    tokens, seconds, batch = np.array(samples, dtype=float).T
+def fit_steps(timings: Sequence[Timing]) -> Fit:
+    """Each timing is the time of one step of `batch` decoding requests that hold `tokens` in all."""
+    tokens, seconds, batch = np.array(timings, dtype=float).T
     tries = [(share, *_solve([1, 1 - (1 - share) ** batch, tokens], seconds)) for share in _EXPERT_SHARES]
     share, (base_s, experts_s, token_s), fitted = min(tries, key=lambda tried: _misfit(tried[2], seconds))
     constants = {
@@ -50,27 +50,27 @@ def fit_steps(samples: Sequence[Sample]) -> Fit:
         "step_expert_share": share if experts_s else 1,
         "step_token_s": token_s,
     }
-    return _fit(constants, samples, fitted)
+    return _fit(constants, timings, fitted)
 
 
-def fit_prefill(samples: Sequence[Sample], step_base_s: float, step_budget: int) -> Fit:
-    """Each sample is the time to the first token of a cold prompt."""
-    tokens, seconds, _ = np.array(samples, dtype=float).T
+def fit_prefill(timings: Sequence[Timing], step_base_s: float, step_budget: int) -> Fit:
+    """Each timing is the time to the first token of a cold prompt."""
+    tokens, seconds, _ = np.array(timings, dtype=float).T
     # The engine pays a step for each chunk. The first goes into the fixed term, with the trip over HTTP.
     later_steps_s = (np.ceil(tokens / step_budget) - 1) * step_base_s
     (_, token_s, pair_s), fitted = _solve([1, tokens, tokens**2 / 2], seconds, later_steps_s)
-    return _fit({"prefill_token_s": max(token_s, _LEAST_S), "prefill_pair_s": pair_s}, samples, fitted)
+    return _fit({"prefill_token_s": max(token_s, _LEAST_S), "prefill_pair_s": pair_s}, timings, fitted)
 
 
-def fit_transfer(samples: Sequence[Sample], kv_token_bytes: int) -> Fit:
-    """Each sample is the time to move a prompt's KV. Only the time for a token is seen, so its size must be given."""
-    tokens, seconds, _ = np.array(samples, dtype=float).T
+def fit_transfer(timings: Sequence[Timing], kv_token_bytes: int) -> Fit:
+    """Each timing is the time to move a prompt's KV. Only the time for a token is seen, so its size must be given."""
+    tokens, seconds, _ = np.array(timings, dtype=float).T
     (base_s, token_s), fitted = _solve([1, tokens], seconds)
     if token_s * tokens.max() < seconds.min() / 100:
         # Noise hid the slope. Charging it all to the tokens errs on the slow side; an endless link would not.
         (token_s,), fitted = _solve([tokens], seconds)
         base_s = 0
-    return _fit({"transfer_base_s": base_s, "link_bytes_per_s": kv_token_bytes / token_s}, samples, fitted)
+    return _fit({"transfer_base_s": base_s, "link_bytes_per_s": kv_token_bytes / token_s}, timings, fitted)
 
 
 def _solve(terms: Sequence[ArrayLike], seconds: _Floats, known_s: _Floats | float = 0) -> tuple[_Floats, _Floats]:
@@ -96,8 +96,8 @@ def _misfit(fitted: _Floats, seconds: _Floats) -> float:
     return float(np.sum((fitted / seconds - 1) ** 2))
 
 
-def _fit(constants: dict[str, float], samples: Sequence[Sample], fitted: _Floats) -> Fit:
-    pairs = zip(samples, fitted.tolist(), strict=True)
+def _fit(constants: dict[str, float], timings: Sequence[Timing], fitted: _Floats) -> Fit:
+    pairs = zip(timings, fitted.tolist(), strict=True)
     points = [Point(s.batch, s.tokens, s.seconds, fitted_s, fitted_s / s.seconds - 1) for s, fitted_s in pairs]
     errors = [abs(point.error) for point in points]
     rounded = {name: float(f"{value:.4g}") for name, value in constants.items()}

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from loadgen.runs.client import Reply, Target, send
-from loadgen.studies.fit import Sample
+from loadgen.studies.fit import Timing
 from router.engines.client import EngineClient, TransportError
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs.base import Fields, Handoff, HandoffError
@@ -104,7 +104,7 @@ class Prober:
             )
         return pulling_s, at_home_s
 
-    async def step(self, prompts: list[list[int]], output_tokens: int) -> Sample | None:
+    async def step(self, prompts: list[list[int]], output_tokens: int) -> Timing | None:
         """None where the worker would not decode them all at once."""
         streams = await asyncio.gather(*(self._stream(self._body(prompt, output_tokens)) for prompt in prompts))
         return shared_step([reply.marks for _, reply in streams], sum(map(len, prompts)))
@@ -125,7 +125,7 @@ class Prober:
         return time.perf_counter() * self.speed
 
 
-def shared_step(streams: list[list[tuple[float, int]]], prompt_tokens: int) -> Sample | None:
+def shared_step(streams: list[list[tuple[float, int]]], prompt_tokens: int) -> Timing | None:
     """The step time while every stream was decoding: after the last prefill, and before the first reply's end."""
     if not all(streams):
         return None
@@ -139,4 +139,4 @@ def shared_step(streams: list[list[tuple[float, int]]], prompt_tokens: int) -> S
         pairs = zip(marks, marks[len(marks) // 2 :], strict=False)
         paces += [(late_s - early_s) / (late - early) for (early_s, early), (late_s, late) in pairs]
         generated += (marks[0][1] + marks[-1][1]) / 2
-    return Sample(prompt_tokens + round(generated), median(paces), len(streams))
+    return Timing(prompt_tokens + round(generated), median(paces), len(streams))

@@ -14,7 +14,6 @@ from loadgen.traces.trace import Trace
 
 def write_trace(trace: Trace, path: Path) -> None:
     """The trace needs a clock. The file is compressed as its name says, and appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.part")
     try:
         with OPENERS.get(path.suffix.lower(), open)(unfinished, "wb") as file:

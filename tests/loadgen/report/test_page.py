@@ -7,14 +7,11 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
-from typer.testing import CliRunner
 
-from loadgen.cli import build_cli
-from loadgen.report import tables
 from loadgen.report.page import write_page
-from loadgen.report.timeline import MARKS, Span, busiest_window, shapes
 from loadgen.runs.folder import Contender, LoadPoint, Run, Search, save_run, save_search
-from tests.loadgen.runs.made import PROFILE, record, setup
+from tests.loadgen.cli import document
+from tests.loadgen.runs.made import record, setup
 
 ODD = "_<script>$\\x$[/b]会\x07"
 LATE = record(first_token_s=9.0, end_s=10.0)
@@ -72,60 +69,13 @@ def test_the_page_stays_small_for_a_long_run(tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 500_000
 
 
-def test_the_timeline_puts_a_prefill_on_the_worker_that_did_it():
-    cold = {"input_tokens": 32_768, "cached_tokens": 0, "first_token_s": 10.0, "end_s": 11.0}
-    records = [record(worker="home", end_s=11.0), record(worker="home", prefill_worker="aggregator", **cold)]
-    drawn = shapes(Run(setup(), records), records, {"aggregator": 0, "home": 1})
-    (began_s, top), (prefilled_s, _), *_ = drawn["prefill"][1]
-    assert round(top) == 0
-    assert prefilled_s == pytest.approx(10 - PROFILE.transfer_s(32_768))
-    assert prefilled_s - began_s == pytest.approx(PROFILE.prefill_s(32_768))
-    assert [len(drawn[mark]) for mark in MARKS] == [2, 1, 2, 1, 1, 0, 0]
-
-
-def test_the_timeline_shows_where_most_prefill_fell_due():
-    records = [record(due_s=due_s, end_s=due_s + 2) for due_s in (0.0, 500.0, 510.0, 1000.0)]
-    run, other_traffic = Run(setup(), records), Run(setup(trace="other"), [record(ideal_prefill_s=99.0)])
-    assert busiest_window(run, [run, other_traffic]) == Span(495.5, 585.5)
-
-
-@pytest.mark.parametrize(
-    ("runs", "verdict"),
-    [
-        ({"a": [record()]}, "100.0% of requests were on time, with a slowdown of 2.00×: that meets the bar."),
-        ({"a": [record(), LATE]}, "50.0% of requests were on time, with a slowdown of 6.00×: that misses the bar."),
-        (
-            {"a": [LATE], "b": [record()]},
-            "b had the most requests on time: 100.0%, against 0.0% for a. The bar was met by b.",
-        ),
-        ({"a": [LATE], "b": [LATE]}, "a, b: a tie, with 0.0% of requests on time. The bar was met by none of them."),
-        (
-            {"a": [record()], "b": [record(sent_s=0.5)]},
-            "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle.",
-        ),
-        ({"a": []}, "No request ended."),
-    ],
-)
-def test_verdict(runs, verdict):
-    assert tables.verdict([Run(setup(name), records) for name, records in runs.items()]) == verdict
-
-
-def test_failures_are_grouped_by_kind():
-    errors = ["HTTP 400: 140000 tokens", "HTTP 400: 150000 tokens", "HTTP 500: 150000 tokens"]
-    assert tables.cautions([Run(setup(), [record(error=error) for error in errors])]) == [
-        "2 failed like this: HTTP 400: 140000 tokens",
-        "1 failed like this: HTTP 500: 150000 tokens",
-    ]
-
-
 def test_the_command_tells_like_named_runs_apart_and_warns_of_unlike_loads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = save_run(tmp_path / "old", setup(settings={"load": "1"}), [LATE])
     save_run(tmp_path / "new", setup(settings={"load": "2"}), [record()])
     save_search(tmp_path / "old", search(run))
-    result = CliRunner().invoke(build_cli(("report",)), ["report", "old", "new", "--out", "both", "--json"])
-    document = json.loads(result.stdout)
-    assert [run["setup"]["name"] for run in document["runs"]] == ["run #1", "run #2"]
-    assert "not like for like" in document["cautions"][0]
-    assert document["searches"][0]["contenders"][0]["capacity"] == 0.1
+    found = document("report", "old", "new", "--out", "both")
+    assert [run["setup"]["name"] for run in found["runs"]] == ["run #1", "run #2"]
+    assert "not like for like" in found["warnings"][0]
+    assert found["searches"][0]["contenders"][0]["capacity"] == 0.1
     assert (tmp_path / "both/report.html").exists()

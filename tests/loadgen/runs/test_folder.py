@@ -35,6 +35,14 @@ def test_damage_is_named(tmp_path, file, old, new, message):
         load_results(tmp_path)
 
 
+@pytest.mark.parametrize("file", ["records.jsonl", "run.json"])
+def test_a_file_saved_in_another_encoding_is_named(tmp_path, file):
+    save_run(tmp_path, setup("é"), [record(session="é")])
+    (tmp_path / file).write_text((tmp_path / file).read_text("utf-8"), "latin-1")
+    with pytest.raises(InputError, match=file):
+        load_results(tmp_path)
+
+
 def test_results_are_never_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert new_folder(None, "replay") != new_folder(None, "replay")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from loadgen.report.tables import cautions
+from loadgen.report.verdict import warnings
 from loadgen.runs.client import Reply, Target, find_model
 from loadgen.runs.folder import RunWriter, load_results
 from loadgen.runs.replay import replay
@@ -116,14 +116,14 @@ async def test_no_request_waits_for_a_connection(server, play):
 
 
 async def test_it_says_when_it_could_not_keep_up(play):
-    assert "could not keep up" in cautions([await play(speed=1e9)])[0]
+    assert "could not keep up" in warnings([await play(speed=1e9)])[0]
 
 
 async def test_short_replies_are_pointed_out(server, play):
     server.script = [TOKEN, delta("stop"), DONE]
     run = await play()
     assert run.records[0].ideal_latency_s == run.records[0].ideal_prefill_s
-    assert "shorter than the trace's" in cautions([run])[-1]
+    assert "shorter than the trace's" in warnings([run])[-1]
 
 
 async def cut(request):

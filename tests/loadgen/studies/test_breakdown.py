@@ -1,24 +1,22 @@
+from xml.etree import ElementTree
+
 import pytest
 
-from loadgen.runs.folder import Setup, save_run
-from loadgen.runs.records import Record
+from loadgen.runs.folder import save_run
 from loadgen.studies.breakdown import Measured, break_down, linear_rates_ms
 from router.inputs import InputError
-from router.profiles import load_profile
-from tests.loadgen.studies.cli import document, invoke
-
-PROFILE = load_profile()
+from tests.loadgen.cli import document, invoke
+from tests.loadgen.runs import made
+from tests.loadgen.runs.made import PROFILE
 
 
 def record(input_tokens, ttft_s, **fields):
-    """Its 11 tokens come 10 ms apart."""
-    times = {"due_s": 0, "sent_s": 0, "first_token_s": ttft_s, "end_s": ttft_s + 0.1}
-    ideal = {"ideal_prefill_s": 0, "ideal_latency_s": 1}
-    return Record(session="s", turn=0, input_tokens=input_tokens, output_tokens=11, **times, **ideal, **fields)
+    """Its 101 tokens come 10 ms apart."""
+    return made.record(input_tokens=input_tokens, first_token_s=ttft_s, end_s=ttft_s + 1, **fields)
 
 
 def saved(folder, *records, name="mine"):
-    return save_run(folder, Setup(name=name, source="live", trace="t", profile=PROFILE), records)
+    return save_run(folder, made.setup(name), records)
 
 
 def test_prefill_and_transfer_cover_only_the_new_tokens(tmp_path):
@@ -54,11 +52,12 @@ def test_a_run_gives_medians_for_the_nearest_cell(tmp_path):
 
 
 def test_the_chart_draws_the_curve_and_a_run_whose_name_stays_text(tmp_path):
-    saved(tmp_path / "run", record(4096, 2), name=r"$\oops$")
+    saved(tmp_path / "run", record(4096, 2), name="$\\oops$\x07会")
     table = invoke("breakdown", "--curve", "--run", tmp_path / "run", "--out", tmp_path / "chart").stdout
     assert "3,280" in table
     chart = (tmp_path / "chart/breakdown.svg").read_text()
     assert "3,280" in chart
+    assert "$\\oops$会" in "".join(ElementTree.fromstring(chart).itertext())
     assert "6,756" in chart
     assert "4,321" not in chart
 

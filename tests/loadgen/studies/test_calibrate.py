@@ -1,4 +1,4 @@
-"""The live path, loosely: `test_fit.py` holds the fit to exact samples."""
+"""The live path, loosely: `test_fit.py` holds the fit to exact timings."""
 
 import asyncio
 import json
@@ -9,14 +9,14 @@ import pytest
 
 from loadgen.fleet import Fleet
 from loadgen.runs.client import Target, connect
-from loadgen.studies.fit import Sample
+from loadgen.studies.fit import Timing
 from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt, shared_step
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs import HANDOFFS
 from router.inputs import InputError
 from router.profiles import load_profile
-from tests.loadgen.studies.cli import invoke
+from tests.loadgen.cli import invoke
 
 # Slow enough that a busy machine's delays are small beside it.
 SLOW = load_profile().model_copy(
@@ -62,7 +62,7 @@ async def test_a_failed_transfer_keeps_the_rest_of_the_profile(tmp_path):
     assert [point["tokens"] for point in found["fits"]["prefill"]["points"]] == [33, 65, 129]
     assert any("proves nothing" in warning for warning in found["warnings"])
     assert any("beyond 129 tokens is extrapolated" in warning for warning in found["warnings"])
-    assert load_profile(found["path"]).model_dump() == found["profile"]
+    assert load_profile(found["file"]).model_dump() == found["profile"]
 
 
 @pytest.mark.parametrize(("engine", "handoff"), [("vllm", "nixl"), ("vllm", "mooncake"), ("sglang", "store")])
@@ -101,7 +101,7 @@ def test_a_step_is_timed_only_while_every_stream_decodes():
     # Alone a stream takes 1 s a token, and with the other 2 s. One chunk is late, and one holds two tokens.
     early = [(0, 1), (1, 2), (2, 3), (4, 4), (7.5, 5), (8, 6), (10, 7), (12, 8)]
     late = [(2, 1), (4, 2), (8, 4), (10, 5), (12, 6), (13, 7), (14, 8)]
-    assert shared_step([early, late], 100) == Sample(tokens=109, seconds=2, batch=2)
+    assert shared_step([early, late], 100) == Timing(tokens=109, seconds=2, batch=2)
 
 
 def test_streams_served_one_after_the_other_give_no_step():

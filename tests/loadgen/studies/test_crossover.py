@@ -1,9 +1,7 @@
 import pytest
 
 from loadgen.studies.crossover import Rates, compare
-from loadgen.studies.options import pair
-from router.inputs import InputError
-from tests.loadgen.studies.cli import document, invoke
+from tests.loadgen.cli import document, invoke
 
 
 def test_disaggregation_wins_every_default_case(tmp_path):
@@ -25,19 +23,3 @@ def test_a_pool_that_decodes_no_faster_never_wins(tmp_path):
     table = invoke("crossover", "--pool-rate", 0.1, "--case", "4000,10", "--out", tmp_path).stdout
     assert ["4,000", "10", "200.0", "205.0", "250.0", "colocated"] in [line.split() for line in table.splitlines()]
     assert "Over RDMA, disaggregation never wins" in table
-
-
-@pytest.mark.parametrize("rate", ["0", "-1", "nan", "inf"])
-def test_a_rate_must_be_above_zero(rate):
-    result = invoke("crossover", "--tcp", rate)
-    assert result.exit_code == 2
-    assert "above 0" in result.stderr
-
-
-def test_pairs_are_read_as_people_type_them():
-    assert {pair(text, "--case", "") for text in ("512,200", "512 200", "(512, 200)", "512X200", "512:200")} == {
-        (512, 200)
-    }
-    for text in ("512", "4,096,500", "512,0", "1.5,2"):
-        with pytest.raises(InputError, match="two whole numbers"):
-            pair(text, "--case", "")

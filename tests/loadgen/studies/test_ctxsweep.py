@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from router.inputs import InputError
-from tests.loadgen.studies.cli import invoke
+from tests.loadgen.cli import invoke
 
 
 class Ollama:
@@ -123,3 +123,9 @@ async def test_a_model_that_stays_loaded_fails_its_row(sweep, ollama):
 async def test_an_unknown_model_is_bad_input(sweep):
     with pytest.raises(InputError, match="'absent' not found"):
         await sweep(model="absent")
+
+
+async def test_an_earlier_sweep_is_not_overwritten(sweep):
+    await sweep("--num-ctx", 4096)
+    with pytest.raises(InputError, match="already holds results"):
+        await sweep()

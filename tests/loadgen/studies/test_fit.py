@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from loadgen.studies.fit import Sample, fit_prefill, fit_steps, fit_transfer
+from loadgen.studies.fit import Timing, fit_prefill, fit_steps, fit_transfer
 from router.profiles import load_profile
 
 H20 = load_profile()
@@ -16,15 +16,15 @@ def fits(profile, noise=lambda: 1):
     def ttft_s(tokens):
         return 0.004 + math.ceil(tokens / profile.step_budget) * profile.step_base_s + profile.prefill_s(tokens)
 
-    steps = fit_steps([Sample(tokens, profile.step_s(batch, tokens) * noise(), batch) for batch, tokens in LOADS])
-    prefills = [Sample(tokens, ttft_s(tokens) * noise()) for tokens in LENGTHS]
-    transfers = [Sample(tokens, profile.transfer_s(tokens) * noise()) for tokens in LENGTHS]
+    steps = fit_steps([Timing(tokens, profile.step_s(batch, tokens) * noise(), batch) for batch, tokens in LOADS])
+    prefills = [Timing(tokens, ttft_s(tokens) * noise()) for tokens in LENGTHS]
+    transfers = [Timing(tokens, profile.transfer_s(tokens) * noise()) for tokens in LENGTHS]
     prefill = fit_prefill(prefills, steps.constants["step_base_s"], profile.step_budget)
     return steps, prefill, fit_transfer(transfers, profile.kv_token_bytes)
 
 
 @pytest.mark.parametrize("profile", [H20, DENSE], ids=["experts", "dense"])
-def test_exact_samples_give_the_constants_back(profile):
+def test_exact_timings_give_the_constants_back(profile):
     for fit in fits(profile):
         assert fit.worst_error < 0.002
         for name, value in fit.constants.items():
@@ -40,11 +40,11 @@ def test_a_little_noise_leaves_every_constant_within_a_tenth():
 
 
 def test_a_curve_that_bends_the_wrong_way_gets_no_negative_term():
-    fit = fit_prefill([Sample(100, 1), Sample(200, 1.9), Sample(400, 3.2), Sample(800, 5)], 0, 8192)
+    fit = fit_prefill([Timing(100, 1), Timing(200, 1.9), Timing(400, 3.2), Timing(800, 5)], 0, 8192)
     assert fit.constants["prefill_pair_s"] == 0
     assert fit.worst_error > 0.05
 
 
 def test_a_transfer_lost_in_noise_still_gives_a_finite_link():
-    fit = fit_transfer([Sample(100, 0.03), Sample(200, 0.02), Sample(400, 0.02)], 1000)
+    fit = fit_transfer([Timing(100, 0.03), Timing(200, 0.02), Timing(400, 0.02)], 1000)
     assert 1e6 < fit.constants["link_bytes_per_s"] < 1e8

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.inputs import InputError
-from tests.loadgen.studies.cli import document, invoke
+from tests.loadgen.cli import document, invoke
 
 
 @pytest.fixture
@@ -37,3 +37,7 @@ def test_the_users_table_is_used_or_refused(trace):
 
 def test_requests_too_long_for_a_worker_are_warned_of(trace):
     assert "does not fit" in invoke("tune", trace, "--kv-tokens", 2000).stdout
+
+
+def test_a_cut_of_the_built_in_workload_is_reported():
+    assert "Left out" in invoke("tune", "agentic", "--limit", 5).stderr

@@ -10,7 +10,12 @@ def invoke(*arguments):
     return CliRunner().invoke(build_cli(arguments[:1]), list(map(str, arguments)), catch_exceptions=False)
 
 
-def document(*arguments):
-    result = invoke(*arguments, "--json")
+def run(*arguments):
+    """What a command that must succeed prints."""
+    result = invoke(*arguments)
     assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
+    return result.stdout
+
+
+def document(*arguments):
+    return json.loads(run(*arguments, "--json"))

@@ -1,7 +1,7 @@
 """The tables of `loadgen analyze`."""
 
-from loadgen.report.tables import Grid, number, percent, seconds
-from loadgen.studies.analyze import Analysis, Spread, WhatIf
+from loadgen.report.text import Grid, percent, seconds, whole
+from loadgen.studies.analyze import Analysis, Tally, WhatIf
 from router.console import stdout
 
 
@@ -11,7 +11,7 @@ def print_analysis(analysis: Analysis) -> None:
     stdout.print(f"{analysis.trace}: {shape.requests:,} requests in {shape.sessions:,} sessions{lasting}", style="bold")
     stdout.print(f"Blocks of {analysis.block_size} tokens; time unit: {analysis.time_unit}.")
     stdout.print(
-        _spreads({"Input tokens": shape.input_tokens, "Output tokens": shape.output_tokens, "Turns": shape.turns})
+        _tallies({"Input tokens": shape.input_tokens, "Output tokens": shape.output_tokens, "Turns": shape.turns})
     )
     stdout.print(
         f"With one unbounded cache the hit ratio is {percent(shape.ideal_hit_ratio)}. Even then "
@@ -22,7 +22,7 @@ def print_analysis(analysis: Analysis) -> None:
     stdout.print(title, style="bold")
     stdout.print(_rule(rule))
     sides = {"New, offloaded": rule.offloaded_new_tokens, "New, colocated": rule.colocated_new_tokens}
-    stdout.print(_spreads(sides))
+    stdout.print(_tallies(sides))
     stdout.print(f"Other thresholds, at {analysis.load:g} {analysis.load_unit}", style="bold")
     stdout.print(_sweep(analysis.sweep))
     stdout.print(f"Busy times are computed from the profile {analysis.profile}, not measured.")
@@ -30,9 +30,9 @@ def print_analysis(analysis: Analysis) -> None:
         stdout.print(f"Warning: {warning}", style="yellow")
 
 
-def _spreads(spreads: dict[str, Spread]) -> Grid:
+def _tallies(tallies: dict[str, Tally]) -> Grid:
     columns = ["mean", "p50", "p90", "p99", "max", "total"]
-    rows = [[name, *(number(getattr(one, column), "{:,.0f}") for column in columns)] for name, one in spreads.items()]
+    rows = [[name, *(whole(getattr(one, column)) for column in columns)] for name, one in tallies.items()]
     return Grid(["", *columns], rows)
 
 
@@ -56,10 +56,7 @@ def _rule(rule: WhatIf) -> Grid:
 def _sweep(sweep: list[WhatIf]) -> Grid:
     rows = [
         [
-            *(
-                f"{count:,}"
-                for count in (one.heavy_threshold, one.offloaded_requests, one.offloaded_single_turn_sessions)
-            ),
+            *map(whole, (one.heavy_threshold, one.offloaded_requests, one.offloaded_single_turn_sessions)),
             *map(percent, (one.transfer_share, one.aggregator_busy, one.link_busy)),
         ]
         for one in sweep

@@ -1,0 +1,50 @@
+import pytest
+
+from loadgen.report.verdict import verdict, warnings
+from loadgen.runs.folder import Run
+from tests.loadgen.runs.made import record, setup
+
+LATE = record(first_token_s=9.0, end_s=10.0)
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        ({"a": [record()]}, "100.0% of requests were on time, with a slowdown of 2.00×: that meets the bar."),
+        ({"a": [record(), LATE]}, "50.0% of requests were on time, with a slowdown of 6.00×: that misses the bar."),
+        (
+            {"a": [LATE], "b": [record()]},
+            "b had the most requests on time: 100.0%, against 0.0% for a. The bar was met by b.",
+        ),
+        ({"a": [LATE], "b": [LATE]}, "a, b: a tie, with 0.0% of requests on time. The bar was met by none of them."),
+        (
+            {"a": [record()], "b": [record(sent_s=0.5)]},
+            "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle.",
+        ),
+        ({"a": []}, "No request ended."),
+    ],
+)
+def test_verdict(runs, expected):
+    assert verdict([Run(setup(name), records) for name, records in runs.items()]) == expected
+
+
+def test_failures_are_grouped_by_kind():
+    errors = ["HTTP 400: 140000 tokens", "HTTP 400: 150000 tokens", "HTTP 500: 150000 tokens"]
+    assert warnings([Run(setup(), [record(error=error) for error in errors])]) == [
+        "2 failed like this: HTTP 400: 140000 tokens",
+        "1 failed like this: HTTP 500: 150000 tokens",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "alike"),
+    [
+        (Run(setup(), [LATE]), True),
+        (Run(setup(), [], complete=False), True),
+        (Run(setup(), [record(), record()]), False),
+        (Run(setup(settings={"seed": "2"}), [record()]), False),
+        (Run(setup(trace="other"), [record()]), False),
+    ],
+)
+def test_runs_of_different_traffic_are_not_like_for_like(other, alike):
+    assert any("not like for like" in line for line in warnings([Run(setup(), [record()]), other])) != alike
