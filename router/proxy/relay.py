@@ -9,6 +9,7 @@ from router.dialects.stream import ReplyReader
 from router.proxy import headers
 from router.proxy.leg import Leg, LegFailed, broken
 from router.proxy.reply import Reply
+from router.proxy.tap import tap
 
 WHOLE_REPLY_BYTES = 4 * 2**20
 """A reply that is not a stream is read whole up to this size, so that its usage is seen and a broken one retried."""
@@ -31,11 +32,10 @@ async def answer(
 ) -> None:
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
         return await _whole(response, leg, reader, reply, started)
-    read, feed, write_at_once = response.content.readany, reader.feed, reply.write_at_once
     data = b""
     while not reader.started:
-        chunk = await read()
-        data = feed(chunk) if chunk else reader.flush()
+        chunk = await response.content.readany()
+        data = reader.feed(chunk) if chunk else reader.flush()
         if not reader.started and (reader.error or not chunk):
             leg.answered = True
             raise _failure(reader.error, retry_any) if reader.error else broken()
@@ -43,10 +43,7 @@ async def answer(
     await reply.start(response.status, headers.to_client(response.headers))
     await reply.write(data)
     try:
-        while not reader.error and (chunk := await read()):
-            leg.heard = True
-            if (data := feed(chunk)) and not write_at_once(data):
-                await reply.write(data)
+        await _rest_of_stream(response, leg, reader, reply)
     except Exception:
         if not reader.ended:
             raise
@@ -55,6 +52,27 @@ async def answer(
     if reader.error or not reader.ended:
         raise LegFailed("broken", reader.error) if reader.error else broken()
     return None
+
+
+async def _rest_of_stream(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply) -> None:
+    """Straight through while the client keeps up. Once it is behind, each write waits, and so holds the worker back."""
+    feed, write_at_once, unsent = reader.feed, reply.write_at_once, bytearray()
+
+    def take(chunk: bytes) -> bool:
+        leg.heard = True
+        if (data := feed(chunk)) and not write_at_once(data):
+            unsent.extend(data)
+        return not unsent and not reader.error
+
+    if not reader.error:
+        await tap(response, take)
+    while True:
+        if unsent:
+            await reply.write(bytes(unsent))
+            unsent.clear()
+        if reader.error or not (chunk := await response.content.readany()):
+            return
+        take(chunk)
 
 
 async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
