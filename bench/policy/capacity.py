@@ -72,21 +72,24 @@ def latency(bench: Bench) -> None:
     rows = []
     for workload in bench.workloads:
         with bench.on(workload) as runner:
-            best = theirs(runner, workload)[0]
-            assert best.capacity and best.score
-            full, half = (runner.score(_usual("aggregate"), best.capacity * share) for share in (1, 0.5))
-            its_half = runner.score(_usual(best.policy), best.capacity / 2)
-        cells = []
-        for name, field, mine, its in (
-            ("TPOT p99", "tpot_s", full, best.score),
-            ("TTFT p99", "ttft_s", full, best.score),
-            ("Latency mean", "latency_s", half, its_half),
-        ):
-            values = (getattr(getattr(score, field), name.split()[1]) for score in (mine, its))
-            cells.append(f"{FIGURES[name](mine)} / {FIGURES[name](its)} = {_ratio(*values)}")
-        rows.append([workload, f"`{best.policy}`", *cells])
+            rivals = theirs(runner, workload)
+            rows += [[workload, *_beside(runner, each)] for each in rivals if each.capacity == rivals[0].capacity]
     header = ["Workload", "Baseline", "TPOT p99", "TTFT p99", "Mean latency at half the load"]
     print_table("`aggregate` with one aggregator / the best baseline, at the baseline's capacity", header, rows)
+
+
+def _beside(runner: Runner, rival: Contender) -> list[str]:
+    assert rival.capacity and rival.score
+    full, half = (runner.score(_usual("aggregate"), rival.capacity * share) for share in (1, 0.5))
+    cells = [f"`{rival.policy}`"]
+    for name, field, mine, its in (
+        ("TPOT p99", "tpot_s", full, rival.score),
+        ("TTFT p99", "ttft_s", full, rival.score),
+        ("Latency mean", "latency_s", half, runner.score(_usual(rival.policy), rival.capacity / 2)),
+    ):
+        values = (getattr(getattr(score, field), name.split()[1]) for score in (mine, its))
+        cells.append(f"{FIGURES[name](mine)} / {FIGURES[name](its)} = {_ratio(*values)}")
+    return cells
 
 
 def wrong_profile(bench: Bench) -> None:

@@ -34,7 +34,7 @@ def decision(_: Bench) -> None:
 
 
 def _time(workers: int, case: Callable[[int], Iterator[Request]]) -> list[str]:
-    scheduler, requests = _scheduler(workers), list(itertools.islice(case(workers), 2 * REQUESTS))
+    scheduler, requests = _scheduler(workers), itertools.islice(case(workers), 2 * REQUESTS)
     spent = [_serve(scheduler, request, 0.05 * number) for number, request in enumerate(requests)][REQUESTS:]
     return [f"{median(column) * 1e6:.0f} µs" for column in zip(*spent, strict=True)]
 

@@ -8,7 +8,7 @@ from router.core.worker import Worker
 
 WARMED_UP_ACTIVE = 16
 """A returning worker's allowance of requests grows from one to this, and is then lifted."""
-SPARE_SESSIONS = 0.1
+SPARE_SESSIONS = 0.25
 """A worker is spare while fewer interactive sessions than this are expected back soon."""
 SPARE_BACKLOG_S = 0.25
 """Batch work queues at an engine only this deep, since nothing can overtake it there."""
