@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
+# Libraries are compiled as they are first imported, which is far quicker than compiling all at installation.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy
 
 demo: .venv/installed
@@ -45,7 +48,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q --no-compile -e .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python

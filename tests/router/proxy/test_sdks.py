@@ -20,6 +20,7 @@ def routed(request):
     return rig(2, 1, {"engine": engine}, handoff=handoff)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK frowns on completions
 async def test_openai_chat_and_completions(routed):
     async with routed as r, openai.AsyncOpenAI(base_url=r.url + "/v1", api_key="none") as client:
         assert [model.id async for model in client.models.list()] == [DEFAULT_MODEL]
