@@ -20,8 +20,8 @@ EVICTION = 18
 """On a full worker this makes the memory term three times the prefill: others must compute as much again, or more."""
 BATCH = 0.3
 """The weight of the slower steps in a larger batch, which is small because the GPU also gets more done."""
-PACKING = 6
-"""While others are held, a reply that keeps a worker from emptying delays them too, and about this many in all."""
+PACKING = 2
+"""A reply that keeps a worker from emptying delays the next heavy prefills, once few are empty or work is held."""
 LATE_S = 10
 """What a first token that misses `ttft_target_s` counts for: about one heavy prefill."""
 
@@ -66,7 +66,7 @@ class Prices:
         view, cost, tokens = self._view, self._view.cost, self._job.request.tokens
         heavy = self.least_new >= view.settings.heavy_threshold
         offers = [offer for offer in self._offers() if offer.backlog_s <= most_backlog_s] if heavy else []
-        alone_s = PACKING * cost.step_s(1, 0) if view.others_wait else 0.0
+        alone_s = PACKING * cost.step_s(1, 0) * (view.busy_share() ** 4 + 2 * view.others_wait)
         quotes = []
         for home, new in self.new_tokens.items():
             backlog_s = ready_s = home.backlog_s(view.now)

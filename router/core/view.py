@@ -40,6 +40,9 @@ class View:
         home = job.session.home
         return next((worker for worker in self.homes if worker.id == home), None) if home else None
 
+    def busy_share(self) -> float:
+        return sum([bool(home.active) for home in self.homes]) / len(self.homes)
+
     def slack_s(self, job: Job, least_prefill_s: float) -> float:
         """How long from now its first token may take and still be on time."""
         return self.settings.ttft_target_s + 2 * least_prefill_s - (self.now - job.arrived_at)

@@ -1,11 +1,12 @@
 """Prompts here are in thousands of tokens. On the default profile, 4k take 0.24 s to prefill, 12k 1 s and 60k 14 s."""
 
 import gc
+from collections import Counter
 
 import pytest
 
 from router.core.job import Job, Refusal
-from router.core.request import Usage
+from router.core.request import Request, Usage
 from router.core.sessions import Session
 from tests.router.core import desk
 from tests.router.core.desk import served, where
@@ -94,6 +95,34 @@ def test_a_warm_turn_leaves_a_blocked_home_only_if_starting_afresh_is_cheaper():
     assert where(made.arrive(prompt(2, 101), 1)) == ("a", None, "home")
 
 
+@pytest.mark.parametrize(("shared", "own"), [(3, 2), (10, 0), (25, 1)])
+def test_a_common_system_prompt_does_not_pull_everyone_to_one_worker(shared, own):
+    made, homes = fleet("abcd"), Counter()
+    for story in range(1, 41):
+        request = prompt(story, shared + own)
+        request.blocks[:shared] = range(shared)
+        homes[where(served(made, request, now=story / 10))[0]] += 1
+    assert len(homes) == 4 and max(homes.values()) <= 16
+
+
+def test_a_few_questions_about_one_long_document_share_its_worker():
+    made = fleet("abcd")
+    assert len({where(served(made, desk.prompt(1, 100, f"reader-{n}", 1000)))[0] for n in range(10)}) == 1
+
+
+@pytest.mark.parametrize("sizes", [(0, 0, 0, 0), (1, 2, 4, 8)])
+def test_a_short_or_fast_growing_conversation_keeps_its_home(sizes):
+    made = fleet("abcd")
+    assert len({where(served(made, prompt(1, thousands)))[0] for thousands in sizes}) == 1
+
+
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_small_requests_are_spread_and_never_held(blocks):
+    made = fleet()
+    jobs = [made.arrive(Request("m", [story] * blocks, 300 + 512 * blocks, blocks + 0.6), 0) for story in range(300)]
+    assert Counter(where(job)[0] for job in jobs) == {"a": 150, "b": 150}
+
+
 def test_cold_work_waits_until_it_does_little_harm():
     made = fleet("a")
     replies, job = decoding(made, "a", 3), made.arrive(prompt(1, 60), 0)
@@ -172,7 +201,8 @@ def test_batch_work_has_a_whole_fleet_that_nobody_else_uses():
 def test_batch_work_keeps_off_workers_that_people_use_and_leaves_them_a_free_one():
     made = fleet("abcd")
     decoding(made, "a", 1)
-    served(made, prompt(9, 12, pinned_to="b"))
+    for turn in range(9):
+        served(made, prompt(9, 12 + turn, pinned_to="b"), now=5 * (turn - 8))
     first, second = (made.arrive(prompt(story, 12, batch=True), 1) for story in (1, 2))
     assert where(first)[0] in "cd" and not second.plan
 
