@@ -1,0 +1,61 @@
+"""Files that version 1 wrote. They are never edited, and every later version must open them whole."""
+
+import json
+import time
+from pathlib import Path
+
+from loadgen.fleet import Fleet, expected_reply
+from loadgen.runs.folder import load_results
+from loadgen.traces.workload import open_source
+from router import load_config
+from router.profiles import load_profile
+from tests.rig import PATHS, body, routed, words
+
+V1 = Path(__file__).with_name("v1")
+
+
+def test_a_config():
+    config = load_config(V1 / "config.yaml")
+    assert (config.policy, config.handoff, config.heavy_threshold) == ("threshold", "mooncake", 12_000)
+    assert [worker.id for worker in config.workers] == ["http://a:8101", "http://a:8102#1"]
+    assert (config.api_keys[0].priority, config.limits.max_body_bytes, config.tuner.table) == ("batch", 1000, [(16, 8)])
+
+
+def test_a_profile():
+    profile = load_profile(str(V1 / "profile.yaml"))
+    assert round(profile.prefill_s(65_536), 1) == 16.0 and round(profile.transfer_s(32_768), 3) == 1.066
+    assert (round(profile.step_s(1, 16_384), 4), profile.kv_tokens) == (0.007, 280_000)
+
+
+def test_a_capture():
+    sessions = open_source(str(V1 / "capture.jsonl")).trace.sessions
+    turns = [(session.named, turn.input_tokens, turn.output_tokens) for session in sessions for turn in session.turns]
+    assert turns == [(True, 4008, 15), (True, 4633, 19), (False, 1508, 19), (False, 2137, 24)]
+
+
+def test_a_run_and_a_capacity_search():
+    (run,), _ = load_results(V1 / "run")
+    assert (run.complete, len(run.records), round(run.score.hit_ratio, 3)) == (True, 4, 0.375)
+    _, (search,) = load_results(V1 / "search")
+    (best,) = search.contenders
+    assert (best.policy, best.capacity, len(best.curve)) == ("sticky", 0.0932, 7)
+
+
+async def test_a_state_file_whose_session_goes_on_at_home(tmp_path):
+    """This holds the prompt hashes and session names too, since the file is made of them."""
+    text = (V1 / "state.json").read_text()
+    turns = [words(4000, 4000)]
+    for turn in range(2):
+        turns += [expected_reply(PATHS["responses"], body("responses", *turns)), words(600, turn)]
+    async with Fleet(3, speed=100) as fleet:
+        for old, new in zip(json.loads(text)["workers"], fleet.urls, strict=True):
+            text = text.replace(f'"{old}"', f'"{new}"')
+        state = json.loads(text) | {"saved_at": time.time()}
+        (tmp_path / "state.json").write_text(json.dumps(state))
+        async with routed(fleet, workers=fleet.urls, policy="sticky", state_file=tmp_path / "state.json") as r:
+            assert r.services.scheduler.cost.learnt() == state["costs"]
+            assert dict(r.services.responses.owners) == state["response_owners"] != {}
+            answer = await r.ask("responses", body("responses", *turns), "a")
+            named = state["sessions"][0]
+            assert (answer.worker, answer.reason) == (named["home"], "home")
+            assert r.services.scheduler.fleet.sessions.get(named["id"]).turns == 3

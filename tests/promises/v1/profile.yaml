@@ -1,0 +1,15 @@
+version: 1
+name: sample
+prefill_token_s: 48.0e-6
+prefill_pair_s: 6.0e-9
+step_base_s: 5.5e-3
+step_experts_s: 17.0e-3
+step_expert_share: 0.0625
+step_token_s: 2.9e-8
+transfer_base_s: 0.035
+kv_token_bytes: 98304
+link_bytes_per_s: 3125000000
+kv_tokens: 280000
+block_size: 512
+step_budget: 8192
+context: 131072
