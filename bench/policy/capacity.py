@@ -22,7 +22,8 @@ BASELINES = {
     "threshold": (0.22, 0.021, 0.1),
     "round-robin": (0.04, 0.003, 0.18),
 }
-OURS = {0: (0.55, 0.034, 0.82), 1: (0.56, 0.032, 0.8), 2: (0.56, 0.029, 0.78)}
+# By aggregator count. A second one is tried only on the workload where the first pays.
+OURS = {0: (0.55, 0.034, 0.82), 1: (0.56, 0.032, 0.8), 2: (0.56,)}
 COLUMNS = ("agentic", "claude-code", "mooncake")
 HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 AT_CAPACITY = ("On time", "Slowdown", "TTFT p99", "TPOT p99")
@@ -36,7 +37,8 @@ def theirs(runner: Runner, workload: str) -> list[Contender]:
 
 def ours(runner: Runner, workload: str) -> list[Contender]:
     column = COLUMNS.index(workload)
-    found = [runner.capacity(Deployment("aggregate", PROFILE, 8, n), starts[column]) for n, starts in OURS.items()]
+    starts = {count: loads[column] for count, loads in OURS.items() if column < len(loads)}
+    found = [runner.capacity(Deployment("aggregate", PROFILE, 8, count), load) for count, load in starts.items()]
     return sorted(found, key=lambda contender: -(contender.capacity or 0))
 
 

@@ -26,7 +26,7 @@ def verdict(ranked: Sequence[Ladder], load_unit: str) -> str:
         return _nothing_meets_the_bar(best, choice)
     lines = []
     if choice and choice.capacity:
-        sessions = f"about {choice.result.sessions_at_once:,.0f} sessions at once"
+        sessions = f"about {choice.result.concurrent_sessions:,.0f} sessions at once"
         lines.append(f"Run {_name(choice)}. It carries {choice.capacity:.3g} {load_unit}, {sessions}.")
         lines += _comparisons(choice, ranked)
     if best.deployment.policy in PEERS and (not choice or best.capacity > (choice.capacity or 0)):

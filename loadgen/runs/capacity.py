@@ -66,7 +66,7 @@ class Ladder:
             policy=self.deployment.policy + self.label,
             aggregators=self.deployment.aggregators,
             capacity=self.capacity,
-            concurrent_sessions=self.result.sessions_at_once if self.capacity else None,
+            concurrent_sessions=self.result.concurrent_sessions if self.capacity else None,
             score=self.result.score,
             curve=[
                 LoadPoint(load, trial.score.on_time_share or 0, trial.score.slowdown, trial.stopped_early)

@@ -29,14 +29,14 @@ class Trial(NamedTuple):
 
     score: Score
     stopped_early: bool
-    sessions_at_once: float
+    concurrent_sessions: float
     causes: Counter[str]  # why requests were late
 
 
 class _Run(NamedTuple):
     sample: Sample
     stopped_early: bool
-    sessions_at_once: float
+    concurrent_sessions: float
     causes: Counter[str]
 
 
@@ -64,7 +64,7 @@ class Trials:
         return Trial(
             score(*(run.sample for run in runs)),
             runs[-1].stopped_early,
-            sum(run.sessions_at_once for run in runs) / len(runs),
+            sum(run.concurrent_sessions for run in runs) / len(runs),
             sum((run.causes for run in runs), Counter()),
         )
 
@@ -90,7 +90,7 @@ def _run(deployment: Deployment, load: float, seed: int, may_stop: bool) -> _Run
             causes[_cause(record, limits, deployment)] += 1
             if may_stop and causes.total() > allowance:
                 break
-    at_once = _sessions_at_once(records, workload, _traffic.span_s)
+    at_once = _concurrent_sessions(records, workload, _traffic.span_s)
     return _Run(sample(records, limits), len(records) < workload.requests, at_once, causes)
 
 
@@ -107,7 +107,7 @@ def _cause(record: Record, limits: Limits, deployment: Deployment) -> str:
     return "waited for longer than the TTFT limit allows"
 
 
-def _sessions_at_once(records: Sequence[Record], workload: Trace, span_s: float) -> float:
+def _concurrent_sessions(records: Sequence[Record], workload: Trace, span_s: float) -> float:
     """The mean number between their first request and their last reply, once the fleet has had time to fill."""
     lives: dict[str, tuple[float, float]] = {}
     for record in records:

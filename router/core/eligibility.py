@@ -63,14 +63,16 @@ def aggregators_for(job: Job, workers: Collection[Worker]) -> list[Worker]:
     ]
 
 
-def spare(job: Job, homes: Sequence[Worker], now: float) -> list[Worker]:
+def spare(homes: Sequence[Worker], tokens: int, prefill_s: float, now: float) -> list[Worker]:
     """The homes that a batch job may use: those that no person is using or is about to."""
     unused = [worker for worker in homes if is_unused(worker, now)]
     ready = [worker for worker in unused if worker.backlog_s(now) <= SPARE_BACKLOG_S]
     if len(unused) < len(homes) and len(ready) <= len(homes) // 4:
-        return []  # people are about, and the next one must not find a batch prefill in the way
-    tokens = job.request.tokens
-    return [worker for worker in ready if not worker.active or worker.active_tokens + tokens <= worker.kv_tokens / 2]
+        ready = []  # people are about, and the next one must not find a batch prefill in the way
+    ready = [worker for worker in ready if not worker.active or worker.active_tokens + tokens <= worker.kv_tokens / 2]
+    if not ready and prefill_s <= SPARE_BACKLOG_S:  # one small job at a time is in nobody's way
+        return [worker for worker in homes if not worker.active]
+    return ready
 
 
 def is_unused(worker: Worker, now: float) -> bool:

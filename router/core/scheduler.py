@@ -159,11 +159,16 @@ class Scheduler:
         if not request.generates:
             return Plan(min(homes, key=lambda worker: worker.active), None, Reason.STATELESS)
         view = self._view(job, homes, now, may_wait)
+        if request.tokens > homes[0].context:  # it fits nowhere, and the client needs the engine's error now
+            return view.plan(job, view.home_of(job) or min(homes, key=lambda worker: worker.active))
         view.others_wait = self.queue.holds_interactive and len(self.queue) > held
         view.queue_full = not held and len(self.queue) >= self.settings.max_queue
         if request.batch:
             # Finding a spare worker is all the waiting that batch work does. When overdue, it is refused.
-            view.homes = [] if self.queue.holds_interactive else eligibility.spare(job, homes, now)
+            prefill_s = self.cost.prefill_s(request.tokens, 0)
+            view.homes = (
+                [] if self.queue.holds_interactive else eligibility.spare(homes, request.tokens, prefill_s, now)
+            )
             view.may_wait = False
             if not all(eligibility.is_unused(worker, now) for worker in homes):
                 view.aggregators = []

@@ -207,6 +207,22 @@ def test_batch_work_keeps_off_workers_that_people_use_and_leaves_them_a_free_one
     assert where(first)[0] in "cd" and not second.plan
 
 
+def test_small_batch_jobs_use_the_gaps_between_a_persons_turns_one_at_a_time():
+    made = fleet("a")
+    for turn in range(9):
+        served(made, prompt(9, 12 + turn), now=5 * (turn - 8))
+    large, small, next_small = (made.arrive(prompt(n, size, batch=True), 1) for n, size in enumerate((12, 1, 1)))
+    assert small.plan and not large.plan and not next_small.plan
+
+
+def test_a_prompt_over_every_context_goes_at_once_to_get_its_error():
+    made = fleet("a", "x")
+    decoding(made, "a", 3)
+    for worker in made.fleet.workers.values():
+        worker.context = 50_000
+    assert where(made.arrive(prompt(1, 60), 0))[:2] == ("a", None)
+
+
 def test_overdue_batch_work_is_refused_and_not_let_through():
     made = fleet("a")
     decoding(made, "a", 1)
