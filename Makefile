@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/loadgen demo
 
 test: lint
-	$(PYTEST) -q -n 2
+	$(PYTEST) -q -n 4
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -24,7 +24,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear .tools/lowest
 	grep -oE '[a-z0-9.-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .tools/lowest/pins.txt
 	.tools/lowest/bin/pip install -q --no-compile -c .tools/lowest/pins.txt -e '.[dev]'
-	.tools/lowest/bin/python -m pytest -q -n 2
+	.tools/lowest/bin/python -m pytest -q -n 4
 
 # A slow suite lives in tests/suites/NAME. Its install.sh puts the programs that it needs in .tools.
 test-engines test-deploy test-cluster: test-%: .venv/installed-dev

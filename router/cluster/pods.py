@@ -177,7 +177,8 @@ def _own_namespace(kubeconfig: Path | None) -> str:
     """Also shows, at start, that there are credentials."""
     try:
         if kubeconfig:
-            return str(config.list_kube_config_contexts(str(kubeconfig))[1]["context"].get("namespace", "default"))
+            current: Any = config.list_kube_config_contexts(str(kubeconfig))[1]
+            return str(current["context"].get("namespace", "default"))
         config.load_incluster_config(client.Configuration())
         return Path(incluster_config.SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
     except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError):

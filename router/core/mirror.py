@@ -180,7 +180,8 @@ class Mirror:
         for number in range(len(request.blocks), 0, -1):
             position = round(prompt_tokens * number / request.length)
             while block and end - len(block.tokens) >= position:
-                block, end = block.parent, end - len(block.tokens)
+                end -= len(block.tokens)
+                block = block.parent
             if not block:
                 return
             mark = request.blocks[number - 1]

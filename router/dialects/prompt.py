@@ -118,7 +118,7 @@ class PromptReader:
                     check_depth(loads(text), self._max_depth)
 
     def _resume(self, text: _Text, name: str, json: memoryview, render: Render, place: Place[_Progress]) -> _Text:
-        before, rest = xxh3_64_intdigest(name.encode() + text.tail, text.parent), None
+        before, rest = xxh3_64_intdigest(name.encode() + text.tail, text.parent), b""
         if place.value and place.value[0] == before:
             # A null stands in for the items that are skipped, so that what follows them is still a list.
             text, rest = place.value[1], b"[null" + json[place.offset :]

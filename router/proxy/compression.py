@@ -2,6 +2,7 @@
 
 import sys
 import zlib
+from collections.abc import Callable
 from functools import partial
 
 from router.dialects.errors import ApiError
@@ -11,10 +12,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-DECOMPRESSORS = {
+DECOMPRESSORS: dict[str, Callable[[], "zlib._Decompress | zstd.ZstdDecompressor"]] = {
     "gzip": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
     "deflate": partial(zlib.decompressobj, zlib.MAX_WBITS),
-    "zstd": partial(zstd.ZstdDecompressor),
+    "zstd": zstd.ZstdDecompressor,
 }
 
 

@@ -57,8 +57,9 @@ def test_later_turns_run_at_home_with_no_transfer_however_busy_it_is():
         assert where(served(made, prompt(1, 60 + turn), now=turn)) == (home, None, "home")
 
 
-def test_it_overflows_when_the_aggregator_is_behind():
-    made = fleet(aggregators="x")
+@pytest.mark.parametrize("max_wait_s", [120, 0])
+def test_it_overflows_when_the_aggregator_is_behind(max_wait_s):
+    made = fleet(aggregators="x", max_wait_s=max_wait_s)
     first, second = (made.arrive(prompt(story, 60), 0) for story in (1, 2))
     assert where(second)[1:] == (None, "overflow") and second.plan.home is not first.plan.home
 
