@@ -39,7 +39,6 @@ class _Command(TyperCommand):
 
 def build_cli(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = new_cli("Shows what the router will do for your own traffic.")
-    app.callback()(lambda: None)  # keeps a lone command a subcommand
     for name in names:
         app.command(cls=_Command)(getattr(importlib.import_module(f"loadgen.commands.{name}"), name))
     return app

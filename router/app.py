@@ -3,8 +3,8 @@
 import asyncio
 import ssl
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from router.core.view import Policy
 from router.dialects.json_text import dumps
 from router.engines.client import EngineClient
 from router.engines.handoffs import HANDOFFS
-from router.inputs import InputError
+from router.inputs import cannot_listen, require_extra
 from router.profiles import load_profile
 from router.proxy import watchdog
 from router.proxy.admin import Admin
@@ -50,6 +50,7 @@ class Running:
 @asynccontextmanager
 async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[Running]:
     """Serves for as long as the block lasts; `policy` replaces the config's. Leaving lets open requests finish."""
+    require_extras(config)
     async with AsyncExitStack() as stack:
         tls = config.tls.for_clients()
         client = await stack.enter_async_context(worker_client(config))
@@ -59,8 +60,8 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
         stack.push_async_callback(services.cancel_tasks)
         _start_writers(config, services, stack)
         if config.kv_events:
-            with _extra("events"):
-                from router.proxy import cache_events
+            from router.proxy import cache_events
+
             cache_events.start(services, config.kv_events_nudge)
         await _join_fleet(config, services, probes)
         if config.state_file:
@@ -74,6 +75,13 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
             yield Running(url, services)
         finally:
             await _wind_down(services, routes)
+
+
+def require_extras(config: Config) -> None:
+    """These parts are imported where they start, so that a router without them pays nothing for them."""
+    for key, extra in {"kv_events": "events", "valkey": "valkey", "kubernetes": "kubernetes"}.items():
+        if getattr(config, key):
+            require_extra(extra, key)
 
 
 def worker_client(config: Config) -> EngineClient:
@@ -150,29 +158,23 @@ async def _join_fleet(config: Config, services: Services, probes: EngineClient) 
 
 def _join_cluster(config: Config, services: Services) -> None:
     if config.kubernetes:
-        with _extra("kubernetes"):
-            from router.proxy import discovery
+        from router.proxy import discovery
+
         discovery.start(config.kubernetes, services)
     if config.valkey:
-        with _extra("valkey"):
-            from router.proxy import replicas
+        from router.proxy import replicas
+
         replicas.start(config.valkey, services)
-
-
-@contextmanager
-def _extra(name: str) -> Iterator[None]:
-    """Around the import of an optional part, so that a router without it pays nothing for it."""
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(f"this config needs {error.name}: run `pip install '.[{name}]'` in the checkout") from None
 
 
 async def _listen(config: Config, routes: Routes, tls: ssl.SSLContext | None, stack: AsyncExitStack) -> str:
     runner = web.ServerRunner(routes.server(), shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.TCPSite(runner, config.host, config.port, ssl_context=tls, backlog=4096).start()
+    try:
+        await web.TCPSite(runner, config.host, config.port, ssl_context=tls, backlog=4096).start()
+    except OSError as error:
+        raise cannot_listen(config.host, config.port, error) from None
     return str(URL.build(scheme="https" if tls else "http", host=config.host, port=runner.addresses[0][1]))
 
 

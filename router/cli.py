@@ -41,11 +41,6 @@ Capture = Annotated[Path | None, typer.Option(metavar="FILE", help="Append live 
 StateFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Keep sessions' homes across a restart.")]
 
 
-@cli.callback()
-def _start() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-
-
 @cli.command()
 def serve(
     context: typer.Context,
@@ -143,6 +138,7 @@ def _tune_memory() -> None:
 
 
 def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_cli(cli)
 
 

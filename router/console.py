@@ -4,13 +4,14 @@ import asyncio
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 from rich.console import Console
 
-from router.inputs import InputError
+from router.inputs import InputError, similar_file
 
 try:
     from uvloop import new_event_loop
@@ -42,7 +43,23 @@ def run_async(main: Coroutine[Any, Any, T]) -> T:
 
 
 def new_cli(summary: str) -> typer.Typer:
-    return typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def options(
+        _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    ) -> None:
+        pass
+
+    return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("prefill-router", version("prefill-router"))
+        raise typer.Exit
 
 
 def run_cli(app: typer.Typer) -> None:
@@ -50,5 +67,12 @@ def run_cli(app: typer.Typer) -> None:
     try:
         app()
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_in_words(error)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _in_words(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.filename and error.strerror):
+        return str(error)
+    hint = similar_file(Path(str(error.filename))) if isinstance(error, FileNotFoundError) else ""
+    return f"{error.filename}: {error.strerror.lower()}{hint}"

@@ -1,13 +1,22 @@
 """Turns what is wrong with a user's files and options into one message that says what to change."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
+
+_EXTRAS = {
+    "events": ("zmq", "pyzmq"),
+    "valkey": ("valkey", "valkey"),
+    "kubernetes": ("kubernetes_asyncio", "kubernetes-asyncio"),
+}
+"""Each extra's module and package."""
 
 
 class InputError(Exception):
@@ -19,6 +28,29 @@ def nearest(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+def similar_file(path: Path) -> str:
+    """A hint to append to a message about a missing file, or nothing."""
+    with suppress(OSError, ValueError):
+        if not path.parent.exists():
+            return f"; there is no folder {path.parent}"
+        others = [other.name for other in path.parent.iterdir() if other.name != path.name]
+        if close := difflib.get_close_matches(path.name, others, n=1, cutoff=0.8):
+            return f"; did you mean {str(path.with_name(close[0]))!r}?"
+    return ""
+
+
+def require_extra(extra: str, setting: str) -> None:
+    module, package = _EXTRAS[extra]
+    if not find_spec(module):
+        raise InputError(f"{setting} needs the `{extra}` extra, which is not installed: run `pip install {package}`")
+
+
+def cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    number = getattr(error, "errno", None) or 0  # negative for a name that does not resolve
+    cause = os.strerror(number).lower() if number > 0 else error
+    return InputError(f"cannot listen on {host}:{port} ({cause}); change --host or --port")
 
 
 def misspelt_variables(variables: Iterable[str], prefix: str, model: type[BaseModel]) -> dict[str, str]:

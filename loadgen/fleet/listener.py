@@ -8,7 +8,7 @@ from ssl import SSLContext
 
 from aiohttp import web
 
-from router.inputs import InputError
+from router.inputs import InputError, cannot_listen
 
 KEEP_ALIVE_S = 5  # both engines' default
 
@@ -81,6 +81,6 @@ class Listener:
             bound.bind((self.host, self.port))
         except (OSError, OverflowError) as error:
             bound.close()
-            raise InputError(f"cannot listen on {self.host}:{self.port} ({error}); change --host or --port") from None
+            raise cannot_listen(self.host, self.port, error) from None
         self._socket, self.port = bound, bound.getsockname()[1]
         return bound

@@ -19,7 +19,7 @@ from loadgen.fleet.rank import Rank
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.template import Json, Message
 from router.core.profile import Profile
-from router.inputs import InputError
+from router.inputs import require_extra
 
 if TYPE_CHECKING:
     from loadgen.fleet.events import Publisher
@@ -201,10 +201,9 @@ class Worker:
         wanted = settings.ranks if settings.kv_events else 0
         if wanted == len(self.publishers):
             return
-        try:
-            from loadgen.fleet.events import open_publishers
-        except ImportError:
-            raise InputError("KV events need pyzmq: pip install 'prefill-router[events]'") from None
+        require_extra("events", "kv_events")
+        from loadgen.fleet.events import open_publishers
+
         old, self.publishers = self.publishers, open_publishers(self.listener.host, wanted)
         for publisher in old:
             await publisher.close()

@@ -9,7 +9,6 @@ def print_analysis(analysis: Analysis) -> None:
     shape, rule = analysis.shape, analysis.rule
     lasting = "" if shape.duration_s is None else f" over {seconds(shape.duration_s)}"
     stdout.print(f"{analysis.trace}: {shape.requests:,} requests in {shape.sessions:,} sessions{lasting}", style="bold")
-    stdout.print(f"Blocks of {analysis.block_size} tokens; time unit: {analysis.time_unit}.")
     stdout.print(
         _tallies({"Input tokens": shape.input_tokens, "Output tokens": shape.output_tokens, "Turns": shape.turns})
     )

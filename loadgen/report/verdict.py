@@ -67,6 +67,12 @@ def _warnings(run: Run) -> list[str]:
             f"The load generator could not keep up: {len(lags_s):,} requests were sent over {seconds(LAG_S)} "
             f"late (at worst {seconds(max(lags_s))}), and that counts in their latency. Lower the speed or the load."
         )
+    named = [record.worker is not None for record in run.records if record.error is None]
+    if any(named) and not all(named):
+        lines.append(
+            f"{named.count(False):,} of the replies named no worker, as happens when the router holds a request past "
+            "its first heartbeat. Their handoffs are not counted here; the router's access log has them."
+        )
     kinds: dict[str, list[str]] = {}
     for error in filter(None, (record.error for record in run.records)):
         kinds.setdefault(error[:8] + re.sub(r"\d+", "", error[8:]), []).append(error)  # alike but for token counts

@@ -95,7 +95,7 @@ def _clamp_outputs(trace: Trace, least: int, most: float) -> Trace:
         replace(s, turns=tuple(replace(t, output_tokens=int(min(max(t.output_tokens, least), most))) for t in s.turns))
         for s in trace.sessions
     )
-    bounds = f"at least {least:,}" if most == math.inf else f"{least:,} to {most:,}"
+    bounds = " and ".join([f"at least {least:,}"] * bool(least) + [f"at most {most:,}"] * (most < math.inf))
     return replace(trace, sessions=sessions).noting(f"Brought the output tokens of {changed:,} requests to {bounds}.")
 
 

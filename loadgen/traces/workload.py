@@ -17,7 +17,7 @@ from loadgen.traces.cuts import Cuts, cut
 from loadgen.traces.read import read_trace
 from loadgen.traces.rows import MAX_TOKENS
 from loadgen.traces.trace import Session, Trace, Turn
-from router.inputs import InputError
+from router.inputs import InputError, similar_file
 
 __all__ = ["Cuts", "Source", "open_source"]
 
@@ -172,7 +172,8 @@ def open_source(
             raise InputError(f"--block-size and --time-unit describe a file; leave them out for {agentic.NAME}")
         return Source(None, cuts)
     if not trace or not Path(trace).exists():
-        raise InputError(f"{trace}: no such file or folder; TRACE is a file, a folder, an archive or `{agentic.NAME}`")
+        hint = similar_file(Path(trace)) or f"; TRACE is a file, a folder, an archive or `{agentic.NAME}`"
+        raise InputError(f"{trace}: no such file or folder{hint}")
     return Source(_cut_or_refuse(read_trace(Path(trace), block_size, time_unit), cuts), cuts)
 
 

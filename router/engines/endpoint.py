@@ -1,5 +1,6 @@
 """Where a worker is."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
@@ -7,6 +8,8 @@ from yarl import URL
 
 RANK_HEADER = "X-Data-Parallel-Rank"
 Port = Annotated[int, Field(gt=0, lt=65536)]
+_API_PATH = re.compile(r"/v1(/(chat/completions|completions|responses|messages|models))?$")
+"""People give the host, the SDKs' base URL or a whole route."""
 
 
 class Endpoint(BaseModel):
@@ -30,10 +33,12 @@ class Endpoint(BaseModel):
         if text is None:
             return None
         text = text.strip()
+        if re.fullmatch(r":?\d{1,5}", text):
+            raise ValueError(f"a port alone is no address; give the host too, as in 127.0.0.1:{text.lstrip(':')}")
         url = URL(text if "://" in text else f"http://{text}")
         if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query or url.fragment:
             raise ValueError("expected an address such as http://10.0.0.1:8000, with no password or query")
-        return str(url).rstrip("/").removesuffix("/v1")
+        return _API_PATH.sub("", str(url).rstrip("/"))
 
     @property
     def id(self) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from router.app import worker_client
+from router.app import require_extras, worker_client
 from router.config import Config
 from router.console import stderr
 from router.engines.client import EngineClient
@@ -17,6 +17,7 @@ from router.profiles import load_profile
 
 async def check_fleet(config: Config) -> Report:
     """Raises InputError for a config that `serve` would refuse."""
+    require_extras(config)
     load_profile(config.profile)
     config.tls.for_clients()
     async with worker_client(config) as client:

@@ -21,7 +21,9 @@ from tests.test_docs import config_fields
 
 def commands():
     for program, app in ("router", cli), ("loadgen", build_cli()):
-        for name, command in typer.main.get_command(app).commands.items():
+        group = typer.main.get_command(app)
+        yield from (f"flag {program} {flag}" for option in group.params for flag in option.opts)
+        for name, command in group.commands.items():
             yield f"command {program} {name}"
             flags = (flag for option in command.params for flag in option.opts + option.secondary_opts)
             yield from (f"flag {program} {name} {flag}" for flag in flags if flag.startswith("-"))

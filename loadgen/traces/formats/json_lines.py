@@ -61,6 +61,11 @@ def _add(item: object, place: str, number: int, recording: Recording) -> bool:
     if item.get("format") == FORMAT:
         _read_header(item, f"{place} {number}", recording)
         return True
+    if "request_id" in item and "dialect" in item:
+        raise InputError(
+            f"{place} {number}: this is the router's access log, which does not say what prompts share; "
+            "record a trace with `router serve --capture FILE`"
+        )
     recording.rows.append(read_row(item, place, number))
     return False
 

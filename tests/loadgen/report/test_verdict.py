@@ -48,3 +48,9 @@ def test_failures_are_grouped_by_kind():
 )
 def test_runs_of_different_traffic_are_not_like_for_like(other, alike):
     assert any("not like for like" in line for line in warnings([Run(setup(), [record()]), other])) != alike
+
+
+@pytest.mark.parametrize(("workers", "warned"), [(["a", None, None], True), ([None] * 3, False), (["a"] * 3, False)])
+def test_replies_that_lost_the_routers_headers_are_pointed_out(workers, warned):
+    lines = warnings([Run(setup(), [record(worker=worker) for worker in workers])])
+    assert any(line.startswith("2 of the replies named no worker") for line in lines) == warned == bool(lines)

@@ -44,7 +44,7 @@ def test_each_home_has_its_own_cache(small):
 
 def test_analyze_warns_when_the_aggregator_cannot_keep_up(small):
     text = run("analyze", *small, "--load", 100)
-    assert "One aggregator cannot keep up" in text and "Blocks of 1000 tokens" in text
+    assert "One aggregator cannot keep up" in text
 
 
 def test_analyze_takes_one_request_with_nothing_to_offload(tmp_path):

@@ -214,3 +214,9 @@ def test_a_folder_of_different_traces_is_refused(tmp_path):
     save(tmp_path, AZURE, "azure.csv")
     with pytest.raises(InputError, match="different traces"):
         read_trace(tmp_path)
+
+
+def test_the_access_log_is_not_taken_for_a_capture(read):
+    line = {"time": 1.0, "request_id": "a", "dialect": "chat", "prompt_tokens": 900, "output_tokens": 9}
+    with pytest.raises(InputError, match=r"line 1: this is the router's access log.*--capture"):
+        read(json.dumps(line))

@@ -1,0 +1,85 @@
+"""The slips of a first use: each ends at once, with status 2 and a line that says what to change."""
+
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from router import InputError, load_config
+from router.cli import cli
+from router.console import run_cli
+
+
+@pytest.fixture
+def taken():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
+@pytest.fixture
+def router(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["router", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            run_cli(cli)
+        return ended.value.code, "".join(capsys.readouterr()).strip()
+
+    return run
+
+
+def test_version(router):
+    assert router("--version") == (0, f"prefill-router {version('prefill-router')}")
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("fleet.yml", "; did you mean 'fleet.yaml'?"), ("etc/fleet.yaml", "; there is no folder etc"), ("other", "")],
+)
+def test_a_missing_file_is_named_with_its_likely_cause(router, tmp_path, name, hint):
+    (tmp_path / "fleet.yaml").touch()
+    assert router("serve", "--config", name) == (2, f"error: {name}: no such file or directory{hint}")
+
+
+def test_a_port_in_use_names_the_option(router, monkeypatch, taken):
+    monkeypatch.setenv("ROUTER_ADMIN_KEY", "lets-it-start-with-no-workers")
+    monkeypatch.setenv("ROUTER_ACCESS_LOG", "false")
+    expected = f"error: cannot listen on 127.0.0.1:{taken} (address already in use); change --host or --port"
+    assert router("serve", "--port", taken) == (2, expected)
+
+
+@pytest.mark.parametrize("command", ["serve", "check"])
+@pytest.mark.parametrize(
+    ("setting", "module", "package"),
+    [
+        ("kv_events: true", "zmq", "pyzmq"),
+        ("valkey: {url: 'valkey://127.0.0.1:PORT'}", "valkey", "valkey"),
+        ("kubernetes: {selector: app=engine, kubeconfig: fleet.yaml}", "kubernetes_asyncio", "kubernetes-asyncio"),
+    ],
+)
+def test_a_missing_extra_is_named(router, tmp_path, monkeypatch, taken, command, setting, module, package):
+    monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / "fleet.yaml").write_text(setting.replace("PORT", str(taken)))
+    status, text = router(command, "--config", "fleet.yaml", "--worker", f"127.0.0.1:{taken}")
+    assert status == 2 and text.endswith(f"`pip install {package}`")
+
+
+@pytest.mark.parametrize("path", ["/", "/v1/", "/v1/chat/completions", "/v1/messages", "/v1/models"])
+def test_a_route_pasted_as_a_worker_means_its_server(path):
+    assert load_config(workers=[f"http://a:1/llm{path}"]).workers[0].url == "http://a:1/llm"
+
+
+@pytest.mark.parametrize("port", ["8101", ":8101"])
+def test_a_port_alone_is_not_taken_for_a_host(port):
+    with pytest.raises(InputError, match=r"as in 127\.0\.0\.1:8101"):
+        load_config(workers=[port])
+
+
+def test_serving_needs_neither_the_workbench_s_libraries_nor_the_extras():
+    code = "import sys, router.cli; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "router.app" in loaded
+    assert not loaded & {"numpy", "matplotlib", "jinja2", "zmq", "valkey", "kubernetes_asyncio"}
