@@ -6,7 +6,7 @@ import typer
 
 from bench.policy.bench import Bench
 from loadgen.traces.yardsticks import YARDSTICKS
-from router.console import new_cli, run_cli, stderr
+from router.console import run_cli, stderr
 from router.inputs import InputError, nearest
 
 PARTS = {
@@ -22,7 +22,7 @@ PARTS = {
     "decision": "decision",
     "live": "live",
 }
-app = new_cli("Reproduces docs/benchmarks.md.")
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command()
@@ -34,6 +34,7 @@ def main(
     resume: Annotated[bool, typer.Option(help="Reuse the results in --out.")] = False,
     processes: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
 ) -> None:
+    """Reproduces docs/benchmarks.md."""
     for names, known in ((part, PARTS), (workload, YARDSTICKS)):
         for name in set(names or []) - set(known):
             raise InputError(f"unknown name {name!r}; {nearest(name, known)}")

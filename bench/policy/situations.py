@@ -18,7 +18,7 @@ from loadgen.traces.yardsticks import YARDSTICKS
 LONG_CONTEXT = 262_144
 UNCUT_LOAD, UNCUT_SPAN_S = 0.008, 10_000
 FLOOD_CLIENTS = 32
-SCALE_SPAN_S = 600
+SCALE_SPAN_S = 400
 CROSS_NODE_BYTES_PER_S = 10e9 / 8
 SHOWN = ("On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits")
 
@@ -84,7 +84,7 @@ def scale(bench: Bench) -> None:
     rows, best = [], {}
     for workers in (8, 64):
         with bench.on("agentic", SCALE_SPAN_S, range(1, 1 + 64 // workers)) as runner:
-            first_load = {8: 0.63, 64: 5.8}[workers]
+            first_load = {8: 0.68, 64: 6.2}[workers]
             found = [
                 runner.capacity(Deployment("aggregate", PROFILE, workers, workers * n // 8), first_load)
                 for n in range(3)
