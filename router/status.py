@@ -176,5 +176,6 @@ def _traffic_table(traffic: Traffic) -> Table:
     if traffic.mean_ttft_s is not None:
         table.add_row("first token", f"{traffic.mean_ttft_s:.2f} s on average")
     if traffic.hit_ratio is not None:
-        table.add_row("cache hits", f"{traffic.hit_ratio:.0%} of tokens; {traffic.predicted_hit_ratio:.0%} predicted")
+        hits = f"{traffic.hit_ratio:.0%} of the tokens not handed off; {traffic.predicted_hit_ratio:.0%} predicted"
+        table.add_row("cache hits", hits)
     return table

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from loadgen.report.tables import FIGURES
+from loadgen.report.tables import BAR, FIGURES
 from loadgen.report.text import percent, seconds
 from loadgen.runs.folder import Run, Search
 
@@ -29,9 +29,9 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
     share, slowdown = percent(top.on_time_share), FIGURES["Slowdown"](top)
     if not others:
         outcome = "meets" if top.meets_bar else "misses"
-        return f"{share} of requests were on time, with a slowdown of {slowdown}: that {outcome} the bar."
+        return f"{share} of requests were on time, with a slowdown of {slowdown}: that {outcome} the bar ({BAR})."
     met = [run.setup.name for run in (best, *others) if run.score.meets_bar]
-    bar = f"The bar was met by {', '.join(met) if met else 'none of them'}."
+    bar = f"The bar ({BAR}) was met by {', '.join(met) if met else 'none of them'}."
     if tied := [run.setup.name for run in others if run.score.on_time_share == top.on_time_share]:
         return f"{', '.join([best.setup.name, *tied])}: a tie, with {share} of requests on time. {bar}"
     rest = " and ".join(f"{percent(run.score.on_time_share)} for {run.setup.name}" for run in others[:2])

@@ -10,13 +10,16 @@ LATE = record(first_token_s=9.0, end_s=10.0)
 @pytest.mark.parametrize(
     ("runs", "expected"),
     [
-        ({"a": [record()]}, "100.0% of requests were on time, with a slowdown of 2.00×: that meets the bar."),
-        ({"a": [record(), LATE]}, "50.0% of requests were on time, with a slowdown of 6.00×: that misses the bar."),
+        ({"a": [record()]}, "100.0% of requests were on time, with a slowdown of 2.00×: that meets the bar BAR."),
+        ({"a": [record(), LATE]}, "50.0% of requests were on time, with a slowdown of 6.00×: that misses the bar BAR."),
         (
             {"a": [LATE], "b": [record()]},
-            "b had the most requests on time: 100.0%, against 0.0% for a. The bar was met by b.",
+            "b had the most requests on time: 100.0%, against 0.0% for a. The bar BAR was met by b.",
         ),
-        ({"a": [LATE], "b": [LATE]}, "a, b: a tie, with 0.0% of requests on time. The bar was met by none of them."),
+        (
+            {"a": [LATE], "b": [LATE]},
+            "a, b: a tie, with 0.0% of requests on time. The bar BAR was met by none of them.",
+        ),
         (
             {"a": [record()], "b": [record(sent_s=0.5)]},
             "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle.",
@@ -25,6 +28,7 @@ LATE = record(first_token_s=9.0, end_s=10.0)
     ],
 )
 def test_verdict(runs, expected):
+    expected = expected.replace("BAR", "(90% on time and a slowdown of at most 2×)")
     assert verdict([Run(setup(name), records) for name, records in runs.items()]) == expected
 
 
