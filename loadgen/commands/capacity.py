@@ -78,7 +78,7 @@ def capacity(
     span_s, limits = usual_span_s if span is None else span, Limits(ttft_limit, tpot_limit / 1e3)
     notes += [*source.warnings, *_span_warnings(source, first_load, span_s)]
     folder, seeds = new_folder(out, "capacity"), range(seed, seed + SEEDS)
-    stderr.print(f"Searching {len(ladders)} deployments, each load with {SEEDS} seeds of {span_s:,.0f} s.")
+    stderr.print(f"Deployments to search: {len(ladders)}. Each load is run with {SEEDS} seeds of {span_s:,.0f} s.")
     with Trials(Traffic(source.resample, span_s, limits, seeds)) as trials, Progress() as progress:
         progress.watch(lambda: _progress(ladders))
         ranked = climb_all(ladders, trials)

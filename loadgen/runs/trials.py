@@ -50,11 +50,19 @@ class Trials:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is KeyboardInterrupt:  # a run that has begun can take minutes
+            for process in multiprocessing.active_children():
+                process.terminate()
         self._pool.shutdown(cancel_futures=True)
 
     def run(self, deployment: Deployment, load: float, may_stop: bool = True) -> Trial:
-        futures = [self._pool.submit(_run, deployment, load, seed, may_stop) for seed in self.traffic.seeds]
+        # A process starts here and inherits the mask, so Ctrl-C cannot reach it while it is still importing.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            futures = [self._pool.submit(_run, deployment, load, seed, may_stop) for seed in self.traffic.seeds]
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         runs: list[_Run] = []
         for future in futures:
             if runs and runs[-1].stopped_early:

@@ -143,7 +143,7 @@ async def test_a_prompt_over_the_context_is_a_native_400(engine):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-async def test_after_a_heartbeat_the_sdks_still_raise_the_native_error(engine):
+async def test_after_a_heartbeat_the_sdks_still_raise_the_native_error(engine, unknown_context):
     async with rig(1, fleet={"engine": engine, "context": 1000}, **BEATING) as r:
         for dialect in PATHS:
             async with busy(r) as release:
@@ -152,7 +152,7 @@ async def test_after_a_heartbeat_the_sdks_still_raise_the_native_error(engine):
             assert_native(dialect, raised.value.body.get("error", raised.value.body))
 
 
-async def test_after_a_heartbeat_codex_is_told_of_a_full_context_in_a_failed_response():
+async def test_after_a_heartbeat_codex_is_told_of_a_full_context_in_a_failed_response(unknown_context):
     async with rig(1, fleet={"context": 1000}, **BEATING) as r, busy(r) as release:
         document = body("responses", words(1200), stream=True)
         async with r.client.post(r.url + PATHS["responses"], json=document, headers=CODEX) as reply:

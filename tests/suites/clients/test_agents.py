@@ -72,7 +72,7 @@ async def test_opencode_compacts_when_told_that_the_context_is_full(tmp_path):
 
 
 @pytest.mark.parametrize("status", [400, 200], ids=["at once", "after a heartbeat"])
-async def test_codex_says_that_the_context_is_full(status, tmp_path):
+async def test_codex_says_that_the_context_is_full(status, tmp_path, unknown_context):
     async with watched(1, fleet={"context": 4000}, max_active=1, failures={"heartbeat_s": 1}) as r:
         client = Codex(tmp_path, r.url)
         if status == 400:

@@ -1,0 +1,14 @@
+import signal
+
+import pytest
+
+from router.core.worker import Observation
+
+# A shell ignores Ctrl-C in what it starts in the background, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def unknown_context(monkeypatch):
+    """The router cannot tell that a prompt is too long, so it may hold it like any other."""
+    monkeypatch.setattr("router.proxy.monitor.Observation", lambda **seen: Observation(**seen | {"context": None}))
