@@ -120,7 +120,7 @@ def host_tier(bench: Bench) -> None:
     for workload in bench.workloads:
         with bench.on(workload) as runner:
             plain = {each.aggregators: each.capacity for each in ours(runner, workload)}
-            tiered = runner.capacity(Deployment("aggregate", profile), 1.1 * (plain[0] or 1), "host")
+            tiered = runner.capacity(Deployment("aggregate", profile), 1.25 * (plain[0] or 1), "host")
         rows.append([workload, *(f"{x:.3g} ({_ratio(x, plain[0])})" for x in (plain[0], plain[1], tiered.capacity))])
     header = ["Workload", "Neither", "One aggregator", f"{HOST_KV_TOKENS:,} tokens of host KV"]
     print_table("Capacity of `aggregate`", header, rows)

@@ -19,7 +19,8 @@ from loadgen.runs.score import Limits, sample, score
 from loadgen.runs.simulate import Deployment, simulate
 from router.console import run_async
 
-LOAD, SPAN_S, SPEED = 0.35, 600, 8
+LOAD, SPAN_S = 0.35, 400
+SPEED = 3  # the clock multiplies every real millisecond of HTTP and tokenizing, so keep it low and the machine quiet
 START_TIMEOUT_S = 120
 
 
