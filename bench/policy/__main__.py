@@ -19,6 +19,7 @@ PARTS = {
     "uncut": "situations",
     "flood": "situations",
     "scale": "situations",
+    "nodes": "situations",
     "decision": "decision",
     "live": "live",
 }

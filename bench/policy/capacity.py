@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.policy.bench import PROFILE, Bench, Runner, print_table
-from loadgen.report.tables import FIGURES, number
+from loadgen.report.tables import FIGURES
+from loadgen.report.text import number
 from loadgen.runs.folder import Contender
 from loadgen.runs.peers import usual_aggregators
 from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR

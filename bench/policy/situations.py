@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from bench.policy.bench import PROFILE, SEEDS, Bench, print_table
 from bench.policy.capacity import ours
-from loadgen.report.tables import FIGURES, number, percent
+from loadgen.report.tables import FIGURES
+from loadgen.report.text import percent
 from loadgen.runs.records import Record
 from loadgen.runs.score import Limits, sample, score
 from loadgen.runs.simulate import Deployment, Simulation, simulate
@@ -79,26 +80,31 @@ def flood(bench: Bench) -> None:
     print_table(f"Interactive traffic at half capacity, and {FLOOD_CLIENTS} batch clients", header, rows)
 
 
-def scale(bench: Bench) -> None:
-    """Each size sees the same number of sessions: one seed on 64 workers, and eight on 8."""
-    rows, best = [], {}
-    for workers in (8, 64):
-        with bench.on("agentic", SCALE_SPAN_S, range(1, 1 + 64 // workers)) as runner:
-            first_load = {8: 0.68, 64: 6.2}[workers]
-            found = [
-                runner.capacity(Deployment("aggregate", PROFILE, workers, workers * n // 8), first_load)
-                for n in range(3)
-            ]
-        best[workers] = max(each.capacity or 0 for each in found)
-        rows.append([workers, *(number(each.capacity and each.capacity / workers, "{:.4f}") for each in found)])
-    header = ["Workers", "No aggregator", "An eighth", "A quarter"]
-    print_table(f"Capacity for each worker (sessions/s) on {SCALE_SPAN_S} s of agentic", header, rows)
+def _small_fleets(bench: Bench) -> list[float]:
+    """Capacity of 8 workers with 0, 1 and 2 aggregators. Eight seeds see as many sessions as one does on 64."""
+    with bench.on("agentic", SCALE_SPAN_S, range(1, 9)) as runner:
+        return [runner.capacity(Deployment("aggregate", PROFILE, 8, count), 0.68).capacity or 0 for count in range(3)]
 
+
+def scale(bench: Bench) -> None:
+    small, rows = _small_fleets(bench), []
+    print_table(f"8 workers on {SCALE_SPAN_S} s of agentic", ["Aggregators", "Capacity"], list(enumerate(small)))
+    load = 8 * max(small)
+    with bench.on("agentic", SCALE_SPAN_S, [1]) as runner:
+        for count in (8, 0, 16):
+            result = runner.score(Deployment("aggregate", PROFILE, 64, count), load)
+            rows.append([count, *(FIGURES[name](result) for name in SHOWN)])
+    print_table(
+        f"64 workers at 8 times the best of those, {load:.3g} sessions/s", ["Aggregators", *SHOWN], sorted(rows)
+    )
+
+
+def nodes(bench: Bench) -> None:
     profile = PROFILE.model_copy(update={"cross_node_bytes_per_s": CROSS_NODE_BYTES_PER_S})
-    nodes, load, rows = Deployment("aggregate", profile, 64, 8, node_size=8), 0.9 * best[64], []
+    fleet, load, rows = Deployment("aggregate", profile, 64, 8, node_size=8), 0.9 * 8 * max(_small_fleets(bench)), []
     trace = bench.source("agentic").workload(load, 1, SCALE_SPAN_S)
     for labels in (True, False):
-        records = simulate(trace, replace(nodes, node_labels=labels))
+        records = simulate(trace, replace(fleet, node_labels=labels))
         result = score(sample(records, Limits()))
         crossed = sum(_node(each.prefill_worker) != _node(each.worker) for each in records if each.prefill_worker)
         rows.append(["yes" if labels else "no", result.handoffs, crossed, *(FIGURES[name](result) for name in SHOWN)])
