@@ -23,7 +23,7 @@ BASELINES = {
     "threshold": (0.22, 0.021, 0.1),
     "round-robin": (0.04, 0.003, 0.18),
 }
-# By aggregator count. A second one is tried only on the workload where the first pays.
+# By aggregator count. A second one is tried only on the workload where the first costs nothing.
 OURS = {0: (0.55, 0.034, 0.82), 1: (0.56, 0.032, 0.8), 2: (0.56,)}
 COLUMNS = ("agentic", "claude-code", "mooncake")
 HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
