@@ -5,26 +5,29 @@ PYTEST := $(BIN)/python -m pytest
 # Libraries are compiled as they are first imported, which is far quicker than compiling all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy
+.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
 
-test: lint
-	$(PYTEST) -q -n 4
+test: .venv/installed-dev
+	$(MAKE) --no-print-directory -j2 lint pytest
+
+pytest: .venv/installed-dev
+	$(PYTEST) -q -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # Every `name>=version` of pyproject.toml is installed as `name==version`.
 test-lowest:
 	$(PYTHON) -m venv --clear .tools/lowest
 	grep -oE '[a-z0-9.-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .tools/lowest/pins.txt
 	.tools/lowest/bin/pip install -q --no-compile -c .tools/lowest/pins.txt -e '.[dev]'
-	.tools/lowest/bin/python -m pytest -q -n 4
+	.tools/lowest/bin/python -m pytest -q -n 3
 
 # A slow suite lives in tests/suites/NAME. Its install.sh puts the programs that it needs in .tools.
 test-engines test-deploy test-cluster: test-%: .venv/installed-dev

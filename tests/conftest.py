@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -6,6 +7,9 @@ from router.core.worker import Observation
 
 # A shell ignores Ctrl-C in what it starts in the background, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The SDKs hold so many objects that collecting at the usual rate slows every test.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture
