@@ -26,7 +26,7 @@ from rich.table import Table
 
 from loadgen.fleet import Fleet, expected_reply
 from loadgen.fleet.worker import Worker
-from router.console import JsonFlag, new_cli, print_json, run_async, run_cli, stderr, stdout
+from router.console import JsonFlag, print_json, run_async, run_cli, stderr, stdout
 from tests.rig import ADMIN_KEY, PATHS, Answer, body, until, words
 
 FLEET_SPEED = 100
@@ -48,7 +48,7 @@ SETTINGS = {
     "failures": {"probe_interval_s": 0.5, "heartbeat_s": 1, "hang_s": 2, "handoff_grace_s": 1, "bar_s": 2},
 }
 
-cli = new_cli(__doc__)
+cli = typer.Typer(help=__doc__, add_completion=False)
 
 
 class Reading(NamedTuple):
