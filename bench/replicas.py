@@ -5,7 +5,7 @@ runs real routers, over sockets, before the simulated fleet.
 """
 
 import asyncio
-import copy
+import math
 import random
 import secrets
 import tempfile
@@ -22,24 +22,25 @@ from yarl import URL
 
 from loadgen.fleet import Fleet
 from loadgen.fleet.timeline import Timeline
-from loadgen.runs.client import Target
-from loadgen.runs.folder import RunWriter, Setup
-from loadgen.runs.records import Record
-from loadgen.runs.replay import replay
-from loadgen.runs.score import Limits, sample, score
-from loadgen.runs.simulate import Deployment, Simulation
+from loadgen.runs.live.client import Target
+from loadgen.runs.live.replay import replay
+from loadgen.runs.results.folder import RunWriter, Setup
+from loadgen.runs.results.records import Record
+from loadgen.runs.results.score import Limits, sample, score
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.proxy import SimulatedProxy
+from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.agentic import agentic
 from loadgen.traces.trace import Trace
 from router import Config, serve
-from router.cluster.alone import route_alone
-from router.cluster.news import News
 from router.cluster.peers import Peers
+from router.cluster.replica import LOAD_INTERVAL_S, route_alone
+from router.cluster.updates import Update
 from router.console import run_async, stdout
 from router.core.job import Job
 from router.core.request import Request
 from router.core.scheduler import Scheduler
 from router.profiles import DEFAULT_PROFILE, load_profile
-from router.proxy.replicas import LOAD_INTERVAL_S
 
 PROFILE = load_profile(DEFAULT_PROFILE)
 LAYOUTS = {"one router": (1, False), "three, sharing": (3, True), "three, Valkey down": (3, False)}
@@ -47,64 +48,71 @@ DELAY_S = 0.01
 
 
 class Replicas:
-    """Stands in for a simulation's scheduler. Each job belongs to one of its copies."""
+    """Stands in for a simulation's scheduler. Each job belongs to one of several, which tell each other of it."""
 
-    def __init__(self, scheduler: Scheduler, timeline: Timeline, count: int, sharing: bool) -> None:
-        copies = [copy.deepcopy(scheduler) for _ in range(count)]
-        self._peers = {each: Peers(each.fleet, delay_s=2.5) for each in copies}
-        self._timeline, self._sharing = timeline, sharing
+    def __init__(self, simulation: Simulation, deployment: Deployment, count: int, sharing: bool) -> None:
+        schedulers = [SimulatedProxy(deployment, Timeline()).scheduler for _ in range(count)]
+        self._peers = {each: Peers(each, delay_s=2.5) for each in schedulers}
+        self._timeline, self._proxy, self._sharing = simulation.timeline, simulation.proxy, sharing
         self._owners: dict[Job, Scheduler] = {}
         self._ticking: set[Scheduler] = set()
+        self._alarms = dict.fromkeys(schedulers, math.inf)
         self._random = random.Random(0)
-        if not sharing:
-            for each in copies:
-                each.policy = partial(route_alone, each.policy)
+        for each in schedulers:
+            each.alarm = partial(self._set_alarm, each)
+            each.policy = each.policy if sharing else partial(route_alone, each.policy)
 
-    def __getattr__(self, report: str) -> Any:
-        return lambda job, *details: getattr(self._owners[job], report)(job, *details)
+    def __getattr__(self, event: str) -> Any:
+        def report(job: Job, *details: Any) -> Any:
+            result = getattr(self._owners[job], event)(job, *details)
+            if event != "first_token":
+                self._publish(self._owners[job], job)
+            return result
 
-    @property
-    def next_wake(self) -> float | None:
-        return min((each.next_wake for each in self._peers if each.next_wake is not None), default=None)
+        return report
 
     def arrive(self, request: Request, now: float) -> Job:
         owner = self._random.choice(list(self._peers))
         job = owner.arrive(request, now)
         self._owners[job] = owner
         if job.plan:
-            self._tell(owner, job)
+            self._publish(owner, job)
         return job
 
     def poll(self, now: float) -> list[Job]:
-        decided = [job for each in self._peers for job in each.poll(now)]
+        due = [each for each, moment in self._alarms.items() if moment <= now]
+        self._alarms |= dict.fromkeys(due, math.inf)
+        decided = [job for each in due for job in each.poll(now)]
         for job in decided:
-            self._tell(self._owners[job], job)
+            self._publish(self._owners[job], job)
+        self._set_alarm(due[0], self._alarms[due[0]])
         return decided
 
-    def finish(self, job: Job, *details: Any) -> None:
-        owner = self._owners.pop(job)
-        owner.finish(job, *details)
-        self._tell(owner, job)
+    def _set_alarm(self, scheduler: Scheduler, moment: float) -> None:
+        self._alarms[scheduler] = moment
+        if (earliest := min(self._alarms.values())) < math.inf:
+            self._proxy.set_alarm(earliest)
 
-    def _tell(self, sender: Scheduler, job: Job | None) -> None:
+    def _publish(self, sender: Scheduler, job: Job | None) -> None:
         if not self._sharing:
             return
         peers, now = self._peers[sender], self._timeline.now_s
-        news = News(str(id(sender)), peers.own_loads(now), [peers.turn(job.session, now)] if job else [])
+        update = Update(str(id(sender)), peers.own_loads(now), [peers.change(job, now)] if job else [])
         for other in self._peers.values():
             if other is not peers:
-                self._timeline.at(now + DELAY_S, other.hear, news, now + DELAY_S)
+                self._timeline.at(now + DELAY_S, other.apply, update, now + DELAY_S)
         if not job:
             self._ticking.remove(sender)
-        if news.loads and sender not in self._ticking:
+        if update.loads and sender not in self._ticking:
             self._ticking.add(sender)
-            self._timeline.at(now + LOAD_INTERVAL_S, self._tell, sender, None)
+            self._timeline.at(now + LOAD_INTERVAL_S, self._publish, sender, None)
 
 
 def simulated(workload: Trace, count: int, sharing: bool, workers: int = 8) -> list[Record]:
-    simulation = Simulation(workload, Deployment("aggregate", PROFILE, workers, aggregators=1))
+    deployment = Deployment("aggregate", PROFILE, workers, aggregators=1)
+    simulation = Simulation(workload, deployment)
     if count > 1:
-        simulation.scheduler = Replicas(simulation.scheduler, simulation.timeline, count, sharing)
+        simulation.proxy.scheduler = Replicas(simulation, deployment, count, sharing)
     return list(simulation.records())
 
 

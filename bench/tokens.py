@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from router.core.tokens import TokenEstimator
+from router.core.cost.tokens import TokenEstimator
 from router.dialects import DIALECTS
 from router.dialects.body import Body
 from router.dialects.prompt import Prompt, PromptReader
@@ -52,11 +52,11 @@ def errors(estimator: TokenEstimator, stream: Sequence[Sample], learn: bool) -> 
     """Each prompt is estimated before its true count is seen."""
     found = []
     for prompt, tokens in stream:
-        assert prompt.makeup
-        estimate = estimator.estimate(prompt.blocks, prompt.makeup)
+        assert prompt.features
+        estimate = estimator.estimate(prompt.blocks, prompt.features)
         found.append(abs(estimate.tokens / tokens - 1))
         if learn:
-            estimator.learn(prompt.blocks, prompt.length, prompt.makeup, estimate.base, tokens)
+            estimator.learn(prompt.blocks, prompt.length, prompt.features, estimate.base, tokens)
     return found
 
 

@@ -6,31 +6,18 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    FilePath,
-    IPvAnyNetwork,
-    PositiveFloat,
-    SecretStr,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsError
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FilePath, IPvAnyNetwork, SecretStr
+from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsError
 
 from router.cluster.settings import KubernetesSettings, ValkeySettings
-from router.core.policies import DEFAULT_POLICY, POLICIES
-from router.core.settings import SchedulerSettings
-from router.dialects.session_names import SESSION_HEADERS
-from router.engines.endpoint import Endpoint
-from router.engines.handoffs import HANDOFFS
+from router.core import DEFAULT_POLICY, POLICIES, SchedulerSettings
+from router.dialects import SESSION_HEADERS
+from router.engines import HANDOFFS, Endpoint
 from router.inputs import InputError, nearest, read_yaml, validated
 from router.profiles import DEFAULT_PROFILE
-from router.proxy.settings import ApiKey, Failures, Limits, usable_key
+from router.proxy.settings import ApiKey, Limits, usable_key
+from router.workers import Failures
 
 T = TypeVar("T")
 
@@ -46,9 +33,7 @@ Listed = Annotated[list[T], NoDecode, BeforeValidator(_as_list)]
 Key = Annotated[SecretStr, AfterValidator(usable_key)]
 
 
-class Tls(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Tls(BaseModel, extra="forbid"):
     cert: FilePath | None = Field(None, description="Certificate chain (PEM) with which to serve HTTPS")
     key: FilePath | None = Field(None, description="Its private key, if that is a file of its own")
     worker_ca: FilePath | None = Field(None, description="CA (PEM) to trust for `https://` workers")
@@ -70,20 +55,16 @@ class Tls(BaseModel):
             raise InputError("tls.worker_ca must be a PEM certificate") from None
 
 
-class Config(SchedulerSettings):
-    model_config = ConfigDict(coerce_numbers_to_str=True, protected_namespaces=())
-
+class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces=()):
     version: Literal[1] = Field(1, description="The version of this format")
     host: str = Field("127.0.0.1", description="Address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one")
     workers: Listed[Endpoint] = Field([], description="Combined workers")
-    aggregators: Listed[Endpoint] = Field(
-        [], description="Workers that take heavy cold prefills; entries as in `workers`"
-    )
+    aggregators: Listed[Endpoint] = Field([], description="Workers for heavy cold prefills, listed as `workers` are")
     handoff: str = Field("nixl", description="How KV moves: `nixl`, `mooncake` or `store`")
     policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
     profile: str = Field(DEFAULT_PROFILE, description="First guess at costs: a shipped profile's name, or a file")
-    speed: PositiveFloat = Field(1, description="Runs the clock faster, for rehearsals with `loadgen fleet`")
+    speed: float = Field(1, gt=0, description="Runs the clock faster, for rehearsals with `loadgen fleet`")
     model_aliases: dict[str, str] = Field({}, description="Names, or patterns with `*`, and the models that they mean")
     default_model: str | None = Field(None, description="For bodies that name no model, where several are served")
     session_headers: Listed[str] = Field(list(SESSION_HEADERS), description="Headers that name a session, in order")
@@ -95,25 +76,23 @@ class Config(SchedulerSettings):
     capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
     state_file: Path | None = Field(None, description="Keeps sessions' homes and what was learnt across a restart")
     kv_events: bool = Field(False, description="Follow the engines' KV events; needs the `events` extra")
-    kv_events_nudge: bool = Field(
-        False, description="Have an idle vLLM generate a token now and then, so that it reports a cache reset at once"
-    )
+    kv_events_nudge: bool = Field(False, description="Keep an idle vLLM stepping, so that it reports a cache reset")
     valkey: ValkeySettings | None = None
     kubernetes: KubernetesSettings | None = None
     tls: Tls = Tls()
     limits: Limits = Limits()
     failures: Failures = Failures()
 
-    @field_validator("policy", "handoff")
+    @pydantic.field_validator("policy", "handoff")
     @classmethod
-    def _registered(cls, name: str, info: ValidationInfo) -> str:
+    def _registered(cls, name: str, info: pydantic.ValidationInfo) -> str:
         known = POLICIES if info.field_name == "policy" else HANDOFFS
         spelt = name.lower().replace("_", "-")
         if spelt not in known:
             raise ValueError(f"unknown name {name!r}; {nearest(name, known)}")
         return spelt
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         if not (self.workers or self.kubernetes or self.admin_key):
             raise ValueError("no combined worker: give --worker URL, or list `workers` in a --config file")
@@ -130,17 +109,12 @@ def load_config(file: Path | None = None, **flags: object) -> Config:
     """A flag that is None was not given."""
     from_file = read_yaml(file) if file else {}
 
-    class Sourced(BaseSettings, Config, env_prefix="ROUTER_", env_nested_delimiter="__", env_ignore_empty=True):  # type: ignore[misc]
+    class Sourced(BaseSettings, Config, env_prefix="ROUTER_", env_nested_delimiter="__", env_ignore_empty=True):
         @classmethod
         def settings_customise_sources(
-            cls,
-            settings_cls: type[BaseSettings],
-            init_settings: PydanticBaseSettingsSource,
-            env_settings: PydanticBaseSettingsSource,
-            dotenv_settings: PydanticBaseSettingsSource,
-            file_secret_settings: PydanticBaseSettingsSource,
-        ) -> tuple[PydanticBaseSettingsSource, ...]:
-            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+            cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any
+        ) -> tuple[Any, ...]:
+            return sources["init_settings"], sources["env_settings"], InitSettingsSource(settings_cls, from_file)
 
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     try:

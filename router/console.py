@@ -1,9 +1,12 @@
 """What both commands share: where output goes, exit statuses, and the event loop."""
 
 import asyncio
+import functools
+import inspect
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -46,18 +49,32 @@ def new_cli(summary: str) -> typer.Typer:
     app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
     @app.callback()
-    def options(
-        _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-    ) -> None:
+    def options(_: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version.")) -> None:
         pass
 
     return app
 
 
+def takes(make: Callable[..., T]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For options that commands share: a command gets those of `make`, and its result as the first argument."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        shared, own = (inspect.signature(each, eval_str=True).parameters for each in (make, command))
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*list(own.values())[1:], *shared.values())]
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            command(make(**{name: values.pop(name) for name in shared}), **values)
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
+
+
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
         print("prefill-router", version("prefill-router"))
         raise typer.Exit
 

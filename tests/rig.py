@@ -3,14 +3,18 @@
 import asyncio
 import json
 import random
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.fleet import DEFAULT_MODEL, Fleet
-from router import Config, serve
+from router import Config
+from router.app import Router
+from router.runtime import Clock
+from router.telemetry.observer import Observer
+from tests.accounts import check_fleet
 
 PATHS = {
     "chat": "/v1/chat/completions",
@@ -106,7 +110,15 @@ def _text_in(document):
 class Rig:
     def __init__(self, fleet, running, client):
         self.fleet, self.url, self.client = fleet, running.url, client
-        self.services = running._services
+        self.router = running._router
+
+    def watch(self, **methods):
+        """Adds an observer with these methods."""
+        self.router.observers.append(observer := Observer())
+        vars(observer).update(methods)
+
+    def on_ended(self, listener):
+        self.watch(ended=listener)
 
     def worker(self, url):
         return next(worker for worker in self.fleet.workers if worker.url == url)
@@ -135,14 +147,14 @@ class Rig:
         return self.worker((await self.ask("chat", body("chat", "hi", "hello", "again"), session)).worker)
 
     def member(self, worker):
-        return self.services.pool.members[worker.url]
+        return self.router.pool.members[worker.url]
 
     async def all_up(self):
-        await until(lambda: all(member.worker.up for member in self.services.pool.members.values()))
+        await until(lambda: all(member.worker.up for member in self.router.pool.members.values()))
 
     def count(self, name, **labels):
         """One sample of `router_NAME`, read without a request, so that `until` can poll it."""
-        return self.services.metrics.registry.get_sample_value(f"router_{name}", labels) or 0
+        return self.router.metrics.registry.get_sample_value(f"router_{name}", labels) or 0
 
     async def metric(self, name, **labels):
         """The sum of the samples of `router_NAME` that have these labels."""
@@ -152,13 +164,13 @@ class Rig:
 
     async def settled(self):
         """Waits for the last request to end, and checks that every account is back at zero."""
-        services = self.services
-        await until(lambda: not services.gate.open_requests)
-        services.scheduler.fleet.check()
-        assert not services.scheduler.queue and not services.gate.held_bytes
-        for member in services.pool.members.values():
-            assert not member.legs and not any(member.worker.own_load(services.clock.now()))
-        assert not any(session.active for session in services.scheduler.fleet.sessions)
+        router = self.router
+        await until(lambda: not router.limiter.open_requests)
+        check_fleet(router.scheduler.fleet)
+        assert not router.scheduler.queue and not router.limiter.buffered_bytes
+        for member in router.pool.members.values():
+            assert not member.legs and not any(member.worker.own_load(router.clock.now()))
+        assert not any(session.active for session in router.scheduler.fleet.sessions)
 
 
 @asynccontextmanager
@@ -177,11 +189,13 @@ async def rig(workers=2, aggregators=0, fleet=None, fleet_speed=100, **config):
 
 
 @asynccontextmanager
-async def routed(fleet=None, **config):
+async def routed(fleet=None, policy_function=None, clock=None, **config):
     """A router alone, for workers that the test has set up."""
     failures = {"probe_interval_s": 0.1, "shutdown_grace_s": 1, **config.pop("failures", {})}
     config = Config(**{"heavy_threshold": HEAVY, "access_log": False, "port": 0, "failures": failures, **config})
-    async with serve(config) as running, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
+    async with AsyncExitStack() as stack:
+        running = await Router(config, policy_function, clock or Clock(config.speed), stack).start()
+        client = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
         made = Rig(fleet, running, client)
         yield made
         await made.settled()

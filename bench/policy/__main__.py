@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from bench.policy.bench import Bench
-from loadgen.traces.yardsticks import YARDSTICKS
+from bench.policy.yardsticks import YARDSTICKS
 from router.console import run_cli, stderr
 from router.inputs import InputError, nearest
 
@@ -16,6 +16,7 @@ PARTS = {
     "wrong-profile": "capacity",
     "host-tier": "capacity",
     "chart": "capacity",
+    "ablation": "ablation",
     "uncut": "situations",
     "flood": "situations",
     "scale": "situations",

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from loadgen.runs.capacity import Ladder
-from loadgen.runs.folder import Contender
-from loadgen.runs.score import Limits, Score
-from loadgen.runs.simulate import Deployment
-from loadgen.runs.trials import Traffic, Trials
+from bench.policy.yardsticks import YARDSTICKS
+from loadgen.runs.results.folder import Contender
+from loadgen.runs.results.score import Limits, Score
+from loadgen.runs.simulated.capacity import Ladder
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.trials import Traffic, Trials
 from loadgen.traces.workload import Source
-from loadgen.traces.yardsticks import YARDSTICKS
 from router.console import stderr
 from router.profiles import load_profile
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from bench.policy.bench import PROFILE, Bench, Runner, print_table
 from loadgen.report.tables import FIGURES
 from loadgen.report.text import number
-from loadgen.runs.folder import Contender
 from loadgen.runs.peers import usual_aggregators
-from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR
-from loadgen.runs.simulate import Deployment
-from router.core.profile import Profile
+from loadgen.runs.results.folder import Contender
+from loadgen.runs.results.score import ON_TIME_BAR, SLOWDOWN_BAR
+from loadgen.runs.simulated.deployment import Deployment
+from router.core.cost.profile import Profile
 
 # Where each search starts, on agentic, claude-code and mooncake. A poor start only makes it longer.
 BASELINES = {

@@ -52,9 +52,9 @@ def _serve(scheduler: Scheduler, request: Request, now: float) -> tuple[float, f
 def _scheduler(workers: int) -> Scheduler:
     scheduler = Scheduler(SchedulerSettings(max_wait_s=0), PROFILE, POLICIES["aggregate"])
     for number in range(workers):
-        worker = scheduler.fleet.add_worker(f"worker-{number}", aggregator=number < workers // 8)
-        worker.observe(Observation(frozenset(["model"])))
-        worker.up = True
+        worker = scheduler.add_worker(f"worker-{number}", aggregator=number < workers // 8)
+        scheduler.observed(worker, Observation(frozenset(["model"])))
+        scheduler.set_up(worker, True)
     return scheduler
 
 

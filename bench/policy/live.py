@@ -12,11 +12,12 @@ from pathlib import Path
 
 from bench.policy.bench import PROFILE, Bench, print_table
 from loadgen.report.tables import FIGURES
-from loadgen.runs.client import Target
-from loadgen.runs.folder import RunWriter, Setup
-from loadgen.runs.replay import replay
-from loadgen.runs.score import Limits, sample, score
-from loadgen.runs.simulate import Deployment, simulate
+from loadgen.runs.live.client import Target
+from loadgen.runs.live.replay import replay
+from loadgen.runs.results.folder import RunWriter, Setup
+from loadgen.runs.results.score import Limits, sample, score
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.simulation import simulate
 from router.console import run_async
 
 LOAD, SPAN_S = 0.35, 400

@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from bench.policy.bench import PROFILE, SEEDS, Bench, print_table
 from bench.policy.capacity import ours
+from bench.policy.yardsticks import YARDSTICKS
 from loadgen.report.tables import FIGURES
 from loadgen.report.text import percent
-from loadgen.runs.records import Record
-from loadgen.runs.score import Limits, sample, score
-from loadgen.runs.simulate import Deployment, Simulation, simulate
+from loadgen.runs.results.records import Record
+from loadgen.runs.results.score import Limits, sample, score
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.simulation import Simulation, simulate
 from loadgen.traces.cuts import Cuts
 from loadgen.traces.trace import Session, Trace
 from loadgen.traces.workload import open_source
-from loadgen.traces.yardsticks import YARDSTICKS
 
 LONG_CONTEXT = 262_144
 UNCUT_LOAD, UNCUT_SPAN_S = 0.008, 10_000

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import statistics
 import warnings
 from contextlib import AsyncExitStack
@@ -81,10 +82,13 @@ async def streams(client, options):
     row("2,000 open streams", "lost", "added time to first byte, p50 ms", "p99 ms")
     with workers(WORKERS, ROOMY_KV_TOKENS) as urls:
         _, direct = await open_all(urls)
-        for name in options.routers:
+        rounds = {name: [] for name in options.routers}
+        for name in options.routers * options.rounds:
             async with contender(name, urls, client) as router:
-                lost, first_byte_s = await open_all([router.url])
-                row(name, lost, *(f"{seconds * 1000:.1f}" for seconds in first_byte_s - direct))
+                rounds[name].append(await open_all([router.url]))
+        for name, results in rounds.items():
+            lost, first_byte_s = zip(*results, strict=True)
+            row(name, sum(lost), *(f"{seconds * 1000:.1f}" for seconds in np.median(first_byte_s, axis=0) - direct))
 
 
 async def memory(client, options):
@@ -116,6 +120,7 @@ PARTS = {"cpu": cpu, "streams": streams, "memory": memory, "stall": stall}
 
 
 async def main(options):
+    gc.disable()  # the client's own pauses would count as a router's
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
     async with aiohttp.ClientSession(connector=connector) as client:
         for part in options.part or PARTS:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ PEERS = {
     "vllm-router": ("0.1.17", "--policy consistent_hash --log-level error"),
 }
 OURS = "prefill-router"
+MALLOC = {"MALLOC_TRIM_THRESHOLD_": "16777216", "MALLOC_MMAP_THRESHOLD_": "2097152"}  # as in our image and unit
 
 
 @dataclass
@@ -73,7 +75,8 @@ def command(name, port, urls):
 @asynccontextmanager
 async def contender(name, urls, client):
     port = free_port()
-    with running(command(name, port, urls), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    env = os.environ | (MALLOC if name == OURS else {})
+    with running(command(name, port, urls), env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         url, hello = f"http://127.0.0.1:{port}", {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
         async with asyncio.timeout(90):
             while True:

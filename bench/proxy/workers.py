@@ -1,6 +1,7 @@
 """Workers that cost as little as they can, so that the two cores go to the router under test."""
 
 import asyncio
+import gc
 import json
 import sys
 
@@ -64,6 +65,7 @@ def number(body, key):
 
 
 async def main(count, kv_tokens):
+    gc.disable()  # their pauses would count as a router's
     runner = web.ServerRunner(web.Server(Workers(kv_tokens).handle, access_log=None, handler_cancellation=True))
     await runner.setup()
     for _ in range(count):

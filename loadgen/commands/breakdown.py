@@ -6,7 +6,7 @@ import typer
 from loadgen.commands.options import OutOption, ProfileOption, positive
 from loadgen.report.breakdown import breakdown_chart, print_breakdown
 from loadgen.report.charts import save_chart
-from loadgen.runs.folder import Run, load_results, new_folder
+from loadgen.runs.results.folder import Run, load_results, new_folder
 from loadgen.studies.breakdown import break_down, linear_rates_ms
 from router.console import JsonFlag, print_json
 from router.inputs import InputError

@@ -6,15 +6,15 @@ import typer
 
 from loadgen.commands.options import ApiKeyOption, ModelOption, SpeedOption, positive
 from loadgen.report.calibrate import print_calibration
-from loadgen.runs.client import Target, find_model
-from loadgen.runs.folder import as_builtins, make_folder, new_folder
+from loadgen.runs.live.client import Target, find_model
+from loadgen.runs.results.folder import as_builtins, make_folder, new_folder, save_profile
 from loadgen.studies.calibrate import Sender, calibrate_worker
 from loadgen.studies.probes import ProbeError
 from router.console import JsonFlag, print_json, run_async, stderr
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs import HANDOFFS
 from router.inputs import InputError, nearest, validated
-from router.profiles import DEFAULT_PROFILE, load_profile, save_profile
+from router.profiles import DEFAULT_PROFILE, load_profile
 
 
 def calibrate(

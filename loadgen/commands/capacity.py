@@ -6,8 +6,15 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import HeavyOption, OutOption, ProfileOption, SeedOption
-from loadgen.commands.replay import DEFAULT_LIMITS, TpotOption, TtftOption
+from loadgen.commands.options import (
+    DEFAULT_LIMITS,
+    HeavyOption,
+    OutOption,
+    ProfileOption,
+    SeedOption,
+    TpotOption,
+    TtftOption,
+)
 from loadgen.commands.simulate import (
     DEFAULT_SETTINGS,
     POLICY_HELP,
@@ -20,17 +27,18 @@ from loadgen.commands.simulate import (
 )
 from loadgen.commands.trace_options import SpanOption, takes_trace
 from loadgen.report.show import show
-from loadgen.runs import advice, peers
-from loadgen.runs.capacity import Ladder, climb_all, mean_pauses_s, size_up
-from loadgen.runs.folder import Search, Setup, new_folder, save_search
+from loadgen.runs import peers
 from loadgen.runs.progress import Progress
-from loadgen.runs.score import Limits
-from loadgen.runs.simulate import Deployment
-from loadgen.runs.trials import Traffic, Trials
+from loadgen.runs.results.folder import Search, Setup, new_folder, save_profile, save_search
+from loadgen.runs.results.score import Limits
+from loadgen.runs.simulated import advice
+from loadgen.runs.simulated.capacity import Ladder, climb_all, mean_pauses_s, size_up
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.trials import Traffic, Trials
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, stderr
 from router.inputs import InputError
-from router.profiles import DEFAULT_PROFILE, load_profile, save_profile
+from router.profiles import DEFAULT_PROFILE, load_profile
 
 USUAL_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
 SEEDS = 3

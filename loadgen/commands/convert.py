@@ -6,7 +6,7 @@ import typer
 from loadgen.commands.options import SeedOption
 from loadgen.commands.trace_options import LoadOption, SpanOption, print_notes, takes_trace
 from loadgen.report.text import Grid, whole
-from loadgen.runs.folder import make_folder
+from loadgen.runs.results.folder import make_folder
 from loadgen.traces.cuts import sample_sessions
 from loadgen.traces.workload import Source
 from loadgen.traces.write import write_trace

@@ -5,7 +5,7 @@ import typer
 from loadgen.commands.options import OutOption, pair, positive
 from loadgen.report.charts import save_chart
 from loadgen.report.crossover import crossover_chart, print_crossover
-from loadgen.runs.folder import new_folder
+from loadgen.runs.results.folder import new_folder
 from loadgen.studies.crossover import DEFAULT_CASES, Rates, compare
 from router.console import JsonFlag, print_json
 

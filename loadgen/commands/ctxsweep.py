@@ -5,8 +5,8 @@ import typer
 
 from loadgen.commands.options import OutOption, positive
 from loadgen.report.ctxsweep import print_sweep
-from loadgen.runs.client import Target
-from loadgen.runs.folder import new_folder
+from loadgen.runs.live.client import Target
+from loadgen.runs.results.folder import new_folder
 from loadgen.studies.ctxsweep import DEFAULT_CONTEXTS, DEFAULT_PROMPT, Sweep, measure_contexts
 from router.console import JsonFlag, print_json, run_async, stderr
 from router.inputs import InputError

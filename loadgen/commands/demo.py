@@ -1,8 +1,8 @@
 from loadgen.commands.options import OutOption, SeedOption, SpeedOption
 from loadgen.commands.trace_options import SpanOption
 from loadgen.report.show import finish
-from loadgen.runs.demo import LOAD, MAX_TURNS, POLICIES, SPAN_S, SPEED, WORKERS, Demo
-from loadgen.runs.folder import new_folder
+from loadgen.runs.live.demo import LOAD, MAX_TURNS, POLICIES, SPAN_S, SPEED, WORKERS, Demo
+from loadgen.runs.results.folder import new_folder
 from loadgen.traces.cuts import Cuts
 from loadgen.traces.workload import open_source
 from router.console import JsonFlag, stderr

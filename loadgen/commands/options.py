@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from loadgen.runs.results.score import Limits
 from router.inputs import InputError
 
 ProfileOption = Annotated[str, typer.Option("--profile", metavar="NAME|FILE", help="The GPU, model and link.")]
@@ -21,6 +22,17 @@ HeavyOption = Annotated[
 ModelOption = Annotated[str | None, typer.Option("--model", metavar="NAME", help="Default: the one that is listed.")]
 ApiKeyOption = Annotated[
     str | None, typer.Option("--api-key", metavar="KEY", envvar="LOADGEN_API_KEY", help="Sent as a bearer token.")
+]
+DEFAULT_LIMITS = Limits()
+TtftOption = Annotated[
+    float,
+    typer.Option(
+        "--ttft-limit", metavar="SECONDS", min=0, max=1e6, help="On time needs TTFT within this + 2 × ideal prefill."
+    ),
+]
+TpotOption = Annotated[
+    float,
+    typer.Option("--tpot-limit", metavar="MS", min=0, max=1e6, help="On time needs mean time per token within this."),
 ]
 
 

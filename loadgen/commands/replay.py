@@ -5,29 +5,27 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import ApiKeyOption, ModelOption, OutOption, ProfileOption, SeedOption, SpeedOption
+from loadgen.commands.options import (
+    DEFAULT_LIMITS,
+    ApiKeyOption,
+    ModelOption,
+    OutOption,
+    ProfileOption,
+    SeedOption,
+    SpeedOption,
+    TpotOption,
+    TtftOption,
+)
 from loadgen.commands.trace_options import LoadOption, SpanOption, print_notes, takes_trace
 from loadgen.report.show import finish
-from loadgen.runs.client import Target, find_model
-from loadgen.runs.folder import RunWriter, Setup, new_folder
+from loadgen.runs.live.client import Target, find_model
+from loadgen.runs.live.replay import replay as replay_workload
 from loadgen.runs.progress import Progress
-from loadgen.runs.replay import replay as replay_workload
-from loadgen.runs.score import Limits
+from loadgen.runs.results.folder import RunWriter, Setup, new_folder
+from loadgen.runs.results.score import Limits
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, run_async
 from router.profiles import DEFAULT_PROFILE, load_profile
-
-DEFAULT_LIMITS = Limits()
-TtftOption = Annotated[
-    float,
-    typer.Option(
-        "--ttft-limit", metavar="SECONDS", min=0, max=1e6, help="On time needs TTFT within this + 2 × ideal prefill."
-    ),
-]
-TpotOption = Annotated[
-    float,
-    typer.Option("--tpot-limit", metavar="MS", min=0, max=1e6, help="On time needs mean time per token within this."),
-]
 
 
 class PromptForm(StrEnum):

@@ -6,7 +6,7 @@ import typer
 
 from loadgen.commands.options import OutOption
 from loadgen.report.show import show
-from loadgen.runs.folder import Run, Search, load_results, make_folder, new_folder
+from loadgen.runs.results.folder import Run, Search, load_results, make_folder, new_folder
 from router.console import JsonFlag
 
 

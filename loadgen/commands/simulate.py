@@ -4,21 +4,29 @@ from typing import Annotated
 
 import typer
 
-from loadgen.commands.options import HeavyOption, OutOption, ProfileOption, SeedOption
-from loadgen.commands.replay import DEFAULT_LIMITS, TpotOption, TtftOption
+from loadgen.commands.options import (
+    DEFAULT_LIMITS,
+    HeavyOption,
+    OutOption,
+    ProfileOption,
+    SeedOption,
+    TpotOption,
+    TtftOption,
+)
 from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
 from loadgen.report.show import finish
 from loadgen.runs import peers
-from loadgen.runs.folder import Setup, new_folder, save_run
 from loadgen.runs.progress import Progress
-from loadgen.runs.records import Record
-from loadgen.runs.score import Limits
-from loadgen.runs.simulate import Deployment, Simulation
+from loadgen.runs.results.folder import Setup, new_folder, save_run
+from loadgen.runs.results.records import Record
+from loadgen.runs.results.score import Limits
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.trace import Trace
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, stderr
+from router.core.cost.profile import Profile
 from router.core.policies import DEFAULT_POLICY
-from router.core.profile import Profile
 from router.core.settings import SchedulerSettings
 from router.inputs import InputError, validated
 from router.profiles import DEFAULT_PROFILE, load_profile

@@ -1,8 +1,6 @@
 """The TRACE argument and the options that go with it, for every command that reads one."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +8,7 @@ import typer
 from loadgen.traces.cuts import Cuts
 from loadgen.traces.times import UNIT_S
 from loadgen.traces.workload import Source, open_source
-from router.console import stderr
+from router.console import stderr, takes
 from router.inputs import InputError, nearest
 
 LoadOption = Annotated[
@@ -58,18 +56,4 @@ def print_notes(notes: Sequence[str], after: Source | None = None) -> None:
         stderr.print(note, soft_wrap=True)
 
 
-def takes_trace(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts TRACE and its options in the place of a command's `source: Source` parameter."""
-    shared = inspect.signature(_open).parameters
-    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "source"]
-    argument, *options = shared.values()
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (argument, *own, *options)]
-
-    @functools.wraps(command)
-    def with_source(**values: Any) -> None:
-        source = _open(**{name: values.pop(name) for name in shared})
-        command(source=source, **values)
-
-    with_source.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_source.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_source
+takes_trace = takes(_open)

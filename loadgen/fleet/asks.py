@@ -66,6 +66,7 @@ class Ask:
     pieces: list[str]  # the reply, a token each
     call: ToolCall | None  # if so, the pieces are its arguments
     by_length: bool
+    aborted: bool = False
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from loadgen.fleet.worker import Worker
 from router.inputs import InputError, nearest
 
 FAULTS = (
-    *("kill", "restart", "freeze", "thaw", "slow", "fail", "cut", "hold"),
+    *("kill", "restart", "freeze", "thaw", "slow", "fail", "cut", "abort", "hold"),
     *("lose_transfers", "drop_events", "sleep", "wake", "reset_cache"),
 )
 

@@ -24,7 +24,7 @@ from typing import Literal, NamedTuple
 
 from loadgen.fleet.cache import BlockCache, Blocks, Tier
 from loadgen.fleet.timeline import Timeline
-from router.core.profile import Profile
+from router.core.cost.profile import Profile
 
 Outcome = Literal["finished", "aborted", "too_large", "transfer_failed"]
 Medium = Literal["gpu", "host"]

@@ -12,7 +12,7 @@ from loadgen.fleet.listener import Listener
 from loadgen.fleet.routes import build_app
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.worker import Worker
-from router.core.profile import Profile
+from router.core.cost.profile import Profile
 from router.inputs import InputError
 from router.profiles import load_profile
 

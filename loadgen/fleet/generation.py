@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -74,7 +75,11 @@ class Generation:
         earlier = options.previous_response_id if path == Responses.path else None
         history = find_response(worker, earlier).messages if earlier else []
         self.ask = read_ask(path, body, options, settings, worker.context, history)
-        deaf = path == (Responses.path if settings.engine == "vllm" else "/generate")  # these ignore the header
+        if worker.aborts:
+            self.ask = replace(
+                self.ask, pieces=self.ask.pieces[: worker.aborts.popleft()], by_length=True, aborted=True
+            )
+        deaf = path == "/generate"  # it ignores the header
         in_body = options.routed_dp_rank if settings.engine == "sglang" else None
         in_header = None if deaf else headers.get("x-data-parallel-rank")
         self.rank = _pick_rank(worker, in_header or (None if in_body is None else str(in_body)))

@@ -116,6 +116,7 @@ class Completion(Reply):
 
     def _ending(self) -> Json:
         reason = "length" if self.ask.by_length else "tool_calls" if self.ask.call else "stop"
+        reason = "abort" if self.ask.aborted else reason
         return {"finish_reason": reason, "matched_stop" if self.settings.engine == "sglang" else "stop_reason": None}
 
     def _chunks(self, choice: Json, sent_tokens: int) -> str:
@@ -261,7 +262,7 @@ class Responses(Reply):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": job.prompt_tokens + job.output_tokens,
         }
-        return self.snapshot("incomplete" if cut else "completed") | {
+        return self.snapshot("cancelled" if self.ask.aborted else "incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(done=True)],
             "usage": usage,
@@ -331,7 +332,8 @@ class Generate(Reply):
         return self._so_far(self.job.output_tokens)
 
     def _so_far(self, tokens: int) -> Json:
-        reason = {"type": "length", "length": tokens} if self.ask.by_length else {"type": "stop", "matched": None}
+        ended = {"type": "length", "length": tokens} if self.ask.by_length else {"type": "stop", "matched": None}
+        reason = {"type": "abort", "message": "Aborted"} if self.ask.aborted else ended
         meta = {
             "id": self.id,
             "finish_reason": reason if tokens == self.job.output_tokens else None,

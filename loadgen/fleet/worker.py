@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from aiohttp import web
 from multidict import CIMultiDictProxy
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from loadgen.fleet.cache import Tier
 from loadgen.fleet.clock import Clock
@@ -18,7 +18,7 @@ from loadgen.fleet.listener import Listener
 from loadgen.fleet.rank import Rank
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.template import Json, Message
-from router.core.profile import Profile
+from router.core.cost.profile import Profile
 from router.inputs import require_extra
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Worker:
         self.responses: dict[str, Stored] = {}
         self.statuses: deque[int] = deque()
         self.stream_faults: deque[StreamFault] = deque()
+        self.aborts: deque[int] = deque()
         self.frozen = self.asleep = False
         self.started = 0.0
         self._store, self._build_app = store, build_app
@@ -117,7 +118,7 @@ class Worker:
             self.kill()
             self.settings, self.started = settings, time.time()
             self.frozen = self.asleep = False
-            for state in (self.responses, self.statuses, self.stream_faults):
+            for state in (self.responses, self.statuses, self.stream_faults, self.aborts):
                 state.clear()
             self.ranks = [Rank(index, self._new_engine()) for index in range(settings.ranks)]
             for rank, publisher in zip(self.ranks, self.publishers, strict=False):
@@ -150,6 +151,10 @@ class Worker:
     def cut(self, count: Count = 1, after_tokens: NonNegativeInt = 1, cleanly: bool = False) -> None:
         """The next streams stop short: their connection closes or, `cleanly`, their body ends with no last event."""
         self.stream_faults = deque([StreamFault("end" if cleanly else "cut", after_tokens)] * count)
+
+    def abort(self, count: Count = 1, after_tokens: PositiveInt = 1) -> None:
+        """The next replies end early and properly, with the finish reason `abort`, as after `/abort_request`."""
+        self.aborts = deque([after_tokens] * count)
 
     def hold(self, count: Count = 1, after_tokens: NonNegativeInt = 1) -> None:
         """The next streams are silent until their end while the token counters move, as behind a tool-call parser."""

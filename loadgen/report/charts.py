@@ -16,8 +16,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
 from matplotlib.typing import LineStyleType
 
-from loadgen.runs.folder import Run, Search
-from loadgen.runs.score import ON_TIME_BAR, SLOWDOWN_BAR, Column
+from loadgen.runs.results.folder import Run, Search
+from loadgen.runs.results.score import ON_TIME_BAR, SLOWDOWN_BAR, Column
 from router.console import stderr
 
 WIDTH_IN = 11

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from loadgen.report import charts, tables, timeline, verdict
-from loadgen.runs.folder import Run, Search
+from loadgen.runs.results.folder import Run, Search
 
 
 def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from loadgen.report import tables
 from loadgen.report.text import say
 from loadgen.report.verdict import provenance, verdict, warnings
-from loadgen.runs.folder import Run, Search, as_builtins
+from loadgen.runs.results.folder import Run, Search, as_builtins
 from router.console import print_json, stdout
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from loadgen.report.tables import BAR, FIGURES
 from loadgen.report.text import percent, seconds
-from loadgen.runs.folder import Run, Search
+from loadgen.runs.results.folder import Run, Search
 
 LAG_S = 0.25  # an eighth of the default TTFT limit
 LAG_SHARE, SPOILT_SHARE = 0.02, 0.25  # of requests sent later than that: worth a warning, and past judging

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
-from loadgen.runs.folder import Run
-from loadgen.runs.records import Record
-from router.core.profile import Profile
+from loadgen.runs.results.folder import Run
+from loadgen.runs.results.records import Record
+from router.core.cost.profile import Profile
 from router.inputs import InputError
 from router.profiles import load_profile
 

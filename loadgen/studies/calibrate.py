@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from loadgen.runs.client import Target, connect
+from loadgen.runs.live.client import Target, connect
 from loadgen.studies.fit import Fit, Timing, fit_prefill, fit_steps, fit_transfer
 from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt
 from router.console import stderr
-from router.core.profile import Profile
+from router.core.cost.profile import Profile
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs.base import Handoff

@@ -9,7 +9,7 @@ from statistics import median
 import aiohttp
 import msgspec
 
-from loadgen.runs.client import Reply, Target, send
+from loadgen.runs.live.client import Reply, Target, send
 from loadgen.studies.fit import Timing
 from router.engines.client import EngineClient, TransportError
 from router.engines.endpoint import Endpoint

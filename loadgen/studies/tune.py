@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadgen.traces.trace import Trace
-from router.core.tuner import DEFAULT_WINDOW, Advice, BatchTuner
-from router.inputs import InputError
+from router.core.cost.tuner import DEFAULT_WINDOW, Advice
+from router.core.settings import TunerSettings
+from router.inputs import InputError, validated
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,8 @@ def tune_for(trace: Trace, kv_tokens: int, window: int | None, table: Sequence[t
     turns = [turn for _, _, turn in trace.in_order()]
     requests = min(window or len(turns), len(turns))
     moving_window = min(window or DEFAULT_WINDOW, len(turns))
-    try:
-        tuner, moving = BatchTuner(requests, table), BatchTuner(moving_window, table)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    with validated(TunerSettings, "--table"):
+        tuner, moving = (TunerSettings(window=size, table=list(table)).build() for size in (requests, moving_window))
 
     sizes = set()
     for count, turn in enumerate(turns, 1):

@@ -28,6 +28,10 @@ class Session(Struct, frozen=True, eq=False, gc=False):
     turns: tuple[Turn, ...]
     parent: str | None = None  # a sub-agent's main session, or the inferred session that a lone request came from
     salt: int = 0  # makes the session's own blocks differ from those of every other draw of it
+    earlier_reply_tokens: int = 0  # for a lone request, the reply before it in its inferred session
+
+    def previous_reply_tokens(self, index: int) -> int:
+        return self.turns[index - 1].output_tokens if index else self.earlier_reply_tokens
 
     def due_s(self, index: int, previous_end_s: float = 0.0) -> float:
         """When turn `index` is due, given when the reply before it ended. A first turn never waits for the system."""

@@ -218,7 +218,8 @@ def _apart(sessions: Iterable[Session]) -> Iterator[Session]:
         for index, turn in enumerate(session.turns):
             start_s = round(session.start_s + turn.offset_s, 6)
             alone = replace(turn, offset_s=0.0, think_s=None)
-            yield Session(f"{session.id}.{index}", False, start_s, (alone,), session.id, session.salt)
+            reply_tokens = session.previous_reply_tokens(index)
+            yield Session(f"{session.id}.{index}", False, start_s, (alone,), session.id, session.salt, reply_tokens)
 
 
 def _spread(requests: Iterable[Session], rng: random.Random) -> Iterator[Session]:

@@ -1,89 +1,78 @@
-"""The other replicas, as they appear in this one's fleet state: their load, their open requests and their sessions."""
+"""The other replicas, as they appear in this one's fleet: their load, their open turns and their sessions."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
-from router.cluster.news import News, Turn
-from router.cluster.session_record import SessionRecord
-from router.core.fleet import FleetState
-from router.core.sessions import Session
-from router.core.worker import NO_LOAD, Load
+from router.cluster.updates import SessionChange, SessionRecord, Update
+from router.core import NO_LOAD, PRESUMED_MARGIN, InFlight, Job, Load, Phase, Scheduler, Session, Turn
 
 
 @dataclass
 class _Peer:
-    heard_at: float = 0.0
+    updated_at: float = 0.0
     loads: dict[str, Load] = field(default_factory=dict)
-    open: dict[str, Session] = field(default_factory=dict)
-    """Each adds one to its session's `active`, since its tokens are in `loads` already."""
-
-    def close(self, session_ids: Iterable[str]) -> None:
-        for session_id in list(session_ids):
-            if session := self.open.pop(session_id, None):
-                session.active -= 1
+    open: dict[str, tuple[Session, Turn]] = field(default_factory=dict)
 
 
 class Peers:
-    def __init__(self, fleet: FleetState, delay_s: float) -> None:
-        """News is at most `delay_s` old, and a replica that is silent for longer is gone."""
-        self._fleet = fleet
+    def __init__(self, scheduler: Scheduler, delay_s: float) -> None:
+        """An update is at most `delay_s` old, and a replica that is silent for longer is gone."""
+        self._scheduler, self._fleet = scheduler, scheduler.fleet
         self._delay_s = delay_s
         self._peers: dict[str, _Peer] = {}
 
     def __len__(self) -> int:
         return len(self._peers)
 
-    def hear(self, news: News, now: float) -> None:
-        peer = self._peers.setdefault(news.replica, _Peer())
-        peer.heard_at, peer.loads = now, news.loads
-        if news.retold:
-            peer.close(peer.open)  # their ends may have been lost
-        for turn in (fact for fact in news.facts if isinstance(fact, Turn)):
-            heard = turn.session.session(now)
-            newer = self.is_newer(heard, ties=True)
-            session = self.merge(heard) if newer else self._fleet.sessions.get(heard.id) or heard
-            peer.close([session.id])
-            if turn.open:
-                peer.open[session.id] = session
-                session.active += 1
-            if newer or not session.active:  # last, because the fleet treats an idle session as resting
-                self._fleet.adopt(session)
+    def apply(self, update: Update, now: float) -> None:
+        peer = self._peers.setdefault(update.replica, _Peer())
+        peer.updated_at, peer.loads = now, update.loads
+        if update.republished:
+            self._close(peer, peer.open)  # their ends may have been lost
+        for change in (fact for fact in update.facts if isinstance(fact, SessionChange)):
+            told = change.session.session(now)
+            if not change.open and self.is_newer(told, ties=True):
+                self._fleet.adopt(told, now)
+            self._close(peer, [told.id])
+            if change.open:
+                turn, told.served, ready_in_s = told.served, Turn(), change.ready_in_s
+                times = now + ready_in_s, now + ready_in_s * (1 + PRESUMED_MARGIN)
+                prompt = InFlight(turn.blocks, change.new_tokens, *times, change.by_handoff)
+                peer.open[told.id] = self._fleet.open_elsewhere(told, turn, prompt), turn
         self._add_up()
 
     def expire(self, now: float) -> None:
-        for replica in [replica for replica, peer in self._peers.items() if now - peer.heard_at > self._delay_s]:
+        for replica in [replica for replica, peer in self._peers.items() if now - peer.updated_at > self._delay_s]:
             peer = self._peers.pop(replica)
-            peer.close(peer.open)
+            self._close(peer, peer.open)
             self._add_up()
 
-    def turn(self, session: Session, now: float) -> Turn:
-        """What to tell the others of a session."""
-        elsewhere = sum(peer.open.get(session.id) is session for peer in self._peers.values())
-        return Turn(SessionRecord.of(session, now), open=session.active > elsewhere)
+    def change(self, job: Job, now: float) -> SessionChange:
+        """What to publish when a leg of the job leaves, and when the job ends."""
+        if job.phase is Phase.DONE or not job.plan:
+            return SessionChange(SessionRecord.served(job.session, self._fleet, now))
+        prompt = job.plan.home.cache.in_flight.get(job) or InFlight((), 0, now)
+        record = SessionRecord.of(job.session, job.turn, 0, now)
+        return SessionChange(record, True, prompt.new_tokens, max(0, prompt.ready_at - now), prompt.by_handoff)
 
     def own_loads(self, now: float) -> dict[str, Load]:
         return {worker.id: worker.own_load(now) for worker in self._fleet.workers.values() if worker.jobs}
 
-    def is_newer(self, heard: Session, ties: bool = False) -> bool:
+    def is_newer(self, told: Session, ties: bool = False) -> bool:
         """Times cannot order two close events, and replicas that were cut off have each counted their own turns."""
-        own = self._fleet.sessions.get(heard.id)
-        if not own:
-            return True
-        if abs(heard.last_seen - own.last_seen) > self._delay_s:
-            return heard.last_seen > own.last_seen
-        return heard.turns > own.turns or (ties and heard.turns == own.turns)
+        own, turns = self._fleet.sessions.get(told.id), told.served.number
+        if not (turns and own and own.served.number):
+            return turns > 0
+        if abs(told.last_seen - own.last_seen) > self._delay_s:
+            return told.last_seen > own.last_seen
+        return turns > own.served.number or (ties and turns == own.served.number)
 
-    def merge(self, heard: Session) -> Session:
-        """The session for the fleet to adopt. One that is known here changes in place: open requests refer to it."""
-        own = self._fleet.sessions.get(heard.id)
-        if own:
-            self._fleet.sessions.add(heard)  # takes `own` out of the table's indexes before it changes
-            heard.active = own.active
-            for each in fields(Session):
-                setattr(own, each.name, getattr(heard, each.name))
-        return own or heard
+    def _close(self, peer: _Peer, session_ids: Iterable[str]) -> None:
+        for session_id in list(session_ids):
+            if opened := peer.open.pop(session_id, None):
+                self._fleet.close_elsewhere(*opened)
 
     def _add_up(self) -> None:
         for worker in self._fleet.workers.values():
             loads = [peer.loads[worker.id] for peer in self._peers.values() if worker.id in peer.loads]
-            worker.replicas = Load._make(map(sum, zip(*loads, strict=True))) if loads else NO_LOAD
+            self._scheduler.set_replica_load(worker, Load._make(map(sum, zip(NO_LOAD, *loads, strict=True))))

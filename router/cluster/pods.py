@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Collection
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -20,8 +20,7 @@ from kubernetes_asyncio.config import incluster_config
 from router.cluster.settings import KubernetesSettings
 from router.inputs import InputError
 
-WATCH_S = 60
-"""The server ends each watch after this long, so one that outlasts it has a dead connection."""
+WATCH_S = 60  # the server ends each watch after this long, so one that outlasts it has a dead connection
 TIMEOUT_S = 15
 RETRY_S = 1.0
 MOST_RETRY_S = 8.0
@@ -29,63 +28,24 @@ MOST_RETRY_S = 8.0
 log = logging.getLogger(__name__)
 
 
-class _Object(msgspec.Struct, rename="camel"):
-    pass
+class Pod(NamedTuple):
+    uid: str
+    name: str
+    labels: dict[str, str]
+    node: str | None
+    ip: str | None
+    ports: dict[str | None, int]  # by name
+    serving: bool
 
 
-class _Metadata(_Object):
-    resource_version: str
-    uid: str = ""
-    name: str = ""
-    labels: dict[str, str] = {}
-    deletion_timestamp: str | None = None
-
-
-class _Container(_Object):
-    ports: list[dict[str, Any]] = []
-
-
-class _Spec(_Object):
-    node_name: str | None = None
-    containers: list[_Container] | None = None
-
-
-class _Status(_Object, rename={"ip": "podIP"}):
-    ip: str | None = None
-    phase: str = ""
-    conditions: list[dict[str, Any]] = []
-
-
-class Pod(_Object):
-    metadata: _Metadata
-    spec: _Spec = msgspec.field(default_factory=_Spec)
-    status: _Status = msgspec.field(default_factory=_Status)
-
-    @property
-    def ip(self) -> str | None:
-        """A pod that has ended still shows its address, which another may have by now."""
-        return None if self.status.phase in ("Succeeded", "Failed") else self.status.ip
-
-    @property
-    def serving(self) -> bool:
-        """A terminating pod can stay Ready until its containers stop."""
-        ready = any(each["type"] == "Ready" and each["status"] == "True" for each in self.status.conditions)
-        return ready and not self.metadata.deletion_timestamp
-
-    def port(self, wanted: int | str) -> int | None:
-        ports = (port for container in self.spec.containers or () for port in container.ports)
-        named = (port["containerPort"] for port in ports if port.get("name") == wanted)
-        return wanted if isinstance(wanted, int) else next(named, None)
-
-
-class _PodList(_Object):
-    metadata: _Metadata
-    items: list[Pod]
-
-
-class _Event(_Object):
-    type: str
-    object: msgspec.Raw
+def _pod(document: dict[str, Any]) -> Pod:
+    metadata, spec, status = document["metadata"], document.get("spec", {}), document.get("status", {})
+    # A pod that has ended still shows its address, which another may have by now.
+    ip = None if status.get("phase") in ("Succeeded", "Failed") else status.get("podIP")
+    ports = {p.get("name"): p["containerPort"] for each in spec.get("containers") or () for p in each.get("ports", ())}
+    ready = any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", ()))
+    serving = ready and not metadata.get("deletionTimestamp")  # a terminating pod can stay Ready until it stops
+    return Pod(metadata["uid"], metadata["name"], metadata.get("labels", {}), spec.get("nodeName"), ip, ports, serving)
 
 
 class _Refused(Exception):
@@ -133,9 +93,9 @@ class PodWatch:
 
     async def _list(self, api: client.CoreV1Api) -> None:
         async with await self._get(api, TIMEOUT_S) as response:
-            listed = msgspec.json.decode(await response.read(), type=_PodList)
-        self._pods = {pod.metadata.uid: pod for pod in listed.items}
-        self._version = listed.metadata.resource_version
+            listed = msgspec.json.decode(await response.read())
+        self._pods = {pod.uid: pod for pod in map(_pod, listed["items"])}
+        self._version = listed["metadata"]["resourceVersion"]
         self.lists += 1
         log.info("%d pods in %s match %s", len(self._pods), self._namespace, self._settings.selector)
         self._on_change(self._pods.values())
@@ -145,18 +105,18 @@ class PodWatch:
         async with await self._get(api, WATCH_S + TIMEOUT_S, watch=True, **options) as response:
             self.up = True
             async for line in response.content:
-                event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":  # it comes inside a reply with status 200
-                    self._version, status = None, msgspec.json.decode(event.object)
-                    if status.get("code") == HTTPStatus.GONE:  # the server no longer has that version
+                event = msgspec.json.decode(line)
+                kind, document = event["type"], event["object"]
+                if kind == "ERROR":  # it comes inside a reply with status 200
+                    self._version = None
+                    if document.get("code") == HTTPStatus.GONE:  # the server no longer has that version
                         return
-                    raise _Refused(status.get("message"))
-                pod = msgspec.json.decode(event.object, type=Pod)
-                self._version = pod.metadata.resource_version
-                if event.type == "DELETED":
-                    self._pods.pop(pod.metadata.uid, None)
-                elif event.type != "BOOKMARK":
-                    self._pods[pod.metadata.uid] = pod
+                    raise _Refused(document.get("message"))
+                self._version = document["metadata"]["resourceVersion"]
+                if kind == "DELETED":
+                    self._pods.pop(document["metadata"]["uid"], None)
+                elif kind != "BOOKMARK":
+                    self._pods[document["metadata"]["uid"]] = _pod(document)
                 self._on_change(self._pods.values())
 
     async def _get(self, api: Any, most_s: float, **options: Any) -> aiohttp.ClientResponse:
@@ -184,6 +144,4 @@ def _own_namespace(kubeconfig: Path | None) -> str:
     except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError):
         if kubeconfig:
             raise InputError(f"kubernetes.kubeconfig: {kubeconfig} is no kubeconfig with a current-context") from None
-        raise InputError(
-            "kubernetes: no service account is mounted; outside a pod, set kubernetes.kubeconfig"
-        ) from None
+        raise InputError("kubernetes: no service account; outside a pod, set kubernetes.kubeconfig") from None

@@ -1,1 +1,20 @@
 """Routing decisions, with no I/O, protocol, clock or global randomness."""
+
+from router.core.cache.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_seed, chain_tokens
+from router.core.cache.event_index import Key, KvEventIndex, Medium
+from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
+from router.core.cost.profile import Profile
+from router.core.cost.tokens import Estimate, Known, TextFeatures, TokenEstimator
+from router.core.explain import explain
+from router.core.fleet import Fleet
+from router.core.job import Job, Phase, Plan, Reason, Refusal, Wait
+from router.core.lru import LruDict
+from router.core.policies import DEFAULT_POLICY, POLICIES
+from router.core.policies.plain import rendezvous
+from router.core.request import Request, Usage
+from router.core.retry import Cause, Failure, Retry
+from router.core.scheduler import Scheduler
+from router.core.sessions.session import Session, Turn
+from router.core.settings import SchedulerSettings
+from router.core.view import Policy, View
+from router.core.worker import NO_LOAD, Load, Observation, Worker

@@ -1,49 +1,66 @@
-"""A request as the scheduler follows it, and the plan that it gets."""
+"""A request as the scheduler follows it, and what can be decided about it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from operator import attrgetter
 from typing import NamedTuple
 
+from router.core.cost.model import ModelStatistics
 from router.core.request import Request
-from router.core.sessions import Session
+from router.core.sessions.session import Session, Turn
 from router.core.worker import Worker
 
 
 class Reason(StrEnum):
     """The values of the `x-router-reason` header and of the `reason` label."""
 
-    NEW = "new"
-    HOME = "home"
-    MOVED = "moved"
-    HEAVY = "heavy"
-    COLD = "cold"
-    OVERFLOW = "overflow"
-    FALLBACK = "fallback"
-    RETRY = "retry"
-    PINNED = "pinned"
-    STATELESS = "stateless"
-
-
-class Refusal(Enum):
-    UNKNOWN_MODEL = auto()
-    NO_WORKER = auto()
-    QUEUE_FULL = auto()
-    WAITED_TOO_LONG = auto()
-
-
-class Phase(Enum):
-    WAITING = auto()
-    AGGREGATING = auto()
-    PREFILLING = auto()
-    """On the home, and before its first token: computing the prompt, or receiving it."""
-    DECODING = auto()
-    DONE = auto()
+    NEW = auto()
+    HOME = auto()
+    MOVED = auto()
+    HEAVY = auto()
+    COLD = auto()
+    OVERFLOW = auto()
+    FALLBACK = auto()
+    RETRY = auto()
+    PINNED = auto()
+    STATELESS = auto()
 
 
 class Plan(NamedTuple):
     home: Worker
     aggregator: Worker | None
     reason: Reason
+
+
+class Wait(StrEnum):
+    """Why a job is held. docs/routing.md explains each."""
+
+    PREFIX = auto()
+    BUSY = auto()
+    NEW_REPLY = auto()
+    NO_SPARE = auto()
+    MAX_ACTIVE = auto()
+    POLICY = auto()
+
+
+class Refusal(StrEnum):
+    UNKNOWN_MODEL = auto()
+    NO_WORKER = auto()
+    TRIED_ALL = auto()
+    QUEUE_FULL = auto()
+    WAITED_TOO_LONG = auto()
+    POLICY_FAILED = auto()
+
+
+Decision = Plan | Wait | Refusal
+
+
+class Phase(Enum):
+    WAITING = auto()
+    AGGREGATING = auto()
+    PREFILLING = auto()  # on the home, and before its first token: computing the prompt, or receiving it
+    DECODING = auto()  # for a reply that is not streamed, from when its first token was due
+    DONE = auto()
 
 
 class DecodeStart(NamedTuple):
@@ -54,32 +71,41 @@ class DecodeStart(NamedTuple):
     prefill_clock_s: float | None = None
 
 
+NOT_STARTED = DecodeStart()
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     request: Request
     session: Session
     first_turn: bool
     arrived_at: float
+    turn: Turn
+    statistics: ModelStatistics
     phase: Phase = Phase.WAITING
     plan: Plan | None = None
     refusal: Refusal | None = None
+    policy_error: Exception | None = None
     failed_on: set[str] = field(default_factory=set)
+    attempts: int = 0  # that reached a home, and failed
 
-    held_blocks: dict[Worker, int] = field(default_factory=dict)
-    """For each worker of the plan, the leading blocks that it was believed to hold at dispatch."""
-    held_since: int = 0
-    """When the home last used the last of those, as its index counts."""
-    predicted_cached: int = 0
-    """Tokens expected in the home's cache."""
-    predicted_prefill_s: float = 0.0
-    """Expected wait and prefill time of the current leg."""
+    held_blocks: dict[Worker, int] = field(default_factory=dict)  # known on each of its GPUs when the leg left
+    held_since: int = 0  # when the worker that prefills last used the last of those, as its index counts
+    predicted_cached: int = 0  # tokens, on the home
+    predicted_prefill_s: float = 0.0  # wait and prefill time of the current leg
     leg_started_at: float = 0.0
-    leg_cached: int = 0
-    """Tokens expected in the cache of the worker that prefills."""
-    undisturbed: bool = False
-    """Whether the current leg has its worker's prefill to itself, so that its time says what the work costs."""
+    leg_cached: int = 0  # tokens expected in the cache of the worker that prefills
+    uncontended: bool = False  # whether the current leg had no other prefill in its way, so that it can be timed
     first_token_at: float | None = None
-    decode_start: DecodeStart = field(default_factory=DecodeStart)
+    decode_start: DecodeStart = NOT_STARTED
+
+    undisturbed = property(attrgetter("uncontended"))  # a released name
+
+    def reason_for(self, home: Worker) -> Reason:
+        """For a plan with no handoff."""
+        if self.failed_on:
+            return Reason.RETRY
+        return Reason.NEW if self.first_turn else Reason.HOME if self.session.home in (home.id, None) else Reason.MOVED
 
     def stalled_s(self, now: float) -> float:
         """For how long, since its reply began, the home has had other jobs' prefills outstanding."""

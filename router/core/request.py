@@ -8,35 +8,29 @@ from typing import NamedTuple
 @dataclass(slots=True)
 class Request:
     model: str
-    blocks: Sequence[int]
-    """Chained hashes of the prompt's whole blocks: equal hashes mean equal prefixes."""
+    blocks: Sequence[int]  # chained hashes of the prompt's whole blocks: equal hashes mean equal prefixes
     tokens: int
-    length: float
-    """The prompt's length in blocks, the partial last one included."""
-    known: tuple[int, float] = (0, 0.0)
-    """A number of leading blocks and their true token count, where an engine has reported it."""
+    length: float  # the prompt's length in blocks, the partial last one included
+    known: tuple[int, float] = (0, 0.0)  # leading blocks, and their token count as an engine has reported it
     session_name: str | None = None
-    opening: bool | None = None
-    """Whether the prompt holds no earlier reply. Unknown for prompts that are not conversations."""
+    opening: bool | None = None  # whether it holds no earlier reply; None for prompts that are not conversations
     may_hand_off: bool = True
     streams: bool = True
     generates: bool = True
     batch: bool = False
-    pinned_to: str | None = None
-    """The id of the only worker that can serve it."""
+    pinned_to: str | None = None  # the id of the only worker that can serve it
 
     def tokens_in(self, blocks: int) -> int:
         """Tokens in the first `blocks` blocks. Exact for token prompts; text is spread evenly over its blocks."""
-        if not blocks:
-            return 0
         known_blocks, known_tokens = self.known
         if blocks <= known_blocks:
-            tokens = known_tokens * blocks / known_blocks
-        else:
-            tokens = known_tokens + (self.tokens - known_tokens) * (blocks - known_blocks) / (
-                self.length - known_blocks
-            )
-        return round(tokens)
+            return blocks and round(known_tokens * blocks / known_blocks)
+        share = (blocks - known_blocks) / (self.length - known_blocks)
+        return round(known_tokens + (self.tokens - known_tokens) * share)
+
+    def reusable(self, blocks: int) -> int:
+        """Tokens that an engine with these leading blocks need not compute. It always computes the last."""
+        return blocks and max(0, min(self.tokens_in(blocks), self.tokens - 1))
 
 
 class Usage(NamedTuple):

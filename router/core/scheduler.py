@@ -1,190 +1,233 @@
-"""Wires the fleet state, the cost model and a policy together, and owns the queue.
+"""Wires the four steps of a decision together, and takes every event that changes a worker.
 
-A driver (the proxy, or the simulator) reports what happened, with the time. After any report, and at `next_wake`,
-it calls `poll` for the held jobs that now have a plan or a refusal.
+    eligible workers → admission → policy → commit
+
+A driver (the proxy, or the simulator) reports what happened, with the time. When the scheduler has something to look
+at, it sets the driver's `alarm`, and the driver then calls `poll` for the held jobs that have a plan or a refusal.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-from router.core import eligibility
-from router.core.cost import CostModel
-from router.core.fleet import FleetState, cached_tokens
-from router.core.job import Job, Phase, Plan, Reason, Refusal
-from router.core.prices import Prices
-from router.core.profile import Profile
-from router.core.queue import RECHECK_S, Queue
+from router.core.admission.eligibility import Eligible, eligible
+from router.core.admission.queue import Queues
+from router.core.admission.rules import admit, has_room
+from router.core.cost.profile import Profile
+from router.core.fleet import Fleet
+from router.core.job import Decision, Job, Phase, Plan, Refusal, Wait
+from router.core.ledger import Ledger
 from router.core.request import Request, Usage
+from router.core.retry import Failure, Retry, retry_for
 from router.core.settings import SchedulerSettings
-from router.core.tuner import BatchTuner
 from router.core.view import Policy, View
-from router.core.worker import Worker
+from router.core.worker import Load, Observation, Worker
+
+RECHECK_S = 0.2  # held jobs are looked at this often even when nothing happens, since backlogs shrink and jobs age
+INSTANT_S = 0.02  # a tiny prompt's prefill, if shorter than this, is not worth an alarm
+
+
+class Steps(NamedTuple):
+    """What each step returned. None for one that was not reached."""
+
+    eligible: Eligible | Plan | Refusal
+    admission: View | Wait | None
+    policy: Decision | None
+    decision: Decision
 
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings, profile: Profile, policy: Policy) -> None:
         self.settings = settings
         self.policy = policy
-        self.cost = CostModel(profile)
-        self.fleet = FleetState(settings, self.cost)
-        self.tuner = BatchTuner(settings.tuner.window, settings.tuner.table)
-        self.queue = Queue(settings)
+        self.fleet = Fleet(settings, profile)
+        self.queue = Queues(settings)
+        self.alarm: Callable[[float], None] = lambda moment: None
+        """Set by the driver. Asks for a `poll` at this moment, in place of any later one that was asked for."""
+        self._ledger = Ledger(self.fleet, settings)
         self._unseen: dict[Job, float] = {}  # replies that are not streamed, and when their first token is due
         self._displaced: list[Job] = []
-        self._turn = 0
-        self._recheck_at = 0.0
-        self._room_made = False  # since the held jobs were last looked at
+        self._alarm_at = self._recheck_at = math.inf
+
+    # A job's events
 
     def arrive(self, request: Request, now: float) -> Job:
         """The job has a plan, has a refusal, or is held. In every case, `finish` must follow."""
-        job = self.fleet.arrived(request, now)
-        self._admit(job, now)
+        job = self._ledger.arrived(request, now)
+        self._place(job, now)
         return job
 
     def prefilled(self, job: Job, now: float, usage: Usage | None = None) -> None:
-        if job.phase is Phase.AGGREGATING:  # where both legs leave at once, the first token can come before this
-            self.fleet.prefilled(job, now, usage)
-            self._room_made = True
-            self._expect_first_token(job)
+        self._ledger.prefilled(job, now, usage)
+        self._leg_started(job)
+        self._changed()
 
-    def fall_back(self, job: Job, now: float) -> None:
-        self.fleet.fell_back(job, now)
-        self._room_made = True
-        self._expect_first_token(job)
-
-    def first_token(self, job: Job, now: float) -> None:
+    def first_token(self, job: Job, now: float, served: bool = True) -> None:
+        """A stream has begun. One that begins by aborting has not `served` the prompt."""
         job.first_token_at = now
-        if job.phase is Phase.AGGREGATING:
-            self.fleet.prefilled(job, now)
-            job.undisturbed = False
-        self._unseen.pop(job, None)
-        if job.phase is Phase.PREFILLING:
-            self.fleet.first_token(job, now)
-            self._room_made = True
+        self._ledger.decoding(job, now)
+        if served:
+            self._ledger.served(job)
+        self._changed()
 
-    def retry(self, job: Job, now: float) -> None:
-        """The home failed before replying. The job is planned again, as by `arrive`."""
-        self._unseen.pop(job, None)
-        self.fleet.failed(job, now)
-        self._admit(job, now)
+    def failed(self, job: Job, failure: Failure, max_attempts: int, now: float) -> Retry:
+        """The current leg has failed. After `Retry.ELSEWHERE`, the job is as `arrive` leaves it."""
+        retry, job.attempts = retry_for(job, failure, max_attempts)
+        if retry is Retry.WITHOUT_HANDOFF:
+            self._ledger.fell_back(job, now)
+            self._leg_started(job)
+        elif retry is Retry.ELSEWHERE:
+            self._unseen.pop(job, None)
+            self._ledger.failed(job, now)
+            self._place(job, now)
+        self._changed()
+        return retry
 
     def finish(self, job: Job, now: float, usage: Usage | None = None) -> None:
         """The one exit, from any phase. `usage` is None unless the reply was completed."""
+        self._catch_up(now)
         self.queue.discard(job)
-        self._room_made = True
         self._unseen.pop(job, None)
-        if usage and usage.prompt_tokens is not None and usage.output_tokens is not None and job.request.generates:
-            self.tuner.observe(usage.prompt_tokens, usage.output_tokens)
-        self.fleet.finished(job, now, usage)
+        self._ledger.finished(job, now, usage)
+        self._changed()
+
+    # A worker's events
+
+    def add_worker(self, worker_id: str, aggregator: bool = False, node: str | None = None) -> Worker:
+        """It takes requests once it has been observed and set up."""
+        return self.fleet.add_worker(worker_id, aggregator, node)
+
+    def remove_worker(self, worker: Worker) -> None:
+        """Its open requests go on, and settle their own accounts."""
+        del self.fleet.workers[worker.id]
+        self.set_up(worker, False)
+
+    def observed(self, worker: Worker, seen: Observation) -> None:
+        self.fleet.observe(worker, seen)
+        self._changed()
+
+    def set_up(self, worker: Worker, up: bool) -> None:
+        worker.up = up
+        self._changed()
+
+    def returned(self, worker: Worker, now: float) -> None:
+        """After an outage or a restart, it warms up."""
+        worker.returned_at = now
+
+    def set_draining(self, worker: Worker, draining: bool) -> None:
+        worker.draining = draining
+        self._changed()
+
+    def set_barred(self, home: Worker, aggregators: set[str]) -> None:
+        home.barred = aggregators
+        self._changed()
+
+    def set_replica_load(self, worker: Worker, load: Load) -> None:
+        worker.replicas = load
+        self._changed()
+
+    def cache_lost(self, worker: Worker) -> None:
+        worker.clear_cache()
+        self._changed()
+
+    # Decisions
 
     def poll(self, now: float) -> list[Job]:
-        for job in [job for job, due in self._unseen.items() if due <= now] if self._unseen else ():
-            del self._unseen[job]
-            self.fleet.first_token(job, now)
-            self._room_made = True
+        self._catch_up(now)
         decided, self._displaced = self._displaced, []
-        if self.queue and (self._room_made or now >= self._recheck_at):
-            self._room_made, self._recheck_at = False, now + RECHECK_S
-            decided += self.queue.offer(now, lambda job: self._decide(job, now, held=True))
+        if now >= self._recheck_at:
+            decided += self.queue.offer(now, lambda job: self._commit(job, now))
+            self._recheck_at = now + RECHECK_S if self.queue else math.inf
+        self._alarm_at = math.inf
+        self._wake_by(min([self._recheck_at, *self._unseen.values()]))
         return [job for job in decided if job.phase is not Phase.DONE]
 
-    @property
-    def next_wake(self) -> float | None:
-        return self._recheck_at if self.queue else None
+    def decide(self, job: Job, now: float) -> Steps:
+        """Changes nothing."""
+        workers = eligible(job, self.fleet.workers.values(), self.settings, now)
+        if not isinstance(workers, Eligible):
+            return Steps(workers, None, None, workers)
+        admitted = admit(job, workers, self.queue, self.settings, now)
+        if isinstance(admitted, Wait):
+            return Steps(workers, admitted, None, self.queue.limit(job, admitted, now))
+        view = self._view(job, admitted, now)
+        decision = choice = self._ask_policy(job, view)
+        if isinstance(choice, Plan) and not has_room(job, choice.home, self.settings):
+            decision = Wait.MAX_ACTIVE
+        if isinstance(decision, Wait):
+            decision = self.queue.limit(job, decision, now)
+        return Steps(workers, view, choice, decision)
 
-    def explain(self, request: Request, now: float) -> dict[str, Any]:
-        """What would happen to a request, and the prices that `aggregate` sees. Changes nothing."""
-        match = self.fleet.sessions.find(request)
-        job = Job(request, match.session, match.first_turn, now)
-        choice = self._choose(job, now, held=False)
-        plan = choice if isinstance(choice, Plan) else None
-        homes = eligibility.homes_for(job, self.fleet.workers.values(), self.settings, now)
-        quotes = [] if isinstance(homes, Refusal) else Prices(job, self._view(job, homes, now, False)).quotes()
-        return {
-            "tokens": request.tokens,
-            "first_turn": job.first_turn,
-            "decision": choice.name.lower() if isinstance(choice, Refusal) else plan.reason if plan else "wait",
-            "worker": plan and plan.home.id,
-            "prefill_worker": plan and plan.aggregator and plan.aggregator.id,
-            "workers": [
-                {
-                    "worker": worker.id,
-                    "cached_tokens": cached_tokens(worker, request),
-                    "price_s": min((round(q.price_s, 3) for q in quotes if q.home is worker), default=None),
-                    "plans": [quote.shown() for quote in quotes if quote.home is worker],
-                }
-                for worker in self.fleet.workers.values()
-            ],
-        }
+    def _view(self, job: Job, workers: Eligible, now: float) -> View:
+        queue, statistics = self.queue, job.statistics
+        may_wait = queue.may_wait(job, now) and not job.request.batch  # admission is all the waiting that batch does
+        shared = self.fleet.sessions, statistics.cost, self.settings, statistics.plans
+        return View(
+            now, workers.homes, workers.aggregators, *shared, may_wait, queue.others_wait(job), queue.is_full(job)
+        )
 
-    def max_active(self, worker: Worker) -> float:
-        cap = self.settings.max_active
-        if cap == "auto":
-            advice = self.tuner.advise(worker.kv_tokens)
-            return advice.batch_size if advice else math.inf
-        return cap or math.inf
+    def _ask_policy(self, job: Job, view: View) -> Decision:
+        """A policy may be the user's own, and its faults are those of this job alone."""
+        try:
+            choice = self.policy(job, view) or Wait.POLICY
+            if isinstance(choice, Wait):
+                return choice
+            home, aggregator, _ = choice
+            if home is aggregator or not all(self.fleet.workers[w.id] is w for w in (home, aggregator or home)):
+                raise ValueError("a plan needs a home in the fleet, and any aggregator must be another worker of it")
+            return choice
+        except Exception as error:
+            job.policy_error = error
+            return Refusal.POLICY_FAILED
 
-    def _admit(self, job: Job, now: float) -> None:
-        if self._decide(job, now, held=False):
+    def _commit(self, job: Job, now: float) -> Decision:
+        """Step 4."""
+        decision = self.decide(job, now).decision
+        if isinstance(decision, Plan):
+            self._ledger.dispatched(job, decision, now)
+            self._leg_started(job)
+        elif isinstance(decision, Refusal):
+            job.refusal = decision
+        return decision
+
+    def _place(self, job: Job, now: float) -> None:
+        self._catch_up(now)
+        if not isinstance(self._commit(job, now), Wait):
             return
-        if len(self.queue) >= self.settings.max_queue:
-            loser = job if job.request.batch else self.queue.newest_batch_job() or job  # batch work yields first
-            loser.refusal = Refusal.QUEUE_FULL
-            if loser is job:
-                return
-            self.queue.discard(loser)
-            self._displaced.append(loser)
-        if not self.queue:
-            self._room_made, self._recheck_at = False, now + RECHECK_S
-        cached = max(cached_tokens(worker, job.request) for worker in self.fleet.workers.values())
-        self.queue.add(job, self.cost.prefill_s(job.request.tokens - cached, cached))
+        if displaced := self.queue.displaced_by(job):
+            displaced.refusal = Refusal.QUEUE_FULL
+            self.queue.discard(displaced)
+            self._displaced.append(displaced)
+            self._wake_by(now)
+        cached = max(worker.cache.lookup(job.request, now).coming_tokens for worker in self.fleet.workers.values())
+        self.queue.add(job, job.statistics.cost.prefill_s(job.request.tokens - cached, cached))
+        self._recheck_at = min(self._recheck_at, now + RECHECK_S)
+        self._wake_by(self._recheck_at)
 
-    def _decide(self, job: Job, now: float, held: bool) -> bool:
-        choice = self._choose(job, now, held)
-        if isinstance(choice, Plan):
-            self._turn += job.request.generates
-            self.fleet.dispatched(job, choice, now)
-            self._expect_first_token(job)
-        else:
-            job.refusal = choice
-        return choice is not None
+    # Time
 
-    def _choose(self, job: Job, now: float, held: bool) -> Plan | Refusal | None:
-        request, may_wait = job.request, now - job.arrived_at < self.settings.max_wait_s
-        homes = eligibility.homes_for(job, self.fleet.workers.values(), self.settings, now)
-        if isinstance(homes, Refusal):
-            return homes
-        if request.pinned_to:
-            return Plan(homes[0], None, Reason.PINNED)
-        if not request.generates:
-            return Plan(min(homes, key=lambda worker: worker.active), None, Reason.STATELESS)
-        view = self._view(job, homes, now, may_wait)
-        if request.tokens > homes[0].context:  # it fits nowhere, and the client needs the engine's error now
-            return view.plan(job, view.home_of(job) or min(homes, key=lambda worker: worker.active))
-        view.others_wait = self.queue.holds_interactive and len(self.queue) > held
-        view.queue_full = not held and len(self.queue) >= self.settings.max_queue
-        if request.batch:
-            # Finding a spare worker is all the waiting that batch work does. When overdue, it is refused.
-            prefill_s = self.cost.prefill_s(request.tokens, 0)
-            view.homes = (
-                [] if self.queue.holds_interactive else eligibility.spare(homes, request.tokens, prefill_s, now)
-            )
-            view.may_wait = False
-            if not all(eligibility.is_unused(worker, now) for worker in homes):
-                view.aggregators = []
-        if self.settings.max_active:
-            # A session waits for room at home rather than leave its cache.
-            own = job.session.home if may_wait else None
-            view.homes = [w for w in view.homes if w.id == own or len(w.jobs) < self.max_active(w)]
-        plan = self.policy(job, view) if view.homes else None
-        if plan and len(plan.home.jobs) < self.max_active(plan.home):
-            return plan
-        return None if may_wait else Refusal.WAITED_TOO_LONG
-
-    def _view(self, job: Job, homes: list[Worker], now: float, may_wait: bool) -> View:
-        aggregators = [] if homes[0].aggregator else eligibility.aggregators_for(job, self.fleet.workers.values())
-        return View(now, homes, aggregators, self.fleet.sessions, self.cost, self.settings, self._turn, may_wait)
-
-    def _expect_first_token(self, job: Job) -> None:
+    def _leg_started(self, job: Job) -> None:
         if not job.request.streams and job.phase is Phase.PREFILLING:
-            self._unseen[job] = job.leg_started_at + job.predicted_prefill_s
+            if job.request.blocks or job.predicted_prefill_s > INSTANT_S:
+                self._unseen[job] = due = job.leg_started_at + job.predicted_prefill_s
+                self._wake_by(due)
+            else:
+                self._ledger.decoding(job, job.leg_started_at)
+
+    def _catch_up(self, now: float) -> None:
+        """An alarm can be late, and no decision may rest on a backlog that is over."""
+        if self._unseen and now >= self._alarm_at:
+            for job in sorted((job for job, due in self._unseen.items() if due <= now), key=self._unseen.__getitem__):
+                self._ledger.decoding(job, self._unseen.pop(job))
+                self._changed()
+
+    def _changed(self) -> None:
+        """All the events of one moment share a pass over the queue."""
+        if self.queue:
+            self._recheck_at = -math.inf
+            self._wake_by(-math.inf)
+
+    def _wake_by(self, moment: float) -> None:
+        if moment < self._alarm_at:
+            self._alarm_at = moment
+            self.alarm(moment)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from router.core.cost import CostModel
-from router.core.fleet import cached_tokens, reload_s
-from router.core.job import Job, Plan, Reason
-from router.core.sessions import SessionTable
+from router.core.cost.model import CostModel
+from router.core.job import Job, Plan, Reason, Wait
+from router.core.sessions.table import SessionTable
 from router.core.settings import SchedulerSettings
 from router.core.worker import Worker
 
@@ -16,20 +15,15 @@ class View:
     """The fleet at one moment, narrowed to the workers that this job may use. Policies only read it."""
 
     now: float
-    homes: Sequence[Worker]
-    """Never empty."""
+    homes: Sequence[Worker]  # never empty
     aggregators: Sequence[Worker]
     sessions: SessionTable
     cost: CostModel
     settings: SchedulerSettings
-    turn: int
-    """Plans made so far, for rotating ties."""
-    may_wait: bool
-    """When false, the policy must return a plan."""
-    others_wait: bool = False
-    """Whether other interactive jobs are being held."""
-    queue_full: bool = False
-    """When true, a job that is told to wait is refused."""
+    turn: int  # plans made so far, for rotating ties
+    may_wait: bool  # when false, the policy must return a plan
+    others_wait: bool = False  # whether other interactive jobs are being held
+    queue_full: bool = False  # when true, a job that is told to wait is refused
 
     def rotated(self) -> list[Worker]:
         """The homes, starting from a different one each turn, so that `min` rotates its ties."""
@@ -45,18 +39,19 @@ class View:
 
     def slack_s(self, job: Job, least_prefill_s: float) -> float:
         """How long from now its first token may take and still be on time."""
-        return self.settings.ttft_target_s + 2 * least_prefill_s - (self.now - job.arrived_at)
+        return self.settings.allowed_ttft_s(least_prefill_s) - (self.now - job.arrived_at)
 
     def new_tokens(self, job: Job, worker: Worker) -> int:
-        return job.request.tokens - cached_tokens(worker, job.request)
+        """Prompt tokens that the worker has not cached, and is not computing for an earlier request."""
+        return job.request.tokens - worker.cache.lookup(job.request, self.now).queued_tokens
 
     def own_s(self, job: Job, worker: Worker) -> float:
         """Time to prefill it there."""
-        cached = cached_tokens(worker, job.request)
-        return self.cost.prefill_s(job.request.tokens - cached, cached)
+        new = self.new_tokens(job, worker)
+        return self.cost.prefill_s(new, job.request.tokens - new)
 
     def reload_s(self, job: Job, worker: Worker) -> float:
-        return reload_s(worker, job.request, self.cost)
+        return worker.cache.lookup(job.request, self.now).load_s
 
     def is_heavy(self, job: Job, worker: Worker) -> bool:
         return self.new_tokens(job, worker) >= self.settings.heavy_threshold
@@ -67,15 +62,9 @@ class View:
     def plan(self, job: Job, home: Worker, aggregator: Worker | None = None) -> Plan:
         """Adds the reason to a choice."""
         if aggregator:
-            reason = Reason.HEAVY if job.first_turn else Reason.COLD
-        elif job.failed_on:
-            reason = Reason.RETRY
-        elif job.first_turn:
-            reason = Reason.OVERFLOW if self.aggregators and self.is_heavy(job, home) else Reason.NEW
-        else:
-            reason = Reason.HOME if job.session.home in (home.id, None) else Reason.MOVED
-        return Plan(home, aggregator, reason)
+            return Plan(home, aggregator, Reason.HEAVY if job.first_turn else Reason.COLD)
+        overflows = job.first_turn and self.aggregators and self.is_heavy(job, home)
+        return Plan(home, None, Reason.OVERFLOW if overflows else job.reason_for(home))
 
 
-Policy = Callable[[Job, View], Plan | None]
-"""Returns a plan, or None to have the job wait."""
+Policy = Callable[[Job, View], Plan | Wait | None]  # step 3: a plan, or a wait with a reason or with none

@@ -1,16 +1,22 @@
-"""One KV cache: what is known of it, and the ledger of what has been sent to it."""
-
-from __future__ import annotations
+"""One KV cache and the ledger of what has been sent to it. Only the scheduler's events change it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, Protocol
 
-from router.core.index import PrefixIndex
-from router.core.resting import Resting
+from router.core.cache.index import PrefixIndex
+from router.core.cache.tiers import Cache
+from router.core.request import Request
+from router.core.sessions.idle import IdleSessions
 
-if TYPE_CHECKING:
-    from router.core.job import Job
+
+class Work(Protocol):
+    """What the ledger needs of a `Job`."""
+
+    request: Request
+    uncontended: bool
 
 
 class Load(NamedTuple):
@@ -33,6 +39,7 @@ class Observation(NamedTuple):
     host_kv_tokens: int | None = None
     requests: int | None = None
     kv_usage: float | None = None
+    base_models: Mapping[str, str] = {}  # of those of its models that are LoRA adapters
 
 
 class Prefill(NamedTuple):
@@ -45,42 +52,45 @@ class Worker:
     id: str
     aggregator: bool
     node: str | None
-    index: PrefixIndex
-    host_index: PrefixIndex
-    resting: Resting
-    """Interactive sessions only: nothing is kept free for batch work."""
+    cache: Cache
+    idle: IdleSessions  # interactive ones only: nothing is kept free for batch work
     context: float = math.inf
     models: frozenset[str] = frozenset()
     up: bool = False
     returned_at: float = -math.inf
     draining: bool = False
-    next_move_at: float = -math.inf
-    """While it drains, when the next session may leave."""
-    barred: set[str] = field(default_factory=set)
-    """Aggregators that may not hand off to it."""
+    next_move_at: float = -math.inf  # while it drains, when the next session may leave
+    barred: set[str] = field(default_factory=set)  # aggregators that may not hand off to it
 
-    jobs: set[Job] = field(default_factory=set)
+    jobs: set[Work] = field(default_factory=set)
+    replying: set[Work] = field(default_factory=set)
     own_tokens: int = 0
-    own_decoding: int = 0
     batch_jobs: int = 0
-    prefills: dict[Job, Prefill] = field(default_factory=dict)
-    """Outstanding, in the order in which they were sent."""
-    prefill_since: float = 0.0
-    """When the first of `prefills` came to the front."""
-    prefilled_s: float = 0.0
-    """Time spent with a prefill outstanding, up to `prefill_since`."""
-    reply_began_at: float = -math.inf
-    """Of the newest reply."""
-    peak: Load = NO_LOAD
-    """Our highest load since the engine was last observed."""
-    replicas: Load = NO_LOAD
-    """What other routers say that they have sent."""
-    foreign: Load = NO_LOAD
-    """What the engine reports beyond what any router has sent."""
+    prefills: dict[Work, Prefill] = field(default_factory=dict)  # outstanding, in the order in which they were sent
+    prefill_since: float = 0.0  # when the first of those came to the front
+    prefilled_s: float = 0.0  # time spent with a prefill outstanding, up to `prefill_since`
+    reply_began_at: float = -math.inf  # of the newest reply
+    peak: Load = NO_LOAD  # our highest load since the engine was last observed
+    replicas: Load = NO_LOAD  # what other routers say that they have sent
+    foreign: Load = NO_LOAD  # what the engine reports beyond what any router has sent
+
+    resting = property(attrgetter("idle"))  # a released name
+
+    @property
+    def role(self) -> str:
+        return "aggregator" if self.aggregator else "combined"
+
+    @property
+    def index(self) -> PrefixIndex:
+        return self.cache.tiers[0].index
+
+    @property
+    def host_index(self) -> PrefixIndex:
+        return self.cache.tiers[1].index
 
     @property
     def kv_tokens(self) -> int:
-        return self.index.capacity_tokens
+        return self.cache.tiers[0].index.capacity_tokens
 
     @property
     def active(self) -> int:
@@ -91,8 +101,12 @@ class Worker:
         return self.own_tokens + self.replicas.tokens + self.foreign.tokens
 
     @property
+    def own_decoding(self) -> int:
+        return len(self.replying)
+
+    @property
     def decoding(self) -> int:
-        return self.own_decoding + self.replicas.decoding + self.foreign.decoding
+        return len(self.replying) + self.replicas.decoding + self.foreign.decoding
 
     @property
     def backlog_tokens(self) -> int:
@@ -100,7 +114,13 @@ class Worker:
 
     def backlog_s(self, now: float) -> float:
         """Predicted time until the outstanding prefills are done."""
-        return self._own_backlog_s(now) + self.replicas.backlog_s if self.prefills else self.replicas.backlog_s
+        seconds = self.replicas.backlog_s
+        if self.prefills:
+            prefills = iter(self.prefills.values())
+            seconds += max(0.0, next(prefills).seconds - (now - self.prefill_since))
+            for prefill in prefills:
+                seconds += prefill.seconds
+        return seconds
 
     def prefill_clock_s(self, now: float) -> float:
         """A clock that runs while a prefill is outstanding."""
@@ -116,47 +136,41 @@ class Worker:
         """Whether the job that was taken last finds memory, and no prefill ahead of it."""
         return self.is_free and not self.foreign.active and self.active_tokens < self.kv_tokens
 
-    def is_far_from(self, other: Worker) -> bool:
+    def is_far_from(self, other: "Worker") -> bool:
         return self.node != other.node and None not in (self.node, other.node)
 
     def own_load(self, now: float) -> Load:
-        backlog_tokens = self.backlog_tokens - self.replicas.backlog_tokens
-        return Load(len(self.jobs), self.own_tokens, self.own_decoding, backlog_tokens, self._own_backlog_s(now))
+        backlog = self.backlog_tokens - self.replicas.backlog_tokens, self.backlog_s(now) - self.replicas.backlog_s
+        return Load(len(self.jobs), self.own_tokens, len(self.replying), *backlog)
 
-    def _own_backlog_s(self, now: float) -> float:
-        if not self.prefills:
-            return 0.0
-        prefills = iter(self.prefills.values())
-        seconds = max(0.0, next(prefills).seconds - (now - self.prefill_since))
-        for prefill in prefills:
-            seconds += prefill.seconds
-        return seconds
-
-    def take(self, job: Job) -> None:
+    def take(self, job: Work) -> None:
         self.jobs.add(job)
         self.own_tokens += job.request.tokens
         self.batch_jobs += job.request.batch
         if len(self.jobs) > self.peak.active or self.own_tokens > self.peak.tokens:
             self.peak = Load(max(self.peak.active, len(self.jobs)), max(self.peak.tokens, self.own_tokens))
 
-    def release(self, job: Job, now: float) -> None:
+    def release(self, job: Work, now: float) -> None:
         self.end_prefill(job, now)
         self.jobs.remove(job)
+        self.replying.discard(job)
+        self.cache.in_flight.pop(job, None)
         self.own_tokens -= job.request.tokens
         self.batch_jobs -= job.request.batch
 
-    def start_prefill(self, job: Job, prefill: Prefill, now: float) -> None:
+    def start_prefill(self, job: Work, prefill: Prefill, now: float) -> None:
         if not self.prefills:
             self.prefill_since = now
         else:
             front, its = next(iter(self.prefills.items()))
             # An engine fills a prefill's last step with the next one's tokens.
-            front.undisturbed &= prefill.tokens * 4 < its.tokens
+            front.uncontended &= prefill.tokens * 4 < its.tokens
+        self.replying.discard(job)
         self.prefills[job] = prefill
 
-    def end_prefill(self, job: Job, now: float) -> None:
+    def end_prefill(self, job: Work, now: float) -> None:
         if job in self.prefills:
-            if next(iter(self.prefills)) is job:
+            if next(iter(self.prefills)) is job and now > self.prefill_since:
                 self.prefilled_s += now - self.prefill_since
                 self.prefill_since = now
             del self.prefills[job]
@@ -174,6 +188,6 @@ class Worker:
         self.peak = Load(len(self.jobs), self.own_tokens)
 
     def clear_cache(self) -> None:
-        self.index.clear()
-        self.host_index.clear()
-        self.resting.clear()
+        for tier in self.cache.tiers:
+            tier.index.clear()
+        self.idle.clear()

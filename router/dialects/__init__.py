@@ -1,10 +1,16 @@
 """What clients speak. A new dialect is a file here and an entry below, which also puts its path on the allowlist."""
 
-from router.dialects.base import Dialect
+from router.dialects.base import Dialect, Embeddings
+from router.dialects.body import REMOVE, Body, Edits
 from router.dialects.chat import Chat, Completions
+from router.dialects.errors import CONTEXT_EXCEEDED, ApiError, engine_error
 from router.dialects.generate import Generate
+from router.dialects.json_text import TooDeep, as_dict, dumps, try_loads
 from router.dialects.messages import CountTokens, Messages
+from router.dialects.prompt import Prompt, PromptReader
 from router.dialects.responses import Responses
+from router.dialects.session_names import SESSION_HEADERS, session_name
+from router.dialects.stream import ReplyReader
 
 DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": Chat("chat"),
@@ -13,7 +19,7 @@ DIALECTS: dict[str, Dialect] = {
     "/v1/messages": Messages("messages"),
     "/generate": Generate("generate"),
     "/v1/messages/count_tokens": CountTokens("count_tokens"),
-    "/v1/embeddings": Dialect("embeddings"),
+    "/v1/embeddings": Embeddings("embeddings"),
     "/tokenize": Dialect("tokenize"),
     "/detokenize": Dialect("detokenize"),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from router.core.request import Usage
+from router.core import Usage
 from router.dialects.body import Body, Edits
 from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
 from router.dialects.json_text import as_dict, dumps
@@ -14,8 +14,7 @@ from router.dialects.prompt import Prompt, PromptReader, Render
 
 class Event(Enum):
     OTHER = auto()
-    TOKEN = auto()
-    """Content, reasoning or part of a tool call."""
+    TOKEN = auto()  # content, reasoning or part of a tool call
     USAGE_ONLY = auto()
     END = auto()
     ERROR = auto()
@@ -26,15 +25,13 @@ class Dialect:
     name: str
 
     generates: ClassVar[bool] = False
+    computes: ClassVar[bool] = False  # whether it needs the model, and not only the tokenizer
     names_model: ClassVar[bool] = True
-    stores: ClassVar[bool] = False
-    """Whether a worker may keep the reply for later requests to refer to."""
+    stores: ClassVar[bool] = False  # whether a worker may keep the reply for later requests to refer to
     conversation: ClassVar[Mapping[str, Render]] = {}
     """The fields that make up the prompt, in the engine's order, each with how to render one of its items."""
-    telling: ClassVar[tuple[bytes, ...]] = ()
-    """After the first token, only events that hold one of these are parsed."""
-    done_ends_stream: ClassVar[bool] = True
-    """Whether `data: [DONE]` is the proper end."""
+    keywords: ClassVar[tuple[bytes, ...]] = ()  # after the first token, only events that hold one of these are parsed
+    done_ends_stream: ClassVar[bool] = True  # whether `data: [DONE]` is the proper end
 
     def for_client(self, headers: Mapping[str, str]) -> "Dialect":
         return self
@@ -66,6 +63,10 @@ class Dialect:
     def classify(self, event: dict[str, Any]) -> Event:
         return Event.OTHER
 
+    def aborted(self, document: dict[str, Any]) -> bool:
+        """Whether a whole reply or an event says that the engine gave the request up."""
+        return False
+
     def response_id(self, document: dict[str, Any]) -> str | None:
         """Of a reply that the worker may have stored."""
         return None
@@ -83,6 +84,10 @@ class Dialect:
     def error_events(self, error: ApiError, response_id: str) -> bytes:
         """Ends a stream whose status has gone out."""
         return event(self.error_body(error)) + b"data: [DONE]\n\n"
+
+
+class Embeddings(Dialect):
+    computes = True
 
 
 def event(document: dict[str, Any], name: str | None = None) -> bytes:

@@ -7,12 +7,11 @@ from typing import Any
 
 import msgspec
 
-from router.dialects.bookmarks import Place
 from router.dialects.json_text import TooDeep, dumps, loads
+from router.dialects.parse_cache import Place
 
 REMOVE = msgspec.UNSET
-Edits = Mapping[str, object]
-"""New values for top-level fields, or `REMOVE`."""
+Edits = Mapping[str, object]  # new values for top-level fields, or `REMOVE`
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _STAND_IN = b'["%b"' % secrets.token_hex(16).encode()
@@ -22,8 +21,7 @@ class Body:
     def __init__(self, data: bytes) -> None:
         """Raises ValueError unless `data` is a JSON object."""
         self.data = data
-        self.places: dict[str, Place[Any]] = {}
-        """Of the fields that were recognised while it was split."""
+        self.places: dict[str, Place[Any]] = {}  # of the fields that were recognised while it was split
         try:
             self.fields = _split(data)
         except RecursionError:
@@ -32,9 +30,7 @@ class Body:
             document = loads(data)
             if not isinstance(document, dict):
                 raise ValueError("expected an object") from None
-            self.fields = {
-                key.encode(errors="replace").decode(): msgspec.Raw(json.dumps(value)) for key, value in document.items()
-            }
+            self.fields = {k.encode(errors="replace").decode(): msgspec.Raw(json.dumps(v)) for k, v in document.items()}
 
     @classmethod
     def skipping(cls, data: bytes, name: str, start: int, end: int) -> "Body | None":

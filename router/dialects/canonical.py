@@ -5,15 +5,14 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from router.core.tokens import Makeup
+from router.core import TextFeatures
 from router.dialects.json_text import as_dict, dumps
 
 BILLING_PREFIX = "x-anthropic-billing-header"
 """Claude Code opens its system prompt with such a block, and parts of it change with every request."""
 
 END_OF_TEXT, END_OF_MESSAGE, MEDIUM = "\x1f", "\x1e", "\x1d"
-MEDIUM_FILL = "\x1c" * 4000
-"""An image takes the room of about a thousand tokens, whatever its size in bytes, so blocks stay even in tokens."""
+MEDIUM_FILL = "\x1c" * 4000  # an image stands for about a thousand tokens, whatever its size in bytes
 
 _WORDS = (string.ascii_lowercase + " " + END_OF_TEXT).encode()
 _CAPITALS, _DIGITS, _NON_ASCII = string.ascii_uppercase.encode(), string.digits.encode(), bytes(range(128, 256))
@@ -23,8 +22,7 @@ _TEXTS = frozenset({"text", "input_text", "output_text"})
 _MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"})
 _UNSEEN = frozenset({"role", "type", "cache_control", "id", "status", "signature", "encrypted_content"})
 """Not rendered into the prompt, or (role) rendered first."""
-_VERBATIM = frozenset({"input", "arguments"})
-"""A tool call's arguments are the user's own JSON, in which no key is special."""
+_VERBATIM = frozenset({"input", "arguments"})  # a tool call's are the user's own JSON, in which no key is special
 
 
 def is_billing(part: object) -> bool:
@@ -35,7 +33,7 @@ def is_reply(item: object) -> bool:
     return isinstance(item, dict) and (item.get("role") == "assistant" or str(item.get("type")).endswith("_call"))
 
 
-def makeup(text: bytes) -> Makeup:
+def features(text: bytes) -> TextFeatures:
     """Each kind of byte is counted as it is taken out, the commonest first, so that little is read twice."""
     counts = []
     for kind in _KINDS:
@@ -43,7 +41,7 @@ def makeup(text: bytes) -> Makeup:
         counts.append(len(text) - len(rest))
         text = rest
     words, non_ascii, fill, capitals, digits, messages = counts
-    return Makeup(words, capitals, digits, len(text), non_ascii, fill / len(MEDIUM_FILL), messages, templates=0)
+    return TextFeatures(words, capitals, digits, len(text), non_ascii, fill / len(MEDIUM_FILL), messages, templates=0)
 
 
 def tool(definition: Any) -> str:

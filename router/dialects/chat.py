@@ -12,8 +12,9 @@ from router.dialects.prompt import Prompt, PromptReader, Render
 
 
 class _Choices(Dialect):
-    generates = True
-    telling = (b'"prompt_tokens"', b"[DONE]", b'"error"')
+    generates = computes = True
+    keywords = (b'"prompt_tokens"', b"[DONE]", b'"error"', b'"abort"')
+    empty_chunk: ClassVar[tuple[str, str, dict[str, Any]]] = "cmpl", "text_completion", {"text": ""}
 
     def one_token(self, body: Body) -> Edits:
         dropped = dict.fromkeys(("stream_options", "stop", "stop_token_ids", "min_tokens"), REMOVE)
@@ -39,15 +40,20 @@ class _Choices(Dialect):
                 return Event.TOKEN
         return Event.OTHER
 
-    @staticmethod
-    def _empty_chunk(chunk_id: str, kind: str, model: str, nothing: dict[str, Any]) -> bytes:
+    def aborted(self, document: dict[str, Any]) -> bool:
+        choices = document.get("choices")
+        return isinstance(choices, list) and any(as_dict(c).get("finish_reason") in ("abort", "error") for c in choices)
+
+    def heartbeat(self, request_id: str, model: str) -> bytes:
         """SSE comments are dropped by gateways, and a chunk with no choice breaks clients that read the first."""
-        choice = {"index": 0, **nothing, "finish_reason": None}
-        return event({"id": chunk_id, "object": kind, "created": int(time.time()), "model": model, "choices": [choice]})
+        prefix, kind, nothing = self.empty_chunk
+        chunk = {"id": f"{prefix}-{request_id}", "object": kind, "created": int(time.time()), "model": model}
+        return event(chunk | {"choices": [{"index": 0, **nothing, "finish_reason": None}]})
 
 
 class Chat(_Choices):
     conversation: ClassVar[Mapping[str, Render]] = {"tools": canonical.tool, "messages": canonical.message}
+    empty_chunk = "chatcmpl", "chat.completion.chunk", {"delta": {}}
 
     def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
         prompt = super().prompt(body, seed, reader)
@@ -57,13 +63,7 @@ class Chat(_Choices):
     def one_token(self, body: Body) -> Edits:
         return {**super().one_token(body), "max_completion_tokens": 1}
 
-    def heartbeat(self, request_id: str, model: str) -> bytes:
-        return self._empty_chunk(f"chatcmpl-{request_id}", "chat.completion.chunk", model, {"delta": {}})
-
 
 class Completions(_Choices):
     def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
         return reader.plain(body.get("prompt"), seed)
-
-    def heartbeat(self, request_id: str, model: str) -> bytes:
-        return self._empty_chunk(f"cmpl-{request_id}", "text_completion", model, {"text": ""})

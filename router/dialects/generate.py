@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from router.core.request import Usage
+from router.core import Usage
 from router.dialects.base import Dialect, Event, counted
 from router.dialects.body import Body, Edits
 from router.dialects.json_text import as_dict
@@ -10,9 +10,9 @@ from router.dialects.prompt import Prompt, PromptReader
 
 
 class Generate(Dialect):
-    generates = True
+    generates = computes = True
     names_model = False
-    telling = (b'"finish_reason":{', b'"finish_reason": {', b"[DONE]", b'"error"')
+    keywords = (b'"finish_reason":{', b'"finish_reason": {', b"[DONE]", b'"error"')
 
     def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
         return reader.plain(body.get("input_ids") or body.get("text"), seed)
@@ -28,6 +28,9 @@ class Generate(Dialect):
         meta = as_dict(document.get("meta_info"))
         output = meta.get("completion_tokens") if meta.get("finish_reason") else None
         return counted(meta.get("prompt_tokens"), output, meta.get("cached_tokens"))
+
+    def aborted(self, document: dict[str, Any]) -> bool:
+        return as_dict(as_dict(document.get("meta_info")).get("finish_reason")).get("type") == "abort"
 
     def classify(self, event: dict[str, Any]) -> Event:
         return Event.ERROR if event.get("error") else Event.TOKEN

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from router.core.request import Usage
+from router.core import Usage
 from router.dialects import canonical
 from router.dialects.base import Dialect, Event, counted, event
 from router.dialects.body import REMOVE, Body, Edits
@@ -38,13 +38,13 @@ class CountTokens(Dialect):
 
 
 class Messages(CountTokens):
-    generates = True
+    generates = computes = True
     conversation: ClassVar[Mapping[str, Render]] = {
         "tools": canonical.tool,
         "system": canonical.system_block,
         "messages": canonical.message,
     }
-    telling = (b"message_", b'"error"')
+    keywords = (b"message_", b'"error"')
     done_ends_stream = False
 
     def one_token(self, body: Body) -> Edits:

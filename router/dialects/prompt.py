@@ -14,18 +14,16 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from router.core.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_tokens
-from router.core.tokens import Makeup
-from router.dialects import bookmarks, canonical
+from router.core import TEXT_BYTES_PER_TOKEN, TextFeatures, chain, chain_tokens
+from router.dialects import canonical
 from router.dialects.body import Body
-from router.dialects.bookmarks import Bookmarks, Place
 from router.dialects.json_text import check_depth, loads
+from router.dialects.parse_cache import STRIDE_BYTES, ParseCache, Place
 
 Render = Callable[[Any], str]
 
-BOOKMARKS = 1024
-MARKED_ITEMS = 3
-"""Clients move their `cache_control` markers along the last few messages, so a bookmark stays before those."""
+CACHED_LISTS = 1024
+MARKED_ITEMS = 3  # clients move `cache_control` along the last few messages, so a cached prefix ends before those
 
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -33,13 +31,10 @@ _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 class Prompt(NamedTuple):
     blocks: Sequence[int]
     length: float
-    makeup: Makeup | None = None
-    """For text."""
-    tokens: int | None = None
-    """For token ids."""
+    features: TextFeatures | None = None  # for text
+    tokens: int | None = None  # for token ids
     opening: bool | None = None
-    single: bool = True
-    """False for a list of prompts."""
+    single: bool = True  # False for a list of prompts
 
 
 class _Text(NamedTuple):
@@ -48,27 +43,26 @@ class _Text(NamedTuple):
     parent: int
     blocks: "array[int]"
     tail: bytes
-    makeup: Makeup
+    features: TextFeatures
     has_reply: bool
 
 
-_Progress = tuple[int, _Text]
-"""A digest of the text before a list, and the text at a bookmark in it."""
+_Progress = tuple[int, _Text]  # a digest of the text before a list, and the text at the end of a cached prefix of it
 
 
 class PromptReader:
-    def __init__(self, block_size: int, max_depth: int, most_bookmarks: int = BOOKMARKS) -> None:
+    def __init__(self, block_size: int, max_depth: int, cached_lists: int = CACHED_LISTS) -> None:
         self._block_size = block_size
         self._block_bytes = block_size * TEXT_BYTES_PER_TOKEN
         self._max_depth = max_depth - 1  # the body itself is a level
-        self._bookmarks: Bookmarks[_Progress] = Bookmarks(most_bookmarks)
+        self._parsed: ParseCache[_Progress] = ParseCache(cached_lists)
 
     def split(self, data: bytes, fields: Mapping[str, Render]) -> Body:
         """As `Body(data)`, but with no pass over what is known of the last of `fields`."""
         name = next(reversed(list(fields)), None)
-        if name and len(data) > 2 * bookmarks.STRIDE_BYTES and (key := re.search(rb'"%b": ?\[' % name.encode(), data)):
+        if name and len(data) > 2 * STRIDE_BYTES and (key := re.search(rb'"%b": ?\[' % name.encode(), data)):
             start = key.end() - 1
-            place = self._bookmarks.find(memoryview(data)[start:])
+            place = self._parsed.find(memoryview(data)[start:])
             if place.offset and (body := Body.skipping(data, name, start, start + place.offset)):
                 body.places[name] = place
                 return body
@@ -76,15 +70,15 @@ class PromptReader:
 
     def conversation(self, body: Body, seed: int, fields: Mapping[str, Render]) -> Prompt:
         """Reads `fields` in their order, which is the order in which the engine sees them."""
-        text = _Text(seed, array("Q"), b"", Makeup(), False)
+        text = _Text(seed, array("Q"), b"", TextFeatures(), False)
         for name, render in fields.items():
             raw = body.fields.get(name)
             if raw is None:
                 continue
-            if len(raw) > bookmarks.STRIDE_BYTES:
+            if len(raw) > STRIDE_BYTES:
                 with suppress(msgspec.DecodeError):  # not a list, or JSON that only Python's parser takes
                     json = memoryview(raw)
-                    text = self._resume(text, name, json, render, body.places.get(name) or self._bookmarks.find(json))
+                    text = self._resume(text, name, json, render, body.places.get(name) or self._parsed.find(json))
                     continue
             value = loads(raw)
             if isinstance(value, str) and name == "input":
@@ -101,7 +95,7 @@ class PromptReader:
                 blocks = array("Q", chain_tokens(seed, value, self._block_size))
                 return Prompt(blocks, len(value) / self._block_size, tokens=len(value))
         if isinstance(value, str):
-            return self._prompt(self._append(_Text(seed, array("Q"), b"", Makeup(), False), value, False), None)
+            return self._prompt(self._append(_Text(seed, array("Q"), b"", TextFeatures(), False), value, False), None)
         check_depth(value, self._max_depth)
         sizes = [
             len(part) // TEXT_BYTES_PER_TOKEN if isinstance(part, str) else len(part) if isinstance(part, list) else 1
@@ -131,7 +125,7 @@ class PromptReader:
             for item in reversed(items[-count - 1 :]):
                 start = rest.rindex(item, 0, start)
             offset = len(json) - len(rest) + rest.index(b",", start + len(settled[-1]))
-            self._bookmarks.add(place, json, offset, (before, text))
+            self._parsed.add(place, json, offset, (before, text))
         return self._append_items(text, list(map(loads, unsettled)), render)
 
     def _append_items(self, text: _Text, items: list[Any], render: Render) -> _Text:
@@ -142,13 +136,9 @@ class PromptReader:
         added = more.encode(errors="surrogatepass")
         data = text.tail + added
         blocks = chain(text.parent, data, self._block_bytes)
-        return _Text(
-            parent=blocks[-1] if blocks else text.parent,
-            blocks=text.blocks + array("Q", blocks),
-            tail=data[len(blocks) * self._block_bytes :],
-            makeup=Makeup(*map(add, text.makeup, canonical.makeup(added))),
-            has_reply=text.has_reply or has_reply,
-        )
+        parent, tail = blocks[-1] if blocks else text.parent, data[len(blocks) * self._block_bytes :]
+        features = TextFeatures(*map(add, text.features, canonical.features(added)))
+        return _Text(parent, text.blocks + array("Q", blocks), tail, features, text.has_reply or has_reply)
 
     def _prompt(self, text: _Text, opening: bool | None) -> Prompt:
-        return Prompt(text.blocks, len(text.blocks) + len(text.tail) / self._block_bytes, text.makeup, opening=opening)
+        return Prompt(text.blocks, len(text.blocks) + len(text.tail) / self._block_bytes, text.features, None, opening)

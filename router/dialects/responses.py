@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from router.core.request import Usage
+from router.core import Usage
 from router.dialects import canonical
 from router.dialects.base import Dialect, Event, counted, event
 from router.dialects.body import REMOVE, Body, Edits
@@ -11,25 +11,21 @@ from router.dialects.errors import ApiError
 from router.dialects.json_text import as_dict
 from router.dialects.prompt import Render
 
-_EVENTS = {
-    "response.completed": Event.END,
-    "response.incomplete": Event.END,
-    "response.failed": Event.ERROR,
-    "error": Event.ERROR,
-}
+_EVENTS = dict.fromkeys(("response.completed", "response.incomplete"), Event.END)
+_EVENTS |= dict.fromkeys(("response.failed", "error"), Event.ERROR)
 
 
 class Responses(Dialect):
     """Its heartbeat is a comment: the SDK's stream helper refuses any event before `response.created`."""
 
-    generates = True
+    generates = computes = True
     stores = True
     conversation: ClassVar[Mapping[str, Render]] = {
         "tools": canonical.tool,
         "instructions": canonical.message,
         "input": canonical.message,
     }
-    telling = (b'"response":', b'"error"')
+    keywords = (b'"response":', b'"error"')
     done_ends_stream = False
 
     def for_client(self, headers: Mapping[str, str]) -> Dialect:
@@ -47,6 +43,9 @@ class Responses(Dialect):
         usage = as_dict(as_dict(document.get("response", document)).get("usage"))
         cached = as_dict(usage.get("input_tokens_details")).get("cached_tokens")
         return counted(usage.get("input_tokens"), usage.get("output_tokens"), cached)
+
+    def aborted(self, document: dict[str, Any]) -> bool:
+        return as_dict(document.get("response", document)).get("status") in ("cancelled", "failed")
 
     def classify(self, event: dict[str, Any]) -> Event:
         kind = str(event.get("type"))

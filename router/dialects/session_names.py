@@ -7,18 +7,9 @@ from xxhash import xxh3_64_hexdigest
 from router.dialects.body import Body
 from router.dialects.json_text import as_dict, try_loads
 
-SESSION_HEADERS = (
-    "x-session-id",
-    "x-claude-code-session-id",
-    "thread-id",
-    "session-id",
-    "x-session-affinity",
-    "x-opencode-session",
-    "x-sgl-routing-key",
-    "x-smg-routing-key",
-)
-AGENT_HEADER = "x-claude-code-agent-id"
-"""Claude Code's sub-agents share its session id, but each has a conversation of its own."""
+_AGENTS = "x-claude-code-session-id", "thread-id", "session-id", "x-session-affinity", "x-opencode-session"
+SESSION_HEADERS = ("x-session-id", *_AGENTS, "x-sgl-routing-key", "x-smg-routing-key")
+AGENT_HEADER = "x-claude-code-agent-id"  # Claude Code's sub-agents share its session id, but not its conversation
 
 
 def session_name(model: str, headers: Mapping[str, str], names: Sequence[str], body: Body) -> tuple[str | None, str]:

@@ -2,13 +2,12 @@
 
 import re
 
-from router.core.request import Usage
+from router.core import Usage
 from router.dialects.base import Dialect, Event
 from router.dialects.errors import ApiError, engine_error
 from router.dialects.json_text import as_dict, try_loads
 
-MAX_HELD_BYTES = 32 * 2**20
-"""The most that is held of one event, or of all events before the first token."""
+MAX_BUFFERED_BYTES = 32 * 2**20  # the most that is buffered of one event, or of all events before the first token
 
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
 _EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
@@ -22,12 +21,11 @@ class ReplyReader:
     def __init__(self, dialect: Dialect, drop_usage: bool = False) -> None:
         self.usage = Usage()
         self.response_id: str | None = None
-        self.started = False
-        """Whether a token, or the end, has been let through. Until then the request can be tried elsewhere."""
-        self.ended = False
+        self.started = False  # whether a token, or the end, has been let through, which rules out a retry
+        self.ended = self.aborted = False
         self.error: ApiError | None = None
         self._dialect = dialect
-        self._telling = dialect.telling
+        self._keywords = dialect.keywords
         self._drop_usage = drop_usage
         self._partial = bytearray()
         self._preamble = bytearray()
@@ -44,7 +42,7 @@ class ReplyReader:
         if self._partial or not data.endswith(b"\n\n"):
             data = self._whole_events(data)
         if self.started and not self.error:
-            for word in self._telling:
+            for word in self._keywords:
                 if data.find(word) >= 0:  # `in` is several times slower on bytes
                     break
             else:
@@ -53,7 +51,7 @@ class ReplyReader:
         self._note_finish(data)
         passed = b"".join(event for event in _EVENT.findall(data) if not self.error and self._passes(event))
         if not self.started:
-            self._hold(self._preamble, passed)
+            self._buffer(self._preamble, passed)
             return b""
         if self._preamble:
             passed = bytes(self._preamble) + passed
@@ -76,20 +74,20 @@ class ReplyReader:
     def _whole_events(self, data: bytes) -> bytes:
         partial = self._partial
         searched = max(0, len(partial) - 2)
-        self._hold(partial, data)
+        self._buffer(partial, data)
         ends = [found + len(blank) for blank in _BLANK_LINES if (found := partial.rfind(blank, searched)) >= 0]
         end = max(ends, default=0)
         whole = bytes(partial[:end])
         del partial[:end]
         return whole
 
-    def _hold(self, buffer: bytearray, data: bytes) -> None:
+    def _buffer(self, buffer: bytearray, data: bytes) -> None:
         buffer += data
-        if len(buffer) > MAX_HELD_BYTES:
+        if len(buffer) > MAX_BUFFERED_BYTES:
             self.error = ApiError(502, "worker_error", "The worker sent an event that is too large.")
 
     def _passes(self, event: bytes) -> bool:
-        if self.started and not any(event.find(word) >= 0 for word in self._telling):
+        if self.started and not any(event.find(word) >= 0 for word in self._keywords):
             return True
         data = b"\n".join(_DATA.findall(event))
         document = as_dict(try_loads(data)) if data.startswith(b"{") else {}
@@ -106,6 +104,7 @@ class ReplyReader:
         return not (kind is Event.USAGE_ONLY and self._drop_usage)
 
     def _note(self, document: dict[str, object]) -> None:
-        news = self._dialect.usage(document)
-        self.usage = Usage(*(old if new is None else new for old, new in zip(self.usage, news, strict=True)))
+        reported = self._dialect.usage(document)
+        self.usage = Usage(*(old if new is None else new for old, new in zip(self.usage, reported, strict=True)))
+        self.aborted |= self._dialect.aborted(document)
         self.response_id = self.response_id or self._dialect.response_id(document)

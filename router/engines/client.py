@@ -1,16 +1,26 @@
 """Connections to workers."""
 
+import errno
+import socket
 import ssl
+import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Self
 
 import aiohttp
 from yarl import URL
 
-IDLE_S = 3.0
-"""Both engines close an idle connection after 5 s, so ours must go first."""
+IDLE_S = 3.0  # both engines close an idle connection after 5 s, so ours must go first
+STALE_S = 0.25  # a pooled connection that drops later than this was alive when the request reached the worker
 
 TransportError = (aiohttp.ClientError, TimeoutError, OSError)
+
+_opened: ContextVar[list[socket.socket]] = ContextVar("opened")  # by the request under way
+
+
+class StaleConnection(aiohttp.ClientConnectionError):
+    """A pooled connection dropped at once. Most likely the worker had closed it, and never saw the request."""
 
 
 class EngineClient:
@@ -18,44 +28,56 @@ class EngineClient:
 
     def __init__(self, api_key: str | None = None, tls: ssl.SSLContext | None = None, connect_s: float = 5) -> None:
         self.auth = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.session = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S, ssl=tls or True), connect_s)
-        self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls or True), connect_s)
+        self._pooled, self._fresh = (
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, ssl=tls or True, socket_factory=_open_socket, **reuse),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_s),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                auto_decompress=False,
+            )
+            for reuse in ({"keepalive_timeout": IDLE_S}, {"force_close": True})
+        )
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.session.close()
+        await self._pooled.close()
         await self._fresh.close()
 
     async def send(
-        self, method: str, url: str | URL, headers: Mapping[str, str], body: bytes | None = None
+        self, method: str, url: str | URL, headers: Mapping[str, str], body: bytes | None, fresh: bool = False
     ) -> aiohttp.ClientResponse:
         """Returns at the reply's headers. The caller closes it, which tells the engine to stop."""
+        session, began = self._fresh if fresh else self._pooled, time.monotonic()
+        opened: list[socket.socket] = []
+        _opened.set(opened)
         try:
-            return await self.session.request(method, url, headers=headers, data=body, allow_redirects=False)
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError) as dropped:
-            # Most likely a pooled connection that the worker had closed. Going elsewhere would cost the cache.
-            try:
-                return await self._fresh.request(method, url, headers=headers, data=body, allow_redirects=False)
-            except aiohttp.ClientConnectorError:
-                raise dropped from None  # this request may be what killed it, so it must not pass for one never sent
+            return await session.request(method, url, headers=headers, data=body, allow_redirects=False)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError) as error:
+            if opened or isinstance(error, aiohttp.ClientConnectorError) or time.monotonic() - began > STALE_S:
+                raise
+            raise StaleConnection from None
 
     async def call(
         self, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
         """A GET, or a POST of JSON, on the router's own behalf."""
         own = {"Content-Type": "application/json", "Accept-Encoding": "identity", **self.auth, **(headers or {})}
-        async with await self.send("GET" if body is None else "POST", url, own, body) as reply:
+        method = "GET" if body is None else "POST"
+        try:
+            reply = await self.send(method, url, own, body)
+        except StaleConnection:
+            reply = await self.send(method, url, own, body, fresh=True)
+        async with reply:
             return reply.status, await reply.read()
 
 
-def _session(connector: aiohttp.TCPConnector, connect_s: float) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=connector,
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_s),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-    )
+def is_out_of_sockets(error: Exception) -> bool:
+    """The router's own fault, which says nothing of a worker."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+
+
+def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    _opened.get().append(made := socket.socket(*address[:3]))
+    return made

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, field_validator, model_validator
 from yarl import URL
 
 RANK_HEADER = "X-Data-Parallel-Rank"
@@ -12,9 +12,7 @@ _API_PATH = re.compile(r"/v1(/(chat/completions|completions|responses|messages|m
 """People give the host, the SDKs' base URL or a whole route."""
 
 
-class Endpoint(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
+class Endpoint(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
     url: str = Field(description="The engine's address. A plain URL can stand for the whole entry")
     rank: NonNegativeInt | None = Field(None, description="One data-parallel rank; by default each rank is a worker")
     node: str | None = Field(None, description="Its machine, so that handoffs can stay inside one")

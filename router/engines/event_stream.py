@@ -10,17 +10,14 @@ import zmq.asyncio
 from router.engines.events import Cleared, Event, Malformed, Source, decode
 
 REPLAY_TIMEOUT_MS = 2000
-HEARTBEAT_MS = 5000
-"""A subscriber never writes, so without heartbeats it would wait for ever on a machine that has vanished."""
+HEARTBEAT_MS = 5000  # a subscriber never writes, so it would else wait for ever on a machine that has vanished
 _END = b"\xff" * 8
 
 
 class EventStream:
     def __init__(self, source: Source, deliver: Callable[[Event], None]) -> None:
-        self.heard = False
-        """Whether any batch has come."""
-        self.caught_up = False
-        """False while it replays what happened before it subscribed."""
+        self.heard = False  # whether any batch has come
+        self.caught_up = False  # False while it replays what happened before it subscribed
         self._source = source
         self._deliver = deliver
         self._next: int | None = None
@@ -43,7 +40,8 @@ class EventStream:
     async def _live(self, number: int, payload: bytes) -> None:
         batch = number, hash(payload)
         if batch in self._replayed:
-            return self._replayed.remove(batch)
+            self._replayed.remove(batch)
+            return
         self._replayed.clear()
         if self._next is not None and number < self._next:
             self._deliver(Cleared("restart"))
@@ -52,7 +50,6 @@ class EventStream:
             await self._replay(self._next or 0)
         if batch not in self._replayed:
             self._take(number, payload)
-        return None
 
     async def _replay(self, start: int) -> None:
         """Whatever this fails to bring shows as a gap before the next batch."""

@@ -8,12 +8,12 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 from yarl import URL
 
-from router.core.mirror import Key, Tier
+from router.core import Key, Medium
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.probe import Engine
 
-_TIERS = {None: Tier.GPU, "GPU": Tier.GPU, "CPU": Tier.HOST, "CPU_PINNED": Tier.HOST}
+_MEDIA = {None: Medium.GPU, "GPU": Medium.GPU, "CPU": Medium.HOST, "CPU_PINNED": Medium.HOST}
 _ARRAY_FIELDS = {
     "BlockStored": ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     "BlockRemoved": ("type", "block_hashes", "medium"),
@@ -25,9 +25,8 @@ _WHOLE_CONTEXT = (None, "full_attention", "mla_attention", "sink_full_attention"
 class Stored(NamedTuple):
     keys: list[Key]
     parent: Key | None
-    tokens: "array[int]"
-    """Of all the blocks. Empty where vLLM only names the blocks that it has copied to host memory."""
-    tier: Tier
+    tokens: "array[int]"  # of all the blocks; empty where vLLM only names those that it has copied to host memory
+    medium: Medium
     lora: str | None
     salt: str | None
     tag: str | None
@@ -35,7 +34,7 @@ class Stored(NamedTuple):
 
 class Removed(NamedTuple):
     keys: list[Key]
-    tier: Tier
+    medium: Medium
 
 
 class Cleared(NamedTuple):
@@ -107,11 +106,11 @@ def _event(raw: Any) -> Event | None:
     if raw["type"] not in _ARRAY_FIELDS:
         return Cleared() if raw["type"] == "AllBlocksCleared" else None
     fields = msgspec.convert(raw, _Fields, builtin_types=(bytes,))
-    tier, keys = _TIERS.get(fields.medium), list(map(fields.key, fields.block_hashes))
-    if tier is None or fields.ownership or fields.locality == "REMOTE":
+    medium, keys = _MEDIA.get(fields.medium), list(map(fields.key, fields.block_hashes))
+    if medium is None or fields.ownership or fields.locality == "REMOTE":
         return None
     if fields.type == "BlockRemoved":
-        return Removed(keys, tier)
+        return Removed(keys, medium)
     if fields.kv_cache_spec_kind not in _WHOLE_CONTEXT:
         return None
     ids = fields.token_ids
@@ -124,7 +123,7 @@ def _event(raw: Any) -> Event | None:
     salt = fields.cache_salt or next((key for key in extras[bool(fields.lora_name) :] if isinstance(key, str)), None)
     parent = None if fields.parent_block_hash is None else fields.key(fields.parent_block_hash)
     lora = fields.lora_name or (f"#{fields.lora_id}" if fields.lora_id else None)
-    return Stored(keys, parent, array("q", ids), tier, lora, salt, fields.session_id)
+    return Stored(keys, parent, array("q", ids), medium, lora, salt, fields.session_id)
 
 
 def session_tag(session_id: str) -> str:

@@ -13,21 +13,12 @@ _KV_USAGE = ("kv_cache_usage_perc", "token_usage")
 _PROGRESS = ("prompt_tokens_total", "generation_tokens_total", "iteration_tokens_total_count", "realtime_tokens_total")
 _PREFETCHED = "prefetched_tokens_total"
 """SGLang files it under rank 0 whichever data-parallel rank fetched, unless attention is data-parallel too."""
-_OTHERS = (
-    "cache_config_info",
-    "max_total_num_tokens",
-    "page_size",
-    "hicache_host_total_tokens",
-    "prompt_tokens_by_source_total",
-    "prefix_cache_hits_total",
-    "cached_tokens_total",
-    "external_prefix_cache_hits_total",
-    _PREFETCHED,
-    "engine_sleep_state",
-)
+_SIZES = ("cache_config_info", "max_total_num_tokens", "page_size", "hicache_host_total_tokens")
+_HITS = ("prefix_cache_hits_total", "cached_tokens_total")
+_OTHERS = ("prompt_tokens_by_source_total", "external_prefix_cache_hits_total", _PREFETCHED, "engine_sleep_state")
 # Picking lines first makes the parse about twenty times cheaper, and it runs for every worker every second.
 _WANTED = re.compile(
-    rf"\n((?:(?:vllm|sglang):(?:{'|'.join(_REQUESTS + _KV_USAGE + _PROGRESS + _OTHERS)})"
+    rf"\n((?:(?:vllm|sglang):(?:{'|'.join(_REQUESTS + _KV_USAGE + _PROGRESS + _SIZES + _HITS + _OTHERS)})"
     r"|process_start_time_seconds)[ {][^\n]*)"
 )
 
@@ -38,22 +29,16 @@ class EngineMetrics:
 
     ranks: tuple[int, ...] = ()
     started_at: float | None = None
-    requests: int | None = None
-    """Running and waiting."""
-    kv_usage: float | None = None
-    """Leaves out resting blocks."""
+    requests: int | None = None  # running and waiting
+    kv_usage: float | None = None  # leaves out cached blocks that no request uses
     kv_tokens: int | None = None
     host_kv_tokens: int | None = None
     block_size: int | None = None
     prefix_caching: bool | None = None
-    progress: float | None = None
-    """A sum of counters that move while the engine works."""
-    received_tokens: float | None = None
-    """Prompt tokens that came from another worker or a shared store."""
-    computed_tokens: float | None = None
-    """Prompt tokens that it prefilled itself."""
-    hit_tokens: float | None = None
-    """Prompt tokens that it found cached."""
+    progress: float | None = None  # a sum of counters that move while the engine works
+    received_tokens: float | None = None  # prompt tokens that came from another worker or a shared store
+    computed_tokens: float | None = None  # prompt tokens that it prefilled itself
+    hit_tokens: float | None = None  # prompt tokens that it found cached
     asleep: bool = False
 
 
@@ -84,6 +69,10 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
     received = total("prompt_tokens_by_source_total", source="external_kv_transfer")
     if received is None:
         received = total("external_prefix_cache_hits_total") if config else total(_PREFETCHED, tp_rank="0")
+    hits = total(*_HITS)  # SGLang's include what it received
+    computed = total("prompt_tokens_by_source_total", source="local_compute")
+    if computed is None and (prompts := total("prompt_tokens_total")) is not None:
+        computed = prompts - (hits or 0) - (total("external_prefix_cache_hits_total") or 0)
     return EngineMetrics(
         ranks=tuple(sorted(int(own) for own in ranks if own and own.isdecimal())),
         started_at=most("process_start_time_seconds"),
@@ -95,8 +84,8 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
         prefix_caching={"True": True, "False": False}.get(config.get("enable_prefix_caching", "")),
         progress=total(*_PROGRESS),
         received_tokens=received,
-        computed_tokens=total("prompt_tokens_by_source_total", source="local_compute"),
-        hit_tokens=total("prefix_cache_hits_total", "cached_tokens_total"),
+        computed_tokens=computed,
+        hit_tokens=hits,
         asleep=total("engine_sleep_state", sleep_state="awake") == 0,
     )
 

@@ -15,8 +15,7 @@ from router.engines.metrics import EngineMetrics, read_metrics
 class Engine(StrEnum):
     VLLM = "vllm"
     SGLANG = "sglang"
-    PLAIN = "plain"
-    """Any other OpenAI-compatible server."""
+    PLAIN = "plain"  # any other OpenAI-compatible server
 
 
 class Unhealthy(Exception):
@@ -27,9 +26,13 @@ class Unhealthy(Exception):
 class Identity:
     engine: Engine
     version: str | None
-    models: dict[str, dict[str, Any]]
-    """The entries of its `/v1/models`, by id."""
+    models: dict[str, dict[str, Any]]  # the entries of its `/v1/models`, by id
     context: int | None
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each LoRA's base model."""
+        return {name: parent for name, entry in self.models.items() if isinstance(parent := entry.get("parent"), str)}
 
 
 class _Models(msgspec.Struct):
@@ -93,6 +96,7 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
     if engine is Engine.SGLANG:
         if metrics.requests is not None or metrics.kv_tokens:  # each counter appears with its first count
             metrics = replace(metrics, received_tokens=metrics.received_tokens or 0, hit_tokens=metrics.hit_tokens or 0)
+            metrics = replace(metrics, computed_tokens=metrics.computed_tokens or 0)
         # This route is always on, unlike its metrics, and it alone has the start time.
         with suppress(Unhealthy, ValueError, msgspec.DecodeError):
             loads = msgspec.json.decode(await _get(client, endpoint, "/v1/loads"), type=_Loads)
@@ -109,11 +113,8 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
 
 
 async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:
-    prompts: dict[str, dict[str, object]] = {
-        "/v1/completions": {"prompt": "Hello"},
-        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
-    }
-    for path, prompt in prompts.items():
+    chat = {"messages": [{"role": "user", "content": "Hello"}]}
+    for path, prompt in ("/v1/completions", {"prompt": "Hello"}), ("/v1/chat/completions", chat):
         body = msgspec.json.encode({"model": model, **prompt, "max_tokens": 1})
         status, _ = await client.call(endpoint.url + path, body, endpoint.headers)
         if status not in (404, 405):  # some servers only chat

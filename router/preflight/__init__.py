@@ -2,5 +2,3 @@
 
 from router.preflight.report import show
 from router.preflight.run import check_fleet
-
-__all__ = ["check_fleet", "show"]

@@ -5,11 +5,10 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any
 
-from router.core.request import Usage
-from router.engines import events
-from router.engines.probe import Engine
+from router.core import Usage
+from router.engines import Engine, events
 from router.preflight.report import Finding, Result
-from router.preflight.subject import CHAT, Counted, Subject, Trouble, answering, fresh_text
+from router.preflight.target import CHAT, CheckError, CheckTarget, Counted, answering, fresh_text
 
 MESSAGES = "/v1/messages"
 _LARGE_BLOCK = 512
@@ -34,89 +33,86 @@ _LATE_SYSTEM = (
 _TOOL = {"name": "read", "description": "Reads a file.", "input_schema": {"type": "object", "properties": {}}}
 
 
-async def check_worker(subject: Subject) -> AsyncIterator[Finding]:
-    for finding in _check_metrics(subject):
+async def check_worker(target: CheckTarget) -> AsyncIterator[Finding]:
+    for finding in _check_metrics(target):
         yield finding
-    if subject.config.kv_events:
-        yield await _check_events(subject)
-    if subject.too_small:
-        yield subject.found("prefix cache", Result.WARNING, "its context is too short to try", "Raise its context.")
+    if target.config.kv_events:
+        yield await _check_events(target)
+    if target.too_small:
+        yield target.found("prefix cache", Result.WARNING, "its context is too short to try", "Raise its context.")
         return
-    findings = await _check_second_turn(subject)
-    if findings[0].result is Result.FAILED and not subject.metrics.block_size:  # its blocks may outsize the prompt
-        subject = replace(subject, metrics=replace(subject.metrics, block_size=_LARGE_BLOCK))
-        findings = await _check_second_turn(subject)
+    findings = await _check_second_turn(target)
+    if findings[0].result is Result.FAILED and not target.metrics.block_size:  # its blocks may outsize the prompt
+        target = replace(target, metrics=replace(target.metrics, block_size=_LARGE_BLOCK))
+        findings = await _check_second_turn(target)
     for finding in findings:
         yield finding
     if findings[0].result is Result.OK:
-        async for finding in _check_claude_code(subject):
+        async for finding in _check_claude_code(target):
             yield finding
 
 
-def _check_metrics(subject: Subject) -> Iterator[Finding]:
-    metrics, context = subject.metrics, subject.identity.context
-    if subject.engine is Engine.PLAIN:
-        yield subject.found("metrics", Result.SKIPPED, "not vLLM or SGLang, so the profile gives its KV capacity")
+def _check_metrics(target: CheckTarget) -> Iterator[Finding]:
+    metrics, context = target.metrics, target.identity.context
+    if target.engine is Engine.PLAIN:
+        yield target.found("metrics", Result.SKIPPED, "not vLLM or SGLang, so the profile gives its KV capacity")
     elif metrics.hit_tokens is None:
-        yield subject.found("metrics", Result.FAILED, "its /metrics has no token counters", _METRICS[subject.engine])
+        yield target.found("metrics", Result.FAILED, "its /metrics has no token counters", _METRICS[target.engine])
     elif context and metrics.kv_tokens and metrics.kv_tokens < context:
         detail = f"its KV of {metrics.kv_tokens:,} tokens cannot hold its context of {context:,}"
-        yield subject.found("metrics", Result.WARNING, detail, "Give it more memory or a shorter context.")
+        yield target.found("metrics", Result.WARNING, detail, "Give it more memory or a shorter context.")
     else:
-        yield subject.found("metrics", Result.OK, "load and token counters are there")
+        yield target.found("metrics", Result.OK, "load and token counters are there")
 
 
-async def _check_events(subject: Subject) -> Finding:
+async def _check_events(target: CheckTarget) -> Finding:
     try:
-        async with answering(subject.config.failures.hang_s):
-            await events.discover(subject.client, subject.endpoint, subject.engine)
+        async with answering(target.config.failures.hang_s):
+            await events.discover(target.client, target.endpoint, target.engine)
     except events.NoEvents as error:
         advice = "Give it a --kv-events-config, or set this worker's event_port, or turn kv_events off."
-        return subject.found("KV events", Result.FAILED, f"it names no port for them ({error})", advice)
-    return subject.found("KV events", Result.OK, "their port is known")
+        return target.found("KV events", Result.FAILED, f"it names no port for them ({error})", advice)
+    return target.found("KV events", Result.OK, "their port is known")
 
 
-async def _check_second_turn(subject: Subject) -> list[Finding]:
+async def _check_second_turn(target: CheckTarget) -> list[Finding]:
     """The prefix cache first, then usage details."""
-    first = [{"role": "user", "content": fresh_text(subject.prompt_words)}]
+    first = [{"role": "user", "content": fresh_text(target.prompt_words)}]
     second = [*first, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}]
-    sent = (await subject.ask(CHAT, {"messages": first})).usage
-    usage, counted = await subject.ask_and_count(CHAT, {"messages": second})
-    cache = _judge_hit(subject, "prefix cache", sent, usage, counted, _CACHING[subject.engine])
+    sent, _ = await target.ask(CHAT, {"messages": first})
+    usage, counted = await target.ask_and_count(CHAT, {"messages": second})
+    cache = _judge_hit(target, "prefix cache", sent, usage, counted, _CACHING[target.engine])
     if usage.cached_tokens is not None:
-        return [cache, subject.found("usage details", Result.OK, "replies report cached tokens")]
+        return [cache, target.found("usage details", Result.OK, "replies report cached tokens")]
     if cache.result is Result.FAILED:  # SGLang leaves out a count of zero
-        return [cache, subject.found("usage details", Result.SKIPPED, "there was no hit to report")]
-    advice = _USAGE.get(subject.engine)
+        return [cache, target.found("usage details", Result.SKIPPED, "there was no hit to report")]
+    advice = _USAGE.get(target.engine)
     detail = "replies do not report cached tokens, so the router cannot correct its predictions"
-    return [cache, subject.found("usage details", Result.FAILED if advice else Result.SKIPPED, detail, advice)]
+    return [cache, target.found("usage details", Result.FAILED if advice else Result.SKIPPED, detail, advice)]
 
 
-async def _check_claude_code(subject: Subject) -> AsyncIterator[Finding]:
+async def _check_claude_code(target: CheckTarget) -> AsyncIterator[Finding]:
     check, tools = "Claude Code turn", [_TOOL]
-    first = [{"role": "user", "content": fresh_text(subject.prompt_words)}, _reminder()]
+    first = [{"role": "user", "content": fresh_text(target.prompt_words)}, _reminder()]
     second = [*first, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}, _reminder()]
     try:
         try:
-            sent = (await subject.ask(MESSAGES, _as_claude_code(first, tools))).usage
-        except Trouble as trouble:
-            if trouble.status != 400 or "tool" not in trouble.detail:
+            sent, _ = await target.ask(MESSAGES, _as_claude_code(first, tools))
+        except CheckError as error:
+            if error.status != 400 or "tool" not in error.detail:
                 raise
-            yield subject.found(
-                "tool calls", Result.WARNING, trouble.detail, _TOOLS.get(subject.engine, trouble.advice)
-            )
+            yield target.found("tool calls", Result.WARNING, error.detail, _TOOLS.get(target.engine, error.advice))
             tools = []
-            sent = (await subject.ask(MESSAGES, _as_claude_code(first, tools))).usage
-        usage, counted = await subject.ask_and_count(MESSAGES, _as_claude_code(second, tools))
-    except Trouble as trouble:
-        if trouble.status in (404, 405):
-            yield subject.found(check, Result.SKIPPED, f"it has no {MESSAGES}, so Claude Code cannot use it")
+            sent, _ = await target.ask(MESSAGES, _as_claude_code(first, tools))
+        usage, counted = await target.ask_and_count(MESSAGES, _as_claude_code(second, tools))
+    except CheckError as error:
+        if error.status in (404, 405):
+            yield target.found(check, Result.SKIPPED, f"it has no {MESSAGES}, so Claude Code cannot use it")
         else:
-            yield subject.found(
-                check, Result.FAILED, trouble.detail, _LATE_SYSTEM if trouble.status == 400 else trouble.advice
-            )
+            advice = _LATE_SYSTEM if error.status == 400 else error.advice
+            yield target.found(check, Result.FAILED, error.detail, advice)
     else:
-        yield _judge_hit(subject, check, sent, usage, counted, _LATE_SYSTEM)
+        yield _judge_hit(target, check, sent, usage, counted, _LATE_SYSTEM)
 
 
 def _as_claude_code(messages: list[dict[str, str]], tools: list[dict[str, Any]]) -> dict[str, Any]:
@@ -130,12 +126,12 @@ def _reminder() -> dict[str, str]:
     return {"role": "system", "content": f"Remember {fresh_text(4)}."}
 
 
-def _judge_hit(subject: Subject, check: str, first: Usage, second: Usage, counted: Counted, advice: str) -> Finding:
+def _judge_hit(target: CheckTarget, check: str, first: Usage, second: Usage, counted: Counted, advice: str) -> Finding:
     hit = counted.hit if second.cached_tokens is None else second.cached_tokens
     if hit is None or first.prompt_tokens is None:
-        return subject.found(check, Result.SKIPPED, "it does not say what it found cached")
+        return target.found(check, Result.SKIPPED, "it does not say what it found cached")
     # The head of the prompt may hit either way, so what counts is how much was missed.
-    if first.prompt_tokens - hit < subject.prompt_words / 2:
-        return subject.found(check, Result.OK, "a second turn hits the cache")
+    if first.prompt_tokens - hit < target.prompt_words / 2:
+        return target.found(check, Result.OK, "a second turn hits the cache")
     detail = f"a second turn found {hit:,} of the first turn's {first.prompt_tokens:,} tokens cached"
-    return subject.found(check, Result.FAILED, detail, advice)
+    return target.found(check, Result.FAILED, detail, advice)

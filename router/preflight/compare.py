@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterator
 from router.config import Config
 from router.inputs import nearest
 from router.preflight.report import Finding, Result
-from router.preflight.subject import Subject
+from router.preflight.target import CheckTarget
 
 
-def check_config(config: Config, subjects: list[Subject]) -> list[Finding]:
-    return list(_config_faults(config, subjects)) or [
-        Finding("config", "settings", Result.OK, "valid, and they suit the fleet")
-    ]
+def check_config(config: Config, targets: list[CheckTarget]) -> list[Finding]:
+    fine = Finding("config", "settings", Result.OK, "valid, and they suit the fleet")
+    return list(_config_faults(config, targets)) or [fine]
 
 
-def _config_faults(config: Config, subjects: list[Subject]) -> Iterator[Finding]:
-    homes = [subject for subject in subjects if not subject.aggregator]
+def _config_faults(config: Config, targets: list[CheckTarget]) -> Iterator[Finding]:
+    homes = [target for target in targets if not target.aggregator]
     served = {model for home in homes for model in home.identity.models}
     named = {f"model_aliases.{alias}": model for alias, model in config.model_aliases.items()}
     if config.default_model and config.default_model not in config.model_aliases:
@@ -31,39 +30,38 @@ def _config_faults(config: Config, subjects: list[Subject]) -> Iterator[Finding]
     if config.aggregators and config.policy in ("sticky", "round-robin"):
         detail = f"{config.policy} never uses an aggregator"
         yield Finding("config", "policy", Result.WARNING, detail, "Use aggregate, or list every worker as combined.")
-    longest = max((s.identity.context for s in subjects if s.aggregator and s.identity.context), default=None)
+    longest = max((s.identity.context for s in targets if s.aggregator and s.identity.context), default=None)
     if longest and config.heavy_threshold >= longest:
         detail = f"no prompt can have {config.heavy_threshold:,} new tokens in a context of {longest:,}"
         yield Finding("config", "heavy_threshold", Result.WARNING, detail, "Lower it, or the aggregators stay idle.")
 
 
-def check_alike(subjects: list[Subject], template_tokens: dict[str, int | None]) -> list[Finding]:
+def check_alike(targets: list[CheckTarget], template_tokens: dict[str, int | None]) -> list[Finding]:
     """`template_tokens` is how long each worker found the same short chat to be."""
-    traits: dict[str, tuple[Callable[[Subject], object], str]] = {
+    traits: dict[str, tuple[Callable[[CheckTarget], object], str]] = {
         "engine": (lambda s: f"{s.engine} {s.identity.version or ''}".strip(), "Run one version of one engine."),
         "context length": (lambda s: s.identity.context, "Give them one --max-model-len (SGLang: --context-length)."),
         "token count for one chat": (lambda s: template_tokens[s.id], "Give them one model and one --chat-template."),
     }
     findings = []
-    models = Counter(subject.model for subject in subjects if not subject.aggregator)
-    for subject in subjects:
-        peers = [peer for peer in subjects if peer.model == subject.model]
+    models = Counter(target.model for target in targets if not target.aggregator)
+    for target in targets:
+        peers = [peer for peer in targets if peer.model == target.model]
         # Workers that differ can still serve side by side, but not hand KV to each other.
         result = Result.FAILED if any(peer.aggregator for peer in peers) else Result.WARNING
         for name, (read, advice) in traits.items():
             usual = Counter(map(read, peers)).most_common(1)[0][0]
-            if read(subject) != usual:
+            if read(target) != usual:
                 other = next(peer for peer in peers if read(peer) == usual)
-                detail = f"its {name} is {read(subject)}, and that of {other.id} is {usual}"
-                findings.append(subject.found("workers alike", result, detail, advice))
-        if models and subject.model != (usual := models.most_common(1)[0][0]):
-            useless = subject.aggregator and subject.model not in models
-            if useless or not subject.aggregator:
-                detail = f"it serves {subject.model}, and the combined workers mostly serve {usual}"
+                detail = f"its {name} is {read(target)}, and that of {other.id} is {usual}"
+                findings.append(target.found("workers alike", result, detail, advice))
+        if models and target.model != (usual := models.most_common(1)[0][0]):
+            useless = target.aggregator and target.model not in models
+            if useless or not target.aggregator:
+                detail = f"it serves {target.model}, and the combined workers mostly serve {usual}"
                 advice = "Unless the fleet is meant to serve several models, give them one --served-model-name."
-                findings.append(
-                    subject.found("workers alike", Result.FAILED if useless else Result.WARNING, detail, advice)
-                )
-    if findings or len(subjects) < 2:
+                result = Result.FAILED if useless else Result.WARNING
+                findings.append(target.found("workers alike", result, detail, advice))
+    if findings or len(targets) < 2:
         return findings
-    return [s.found("workers alike", Result.OK, "one engine, version, model, context and template") for s in subjects]
+    return [s.found("workers alike", Result.OK, "one engine, version, model, context and template") for s in targets]

@@ -2,22 +2,13 @@
 
 import asyncio
 
-from router.dialects import DIALECTS
-from router.dialects.body import Body
-from router.dialects.json_text import dumps
-from router.engines.handoffs import HANDOFFS
-from router.engines.handoffs.base import HandoffError
-from router.engines.probe import Engine
-from router.preflight.report import Finding, Result
-from router.preflight.subject import CHAT, Subject, Trouble, fresh_text
+from router.dialects import DIALECTS, Body, dumps
+from router.engines import HANDOFFS, Engine, HandoffError
+from router.preflight.report import Result
+from router.preflight.target import CHAT, CheckError, CheckTarget, fresh_text
 
 
-async def check_handoff(aggregator: Subject, home: Subject) -> Finding:
-    result, detail, advice = await _hand_off(aggregator, home)
-    return Finding("handoff", f"{aggregator.id} → {home.id}", result, detail, advice)
-
-
-async def _hand_off(aggregator: Subject, home: Subject) -> tuple[Result, str, str | None]:
+async def check_handoff(aggregator: CheckTarget, home: CheckTarget) -> tuple[Result, str, str | None]:
     name = home.config.handoff
     kind = HANDOFFS[name]
     if home.engine not in kind.engines:
@@ -31,13 +22,13 @@ async def _hand_off(aggregator: Subject, home: Subject) -> tuple[Result, str, st
     try:
         async with asyncio.timeout(home.config.failures.hang_s):
             edits = {**DIALECTS[CHAT].one_token(Body(dumps(chat))), **await handoff.prefill_fields()}
-            fields = handoff.decode_fields((await aggregator.ask(CHAT, chat, edits)).document)
+            fields = handoff.decode_fields((await aggregator.ask(CHAT, chat, edits))[1])
         leg = "decode"
         usage, counted = await home.ask_and_count(CHAT, chat, fields)
     except HandoffError as error:
         return Result.FAILED, f"the aggregator gave no KV: {error}", kind.advice
-    except Trouble as trouble:
-        return Result.FAILED, f"the {leg} leg failed: {trouble.detail}", kind.advice
+    except CheckError as error:
+        return Result.FAILED, f"the {leg} leg failed: {error.detail}", kind.advice
     except TimeoutError:
         return Result.FAILED, "the prefill leg did not end", kind.advice
 

@@ -19,8 +19,7 @@ class Result(StrEnum):
 
 class Finding(msgspec.Struct, frozen=True):
     check: str
-    subject: str
-    """A worker, a pair, or a key of the config."""
+    subject: str  # a worker, a pair, or a key of the config
     result: Result
     detail: str
     advice: str | None = None
@@ -52,9 +51,8 @@ def show(report: Report) -> None:
     groups: defaultdict[tuple[Result, str, str | None], list[Finding]] = defaultdict(list)
     for finding in sorted(report.findings, key=lambda finding: list(Result).index(finding.result)):
         groups[finding.result, finding.check, finding.advice].append(finding)
-    table = Table.grid(
-        Column(no_wrap=True), Column(no_wrap=True, style="bold"), Column(overflow="fold"), padding=(0, 2)
-    )
+    columns = Column(no_wrap=True), Column(no_wrap=True, style="bold"), Column(overflow="fold")
+    table = Table.grid(*columns, padding=(0, 2))
     for (result, check, advice), findings in groups.items():
         text = Text("\n".join(_lines(findings, brief=result is Result.OK)))
         if advice:

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-import yaml
-
-from router.core.profile import Profile
+from router.core import Profile
 from router.inputs import InputError, read_yaml, validated
 
 DEFAULT_PROFILE = "h20-qwen3-coder-30b"
@@ -17,7 +15,3 @@ def load_profile(name_or_file: str = DEFAULT_PROFILE) -> Profile:
         raise InputError(f"no profile {name_or_file!r}: give a file, or one of {', '.join(sorted(shipped))}")
     with validated(Profile, str(path)):
         return Profile.model_validate(read_yaml(path))
-
-
-def save_profile(profile: Profile, path: Path) -> None:
-    path.write_text(yaml.safe_dump(profile.model_dump(), sort_keys=False), encoding="utf-8")

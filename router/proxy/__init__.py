@@ -1,1 +1,1 @@
-"""The HTTP side. `exchange.py` is one request's life."""
+"""One request, from its route to its reply."""

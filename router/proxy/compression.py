@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 
-from router.dialects.errors import ApiError
+from router.dialects import ApiError
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -1,18 +1,27 @@
-"""Drives the scheduler from the event loop: its timer, and the requests that wait for a plan."""
+"""Drives the scheduler from the event loop: its alarm, and the requests that wait for a plan."""
 
 import asyncio
 
-from router.core.job import Job, Plan, Refusal
-from router.core.scheduler import Scheduler
-from router.dialects.errors import ApiError
-from router.proxy.clock import Clock
+from router.core import Job, Refusal, Scheduler
+from router.dialects import ApiError
+from router.runtime import Clock, logs
 
 _REFUSALS = {
     Refusal.UNKNOWN_MODEL: (503, "no_worker", "No worker that serves this model is up."),
     Refusal.NO_WORKER: (503, "no_worker", "No worker that can serve this request is up."),
     Refusal.QUEUE_FULL: (429, "queue_full", "The fleet is busy, and the router's queue is full (max_queue)."),
     Refusal.WAITED_TOO_LONG: (429, "fleet_busy", "The fleet had no room for this request in time (max_wait_s)."),
+    Refusal.POLICY_FAILED: (500, "router_error", "The routing policy failed; the router's log has the cause."),
 }
+
+log = logs.guarded(__name__)
+
+
+def refusal_error(job: Job) -> ApiError:
+    assert job.refusal
+    if job.policy_error:
+        log.error("the policy failed", exc_info=job.policy_error)
+    return ApiError(*_REFUSALS[job.refusal])
 
 
 class Dispatcher:
@@ -21,38 +30,25 @@ class Dispatcher:
         self._clock = clock
         self._waiting: dict[Job, asyncio.Future[None]] = {}
         self._timer: asyncio.Handle | None = None
-        self._soon = False
+        scheduler.alarm = self._set_alarm
 
-    async def plan_for(self, job: Job) -> Plan:
+    async def planned(self, job: Job) -> bool:
+        """Waits while the job is held. False if it is refused."""
         if not job.plan and not job.refusal:
             self._waiting[job] = asyncio.get_running_loop().create_future()
-            self.poll()
             try:
                 await self._waiting[job]
             finally:
                 del self._waiting[job]
-        if job.refusal:
-            raise ApiError(*_REFUSALS[job.refusal])
-        assert job.plan
-        return job.plan
+        return not job.refusal
 
-    def poll(self) -> None:
-        """Call after telling the scheduler of an event. All the events of one loop turn share a pass over the queue."""
-        if not self._waiting:
-            self._scheduler.poll(self._clock.now())
-        elif not self._soon:
-            self._soon = True
-            self._wake_in(0)
-
-    def _wake_in(self, seconds: float) -> None:
+    def _set_alarm(self, moment: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._wake)
+        delay_s = self._clock.real(moment - self._clock.now())  # uvloop would spin on one of under a millisecond
+        self._timer = self._clock.call_later(max(delay_s, 0.002) if delay_s > 0 else 0, self._poll)
 
-    def _wake(self) -> None:
-        self._soon, now = False, self._clock.now()
-        for job in self._scheduler.poll(now):
+    def _poll(self) -> None:
+        for job in self._scheduler.poll(self._clock.now()):
             if (waiter := self._waiting.get(job)) and not waiter.done():
                 waiter.set_result(None)
-        if (wake := self._scheduler.next_wake) is not None:
-            self._wake_in(max(self._clock.real(wake - now), 0.002))

@@ -1,206 +1,231 @@
-"""One request's life, top to bottom: admit, read, plan, prefill elsewhere if so planned, relay, and one exit."""
+"""One request's life, top to bottom: limit, parse, schedule, send its legs, and one exit."""
 
 import asyncio
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
-from aiohttp import web
+from aiohttp import ClientResponse, web
 
-from router.core.job import Job, Plan
-from router.dialects.base import Dialect
-from router.dialects.errors import ApiError
-from router.dialects.stream import ReplyReader
-from router.proxy import headers, logs, recording, relay
-from router.proxy.gate import Ticket
-from router.proxy.intake import Call
-from router.proxy.leg import LegFailed
-from router.proxy.member import Member
-from router.proxy.offload import Offload
+from router.core import Failure, Job, Phase, Refusal, Retry, Scheduler, Usage
+from router.dialects import ApiError, Dialect, ReplyReader
+from router.proxy import headers, relay
+from router.proxy.context import Context
+from router.proxy.dispatcher import Dispatcher, refusal_error
+from router.proxy.handoff import Handoffs
+from router.proxy.limiter import Limiter, Permit
+from router.proxy.parser import ParsedRequest, Parser
 from router.proxy.reply import ClientLeft, Reply
-from router.proxy.services import Services
-from router.proxy.upstream import Upstream
-from router.telemetry.record import Outcome, Record
+from router.proxy.upstream import LegFailed, Upstream
+from router.runtime import Clock, logs
+from router.telemetry import Metrics, Observer, Outcome, Record
+from router.workers import Leg, StoredResponses
 
 log = logs.guarded(__name__)
 
 
-class Exchange:
-    _call: Call
-    _job: Job
+@dataclass
+class Proxy:
+    limiter: Limiter
+    parser: Parser
+    scheduler: Scheduler
+    dispatcher: Dispatcher
+    upstream: Upstream
+    handoffs: Handoffs
+    responses: StoredResponses
+    observers: Sequence[Observer]
+    metrics: Metrics
+    clock: Clock
+    max_attempts: int
+    worker_auth: Mapping[str, str] | None  # replaces a client's key on the way to a worker; None passes that on
+    open: set[Context] = field(default_factory=set)
+    stopping: bool = False
+    _drained: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def __init__(self, services: Services, http: web.BaseRequest, dialect: Dialect, stored_id: str | None) -> None:
+    async def handle(self, http: web.BaseRequest, dialect: Dialect, stored_id: str | None = None) -> web.StreamResponse:
         """`stored_id` is set for a request that reads or cancels a stored response."""
-        self.record = Record(time.time(), headers.request_id(http.headers), dialect.name, Outcome.CLIENT_LEFT)
-        self.reply = Reply(http, dialect, self.record.request_id)
-        self.upstream = Upstream(services, http, dialect, self.record.request_id)
-        self.reader = ReplyReader(dialect)
-        self.heartbeat: bytes | None = None
-        """Set for as long as the client waits on a stream."""
-        self.wrote_at = self._began = services.clock.now()
-        self._services = services
-        self._http = http
-        self._dialect = dialect
-        self._stored_id = stored_id
-        self._ticket = Ticket(services.gate)
-        self._offload: Offload | None = None
-        self._shutdown = asyncio.timeout(None)
-
-    async def run(self) -> web.StreamResponse:
+        record = Record(time.time(), headers.request_id(http.headers), dialect.name, Outcome.CLIENT_LEFT)
+        reply, now = Reply(http, dialect, record.request_id), self.clock.now()
+        ctx = Context(http, dialect, record, reply, Permit(self.limiter), now, now, asyncio.timeout(None))
+        self.open.add(ctx)
         try:
             try:
-                await self._answer()
+                async with ctx.shutdown:
+                    await self._serve(ctx, await self._schedule(ctx, stored_id))
+            except (ClientLeft, ConnectionError):
+                pass  # aiohttp usually cancels this task first
+            except Exception as error:
+                _fail(ctx, error)
             finally:
-                self._settle()
-            return await self.reply.finish(close=self._services.stopping)
+                self._end(ctx)
+            return await reply.finish(close=self.stopping)
         finally:
-            self._ticket.leave()
+            ctx.permit.release()
+            self.open.remove(ctx)
+            if self.limiter.closed and not self.open:
+                self._drained.set()
 
-    def cut_short(self) -> None:
-        with suppress(RuntimeError):  # it is ending already
-            self._shutdown.reschedule(0)
-
-    async def _answer(self) -> None:
+    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        self.stopping = True
         try:
-            async with self._shutdown:
-                await self._admit()
-                await self._serve()
-        except ApiError as error:
-            self._fail(error)
-        except (ClientLeft, ConnectionError):
-            pass  # aiohttp usually cancels this task first
-        except Exception:
-            if self._shutdown.expired():
-                self._fail(ApiError(503, "shutting_down", "The router shut down before the reply was complete."))
-            else:
-                log.exception("request %s failed inside the router", self.record.request_id)
-                self._fail(ApiError(500, "router_error", "The router failed; its log has the cause."))
+            await self.clock.sleep(delay_s)
+            self.limiter.closed = True
+            if self.open:
+                await self.clock.sleep(grace_s, or_until=self._drained)
+        finally:
+            self.limiter.closed = True
+            self._drained.clear()
+            for ctx in self.open:
+                with suppress(RuntimeError):  # it is ending already
+                    ctx.shutdown.reschedule(0)
+            if self.open:
+                await self.clock.sleep(1, or_until=self._drained)
 
-    async def _admit(self) -> None:
-        services, http, record = self._services, self._http, self.record
-        key = services.gate.identify(http)
-        priority = services.gate.priority(http, key)
+    async def _schedule(self, ctx: Context, stored_id: str | None) -> Job:
+        http, record = ctx.http, ctx.record
+        key = self.limiter.identify(http)
+        priority = self.limiter.priority(http, key)
         record.key, record.priority = key.name if key else None, priority
-        self._ticket.enter(key, priority)
-        data = b"" if self._stored_id else await services.intake.receive(http, self._ticket)
+        ctx.permit.acquire(key, priority)
+        ctx.headers = headers.to_worker(http.headers, record.request_id, self.worker_auth)
+        data = b"" if stored_id else await self.parser.receive(http, ctx.permit)
 
         began = time.perf_counter()
-        if self._stored_id:
-            call = Call.about(self._stored_id)
-        else:
-            call = await services.intake.parse(data, self._dialect, http)
-        self._call, request = call, call.request
-        if call.previous_response:
-            owner = await services.responses.owner(call.previous_response, self.upstream.headers)
-            request.pinned_to = owner.endpoint.id
+        parsed = ParsedRequest.about(stored_id) if stored_id else await self.parser.parse(data, ctx.dialect, http)
+        ctx.parsed, request = parsed, parsed.request
+        if parsed.previous_response:
+            request.pinned_to = await self.responses.owner(parsed.previous_response, ctx.headers)
         request.batch = priority == "batch"
-        self._job = services.scheduler.arrive(request, services.clock.now())
-        call.session_id = self._job.session.id
+        ctx.job = job = self.scheduler.arrive(request, self.clock.now())
         record.overhead_s = time.perf_counter() - began
         if request.streams:
-            self.heartbeat = self._dialect.heartbeat(record.request_id, request.model)
+            ctx.heartbeat = ctx.dialect.heartbeat(record.request_id, request.model)
+        return job
 
-    async def _serve(self) -> None:
-        """Tries one home after another. Nothing is tried again once the client has a token."""
-        services, job = self._services, self._job
-        attempts_left = services.failures.max_attempts
-        plan = await services.dispatcher.plan_for(job)
-        self.record.queue_s = job.leg_started_at - job.arrived_at
+    async def _serve(self, ctx: Context, job: Job) -> None:
+        """Sends one leg after another, until there is a reply or the scheduler's retry rule says to stop."""
+        if not job.plan and not await self.dispatcher.planned(job):
+            raise refusal_error(job)
+        ctx.record.queue_s = job.leg_started_at - job.arrived_at
         while True:
-            home = services.pool.member_of(plan.home)
+            _show_plan(ctx, job)
+            for observer in self.observers:
+                observer.leg_sent(job)
             try:
-                return await self._attempt(plan, home)
-            except LegFailed as failed:
-                failure = failed
-            if self.reader.ended and not self.reader.error:
-                return None  # only the end of the connection was missing
-            await self.upstream.blame(home, failure, self._call)
-            attempts_left -= failure.cause != "connect"  # a worker that was never reached has taken no harm
-            if self.reader.started or not attempts_left:
-                raise failure.error
-            services.scheduler.retry(job, services.clock.now())
-            services.dispatcher.poll()
-            plan = await services.dispatcher.plan_for(job)
-            if plan.home.id in job.failed_on:
-                raise failure.error  # there is nowhere else
-            services.metrics.retries(failure.cause).inc()
-            self.record.retries += 1
+                if job.phase is not Phase.AGGREGATING:
+                    return await self._home_leg(ctx, job)
+                usage = await self.handoffs.prefill(ctx, job)
+                self.scheduler.prefilled(job, self.clock.now(), usage)
+            except LegFailed as failure:
+                if ctx.complete:
+                    return None  # only the end of the connection was missing
+                await self._retry(ctx, job, failure)
 
-    async def _attempt(self, plan: Plan, home: Member) -> None:
-        """By handoff, if so planned. When that comes to nothing, the home prefills the plain request."""
-        services, job = self._services, self._job
-        for listener in services.on_planned:
-            listener(job)
-        if plan.aggregator:
-            recording.note_plan(job, self.record, self.reply)
-            self._offload = offload = Offload(services, self.upstream, job, plan.aggregator, home)
-            if await offload.prefill(self._call, self._dialect):
-                with offload.decode_leg():
-                    return await self._decode(home, offload)
-            services.scheduler.fall_back(job, services.clock.now())
-            services.dispatcher.poll()
-        return await self._decode(home, None)
+    async def _retry(self, ctx: Context, job: Job, failure: LegFailed) -> None:
+        """Raises the failure if it is final."""
+        if ctx.leg:
+            await self.upstream.record_failure(ctx, failure)
+        phase, facts = job.phase, Failure(failure.cause, failure.error.status, ctx.started)
+        retry = self.scheduler.failed(job, facts, self.max_attempts, self.clock.now())
+        ctx.reconnect = retry is Retry.SAME_LEG
+        if ctx.transfer and not ctx.reconnect:
+            self.handoffs.failed(ctx, ctx.transfer, phase, failure)
+        if retry is Retry.NEVER or not await self.dispatcher.planned(job):
+            raise failure if job.refusal in (None, Refusal.TRIED_ALL) else refusal_error(job)
+        if retry is Retry.ELSEWHERE:
+            ctx.record.retries += 1
+            self.metrics.retries(failure.cause).inc()
 
-    async def _decode(self, home: Member, offload: Offload | None) -> None:
-        """The home's leg, relayed to the client."""
-        services, call, job = self._services, self._call, self._job
-        self.reader = reader = ReplyReader(self._dialect, drop_usage=bool(call.usage_edits))
-        recording.note_plan(job, self.record, self.reply)
-        if prefill := home.worker.prefills.get(job):
-            services.metrics.stall().inc(prefill.seconds * home.worker.decoding)
-        edits = {**call.usage_edits, **offload.fields} if offload else call.usage_edits
+    async def _home_leg(self, ctx: Context, job: Job) -> None:
+        assert job.plan
+        parsed, transfer = ctx.parsed, ctx.transfer if job.plan.aggregator else None
+        ctx.reader = reader = ReplyReader(ctx.dialect, drop_usage=bool(parsed.usage_edits))
 
         def started(streamed: bool) -> None:
-            now = services.clock.now()
-            if offload:
-                offload.completed(now if streamed else None)
+            now = self.clock.now()
+            if transfer:
+                self.handoffs.completed(transfer, job, now if streamed else None)
             if streamed:
-                self.record.ttft_s = now - self._began
-                services.scheduler.first_token(job, now)
-                services.dispatcher.poll()
-            if call.stores and reader.response_id:
-                services.responses.stored(reader.response_id, home.endpoint.id)
-            call.body = None
-            self._ticket.free_bytes()
+                ctx.record.ttft_s = now - ctx.began
+                self.scheduler.first_token(job, now, served=not reader.aborted)
+            for observer in self.observers:
+                observer.replying(job, reader.response_id if parsed.stores else None)
+            parsed.body = None
+            ctx.permit.free_bytes()
 
-        leg = self.upstream.new_leg(home, call)
-        async with self.upstream.send(leg, call, edits) as response:
-            if response.status >= 400:
-                await relay.refusal(response, self.reply, retry_any=offload is not None)
-            else:
-                await relay.answer(response, leg, reader, self.reply, started, retry_any=offload is not None)
-                services.pool.succeeded(home, leg.computes)
-        self.record.outcome = Outcome.of_status(response.status)
+        async def read(response: ClientResponse, leg: Leg) -> None:
+            await relay.relay(response, leg, reader, ctx.reply, started)
+            ctx.record.outcome = Outcome.OK
 
-    def _fail(self, error: ApiError) -> None:
-        record, reader = self.record, self.reader
-        if reader.ended and not reader.error:
-            return
-        record.outcome = Outcome.CUT if reader.started else Outcome.of_status(error.status)
-        record.error = error.code
-        response_id = (reader.started and reader.response_id) or f"resp_{record.request_id}"
-        if (leg := self.upstream.leg) and leg.retry_after.isdecimal():
-            self.reply.headers["Retry-After"] = leg.retry_after
-        self.reply.fail(error, response_id)
+        edits = {**parsed.usage_edits, **transfer.fields} if transfer else parsed.usage_edits
+        await self.upstream.send(ctx, self.upstream.pool.member_of[job.plan.home], edits, read)
 
-    def _settle(self) -> None:
+    def _end(self, ctx: Context) -> None:
         """The one exit: every request passes here once, however it ended."""
-        services, record, reader, now = self._services, self.record, self.reader, self._services.clock.now()
-        self.heartbeat = self.upstream.leg = None
-        if reader.ended and not reader.error:
+        record, reader, job, now = ctx.record, ctx.reader, ctx.job, self.clock.now()
+        if reader and reader.aborted and ctx.parsed.computes:
+            record.outcome, record.error = Outcome.CUT, "worker_aborted"
+        elif ctx.complete:
             record.outcome = Outcome.OK  # some clients hang up at the last event
-        record.status = None if self.reply.response is None else self.reply.response.status
-        record.latency_s = now - self._began
-        job: Job | None = getattr(self, "_job", None)
+        record.status = None if ctx.reply.response is None else ctx.reply.response.status
+        record.latency_s = now - ctx.began
         if job:
-            self._call.body = None  # an error's traceback can keep this object alive until the next collection
-            recording.note_end(job, self._call, reader.usage, record)
-            usage = reader.usage if record.outcome is Outcome.OK else None
-            services.scheduler.finish(job, now, usage)
-            services.dispatcher.poll()
-            if usage and usage.prompt_tokens:
-                services.intake.learn(self._call, usage.prompt_tokens)
-        if self._offload:
-            self._offload.count(record.outcome)
-        services.metrics.observe(record)
-        for listener in services.on_ended:
-            listener(record, job)
+            ctx.parsed.body = None  # an error's traceback can keep this object alive until the next collection
+            usage = reader.usage if reader else Usage()
+            _record_usage(ctx, job, usage)
+            self.scheduler.finish(job, now, usage if record.outcome is Outcome.OK else None)
+            if record.outcome is Outcome.OK and usage.prompt_tokens:
+                ctx.parsed.teach(job.statistics.tokens, usage.prompt_tokens)
+        if ctx.transfer:
+            self.handoffs.ended(ctx, ctx.transfer)
+        ctx.heartbeat = ctx.leg = None
+        for observer in self.observers:
+            observer.ended(record, job)
+
+
+def _fail(ctx: Context, raised: Exception) -> None:
+    record = ctx.record
+    if ctx.complete:
+        return
+    if isinstance(raised, LegFailed) and raised.as_sent is not None and ctx.reply.response is None:
+        record.outcome = Outcome.of_status(raised.error.status)
+        ctx.reply.send_whole(raised.as_sent)
+        return
+    if isinstance(raised, LegFailed | ApiError):
+        error = raised.error if isinstance(raised, LegFailed) else raised
+    elif ctx.shutdown.expired():
+        error = ApiError(503, "shutting_down", "The router shut down before the reply was complete.")
+    else:
+        log.exception("request %s failed inside the router", record.request_id)
+        error = ApiError(500, "router_error", "The router failed; its log has the cause.")
+    record.outcome, record.error = Outcome.CUT if ctx.started else Outcome.of_status(error.status), error.code
+    if ctx.leg and ctx.leg.retry_after.isdecimal():
+        ctx.reply.headers["Retry-After"] = ctx.leg.retry_after
+    ctx.reply.fail(error, (ctx.started and ctx.reader and ctx.reader.response_id) or f"resp_{record.request_id}")
+
+
+def _show_plan(ctx: Context, job: Job) -> None:
+    """As each leg leaves, so that a plan which was never tried is never shown."""
+    assert job.plan
+    (home, aggregator, reason), record, shown = job.plan, ctx.record, ctx.reply.headers
+    record.worker, record.reason, record.prefill_worker = home.id, reason, aggregator.id if aggregator else None
+    shown["x-router-worker"], shown["x-router-reason"] = home.id.partition("#")[0], str(reason)
+    if aggregator:
+        shown["x-router-prefill-worker"] = aggregator.id.partition("#")[0]
+    else:
+        shown.pop("x-router-prefill-worker", None)
+
+
+def _record_usage(ctx: Context, job: Job, usage: Usage) -> None:
+    record, request = ctx.record, job.request
+    record.model = request.model
+    if ctx.parsed.computes:
+        record.prompt_tokens = usage.prompt_tokens
+    if not request.generates:
+        return
+    record.session, record.estimated_tokens, record.output_tokens = job.session.key, request.tokens, usage.output_tokens
+    record.identified_by = "none" if job.first_turn and not request.session_name else ctx.parsed.named_by
+    # After a handoff, engines count transferred tokens, or the aggregator's hits, as cached.
+    if record.worker and not record.prefill_worker and not request.pinned_to:
+        record.predicted_cached_tokens, record.cached_tokens = job.predicted_cached, usage.cached_tokens

@@ -6,16 +6,14 @@ from collections.abc import Mapping
 
 from multidict import CIMultiDict, MultiMapping
 
-from router.engines.endpoint import RANK_HEADER
+from router.engines import RANK_HEADER
 
-_HOP_BY_HOP = frozenset(
-    {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
-    | {"proxy-authorization", "proxy-authenticate", "proxy-connection", "x-request-id"}
-)
+_HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"})
+_HOP_BY_HOP |= {"proxy-authorization", "proxy-authenticate", "proxy-connection", "x-request-id"}
 _NOT_TO_WORKERS = _HOP_BY_HOP | {"host", "expect", "content-type", "content-encoding", "accept-encoding"}
 _NOT_TO_WORKERS |= {RANK_HEADER.lower()}
 _NOT_TO_CLIENTS = _HOP_BY_HOP | {"server", "date"}
-_OWN_PREFIXES = ("x-router-", "x-override-")
+_OWN = ("x-router-", "x-override-")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -47,11 +45,6 @@ def to_client(headers: MultiMapping[str]) -> CIMultiDict[str]:
 
 def _without(headers: MultiMapping[str], dropped: frozenset[str]) -> CIMultiDict[str]:
     if (connection := headers.get("connection", "keep-alive").lower()) != "keep-alive":
-        dropped |= {name.strip() for name in connection.split(",")}
-    return CIMultiDict(
-        [
-            (name, value)
-            for name, value in headers.items()
-            if (lower := name.lower()) not in dropped and not lower.startswith(_OWN_PREFIXES)
-        ]
-    )
+        dropped |= {each.strip() for each in connection.split(",")}
+    kept = [pair for pair in headers.items() if (name := pair[0].lower()) not in dropped and not name.startswith(_OWN)]
+    return CIMultiDict(kept)

@@ -2,34 +2,26 @@
 
 from collections.abc import Callable
 
-from aiohttp import ClientResponse
+from aiohttp import ClientResponse, web
 
-from router.dialects.errors import CONTEXT_EXCEEDED, ApiError, engine_error
-from router.dialects.stream import ReplyReader
+from router.core import Cause
+from router.dialects import CONTEXT_EXCEEDED, ApiError, ReplyReader, engine_error
 from router.proxy import headers
-from router.proxy.leg import Leg, LegFailed, broken
 from router.proxy.reply import Reply
 from router.proxy.tap import tap
+from router.proxy.upstream import LegFailed
+from router.workers import Leg
 
-WHOLE_REPLY_BYTES = 4 * 2**20
-"""A reply that is not a stream is read whole up to this size, so that its usage is seen and a broken one retried."""
+WHOLE_REPLY_BYTES = 4 * 2**20  # an unstreamed reply up to this size is read whole, for its usage and for a retry
 
-Started = Callable[[bool], None]
-"""Called just before the client gets the reply's first bytes, with whether it is a stream."""
-
-
-async def refusal(response: ClientResponse, reply: Reply, retry_any: bool) -> None:
-    """An error status. It is raised if it calls for a retry or for the client's own wording, and else passed on."""
-    body = await _read_some(response)
-    error = engine_error(response.status, body)
-    if retry_any or _is_retried(error) or error.code == CONTEXT_EXCEEDED or reply.response is not None:
-        raise _failure(error, retry_any)
-    reply.send_whole(response.status, headers.to_client(response.headers), body)
+Started = Callable[[bool], None]  # called just before the client gets its first bytes, with whether they are a stream
 
 
-async def answer(
-    response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started, retry_any: bool
-) -> None:
+async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
+    if response.status >= 400:
+        error = engine_error(response.status, body := await _read_some(response))
+        reworded = error.status == 429 or error.status >= 500 or error.code == CONTEXT_EXCEEDED  # so clients act on it
+        raise LegFailed(Cause.STATUS, error, None if reworded else _as_sent(response, body))
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
         return await _whole(response, leg, reader, reply, started)
     data = b""
@@ -38,7 +30,7 @@ async def answer(
         data = reader.feed(chunk) if chunk else reader.flush()
         if not reader.started and (reader.error or not chunk):
             leg.answered = True
-            raise _failure(reader.error, retry_any) if reader.error else broken()
+            raise LegFailed(Cause.STATUS if reader.error else Cause.BROKEN, reader.error)
     started(True)
     await reply.start(response.status, headers.to_client(response.headers))
     await reply.write(data)
@@ -50,7 +42,7 @@ async def answer(
     if data := reader.flush():
         await reply.write(data)
     if reader.error or not reader.ended:
-        raise LegFailed("broken", reader.error) if reader.error else broken()
+        raise LegFailed(Cause.BROKEN, reader.error)
     return None
 
 
@@ -78,12 +70,12 @@ async def _rest_of_stream(response: ClientResponse, leg: Leg, reader: ReplyReade
 async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
     body = await _read_some(response)
     if reply.response is not None:
-        raise LegFailed("broken", ApiError(502, "worker_failed", "The worker did not stream its reply."))
+        raise LegFailed(Cause.BROKEN, ApiError(502, "worker_failed", "The worker did not stream its reply."))
     whole = response.content.at_eof()
     reader.read_whole(body if whole else b"")
     started(False)
     if whole:
-        return reply.send_whole(response.status, headers.to_client(response.headers), body)
+        return reply.send_whole(_as_sent(response, body))
     await reply.start(response.status, headers.to_client(response.headers))
     while body:
         leg.heard = True
@@ -93,6 +85,8 @@ async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply:
 
 
 async def _read_some(response: ClientResponse) -> bytes:
+    if response.content.is_eof():
+        return response.content.read_nowait()
     chunks, size = [], 0
     while size < WHOLE_REPLY_BYTES and (chunk := await response.content.readany()):
         chunks.append(chunk)
@@ -100,9 +94,5 @@ async def _read_some(response: ClientResponse) -> bytes:
     return b"".join(chunks)
 
 
-def _is_retried(error: ApiError) -> bool:
-    return error.status == 429 or error.status >= 500
-
-
-def _failure(error: ApiError, retry_any: bool) -> Exception:
-    return LegFailed("status", error) if retry_any or _is_retried(error) else error
+def _as_sent(response: ClientResponse, body: bytes) -> web.Response:
+    return web.Response(status=response.status, headers=headers.to_client(response.headers), body=body)

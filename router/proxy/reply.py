@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from aiohttp import web
-from multidict import CIMultiDict
 
-from router.dialects.base import Dialect
-from router.dialects.errors import ApiError
-from router.dialects.json_text import dumps
+from router.dialects import ApiError, Dialect, dumps
 
 RETRY_AFTER_S = 5
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
@@ -36,8 +33,7 @@ class Reply:
     def __init__(self, http: web.BaseRequest, dialect: Dialect, request_id: str) -> None:
         self.headers = {"x-request-id": request_id}
         self.response: web.StreamResponse | None = None
-        self.wrote = False
-        """Set by each write, and cleared by the watchdog."""
+        self.wrote = False  # set by each write, and cleared by the watchdog
         self._http = http
         self._dialect = dialect
         self._is_events = False
@@ -50,9 +46,9 @@ class Reply:
         transport = self._http.transport
         return bool(transport and transport.get_write_buffer_size())
 
-    def send_whole(self, status: int, headers: CIMultiDict[str], body: bytes) -> None:
-        headers.update(self.headers)
-        self.response = web.Response(status=status, headers=headers, body=body)
+    def send_whole(self, response: web.Response) -> None:
+        response.headers.update(self.headers)
+        self.response = response
 
     async def start(self, status: int = 200, headers: Mapping[str, str] = _EVENT_STREAM) -> None:
         """Sends the status, unless a heartbeat has done so."""

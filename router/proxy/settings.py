@@ -2,23 +2,10 @@
 
 from typing import Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
 MIB = 2**20
 Priority = Literal["interactive", "batch"]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 def usable_key(key: SecretStr) -> SecretStr:
@@ -28,7 +15,7 @@ def usable_key(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
-class ApiKey(_Section):
+class ApiKey(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     name: str = Field(min_length=1, description="Stands for the key in logs and metrics")
     key: SecretStr = Field(description="What the client sends, as a Bearer token or in `x-api-key`")
     priority: Priority = Field("interactive", description="`batch` uses what is idle, and yields first")
@@ -38,7 +25,7 @@ class ApiKey(_Section):
     _usable = field_validator("key")(usable_key)
 
 
-class Limits(_Section):
+class Limits(BaseModel, extra="forbid", allow_inf_nan=False):
     max_body_bytes: PositiveInt = Field(64 * MIB, description="Largest request body, after decompression too")
     max_json_depth: int = Field(128, ge=8, le=256, description="Most levels of arrays and objects in a body")
     max_json_values: PositiveInt = Field(4_000_000, description="Most values in a body, counted by `,`, `[` and `{`")
@@ -53,17 +40,3 @@ class Limits(_Section):
         if self.max_held_bytes < self.max_body_bytes:
             raise ValueError(f"max_held_bytes must be at least max_body_bytes ({self.max_body_bytes})")
         return self
-
-
-class Failures(_Section):
-    max_attempts: PositiveInt = Field(3, description="Most workers that one request reaches")
-    eject_after: PositiveInt = Field(5, description="Different requests that fail in a row before a worker is ejected")
-    probe_interval_s: PositiveFloat = Field(1, description="Time between looks at a worker's health and metrics")
-    probe_timeout_s: PositiveFloat = Field(5, description="Time for a worker to answer a probe or take a connection")
-    heartbeat_s: PositiveFloat = Field(15, description="Silence on a stream before a heartbeat")
-    hang_s: PositiveFloat = Field(150, description="Time that a busy worker may show no progress, past its prefill")
-    max_silence_s: PositiveFloat = Field(1800, description="Time that one request may hear nothing from its worker")
-    handoff_grace_s: PositiveFloat = Field(20, description="Time that a prefill leg may run past thrice its prediction")
-    bar_s: PositiveFloat = Field(60, description="Time without handoffs for a pair whose transfers keep failing")
-    shutdown_delay_s: float = Field(0, ge=0, description="Time after SIGTERM in which new requests are still served")
-    shutdown_grace_s: float = Field(120, ge=0, description="Time after that for open requests to finish")

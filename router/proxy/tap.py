@@ -39,6 +39,7 @@ class _Listener(asyncio.Protocol):
         self.removed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transport: asyncio.Transport | None = transport
         self._inner, self._on_data = inner, on_data
+        vars(self).update(pause_writing=inner.pause_writing, resume_writing=inner.resume_writing)
         transport.set_protocol(self)
 
     def remove(self) -> None:
@@ -61,9 +62,3 @@ class _Listener(asyncio.Protocol):
         self._transport = None
         self.remove()
         self._inner.connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        self._inner.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._inner.resume_writing()

@@ -1,77 +1,112 @@
 """The workers' side of a request: one leg at a time, and what a failed one says about its worker."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
-from aiohttp import ClientConnectorError, ClientResponse, web
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
 from xxhash import xxh3_64_intdigest
+from yarl import URL
 
-from router.dialects.base import Dialect
-from router.dialects.body import Edits
-from router.engines import events
-from router.engines.client import TransportError
-from router.engines.probe import Engine
-from router.proxy import headers
-from router.proxy.intake import Call
-from router.proxy.leg import Leg, LegFailed, is_out_of_sockets, unreachable
-from router.proxy.member import Member, State
-from router.proxy.services import Services
+from router.core import Cause
+from router.dialects import ApiError, Edits
+from router.engines import Engine, EngineClient, StaleConnection, TransportError, events, is_out_of_sockets
+from router.proxy.context import Context
+from router.runtime import Clock
+from router.workers import Leg, Member, Pool, State
 
 LIFE_CHECK_S = 0.5
+_ERRORS = {
+    Cause.CONNECT: (502, "worker_unreachable", "The worker cannot be reached."),
+    Cause.HUNG: (504, "worker_hung", "The worker has stopped making progress."),
+}
+_url = lru_cache(1024)(partial(URL, encoded=True))  # a URL keeps what aiohttp has worked out from it
 
 
+class LegFailed(Exception):
+    def __init__(self, cause: Cause, error: ApiError | None = None, as_sent: web.Response | None = None) -> None:
+        self.cause = cause
+        self.error = error or ApiError(*_ERRORS.get(cause, (502, "worker_failed", "The worker's reply broke off.")))
+        self.as_sent = as_sent  # the worker's own reply, where the client should get that
+
+
+@dataclass
 class Upstream:
-    def __init__(self, services: Services, http: web.BaseRequest, dialect: Dialect, request_id: str) -> None:
-        self.headers = headers.to_worker(http.headers, request_id, services.worker_auth)
-        self.leg: Leg | None = None
-        """The latest."""
-        self._services = services
-        self._http = http
-        self._dialect = dialect
+    client: EngineClient
+    pool: Pool
+    clock: Clock
 
-    def new_leg(self, member: Member, call: Call) -> Leg:
-        computes = call.request.generates or self._dialect.name == "embeddings"
-        self.leg = Leg(member, self._services.clock.now(), computes)
-        return self.leg
+    async def send(
+        self, ctx: Context, member: Member, edits: Edits, read: Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
+    ) -> None:
+        """`read` takes the reply. However that ends, the connection is closed, which stops the engine."""
+        ctx.leg = leg = Leg(member, ctx.parsed.computes, self.clock.now(), asyncio.timeout(None))
+        if not member.worker.up:  # it was lost after the plan was made, as during a prefill leg
+            raise LegFailed(Cause.CONNECT)
+        url, response = _url(member.endpoint.url + ctx.http.rel_url.raw_path_qs), None
+        fresh, ctx.reconnect = ctx.reconnect, False
+        member.legs.add(leg)
+        try:
+            async with leg.deadline:
+                response = await self.client.send(ctx.http.method, url, *_for_worker(ctx, member, edits), fresh)
+                if response.status != 200:
+                    leg.answered, leg.retry_after = True, response.headers.get("Retry-After", "")
+                await read(response, leg)
+        except TransportError as error:
+            if is_out_of_sockets(error):
+                raise ApiError(503, "out_of_sockets", "The router is out of sockets; raise its file limit.") from None
+            raise LegFailed(Cause.HUNG if leg.deadline.expired() else _cause(error)) from None
+        finally:
+            member.legs.remove(leg)
+            if response:
+                response.close()
+        if leg.computes:
+            self.pool.record_success(member)
 
-    def send(self, leg: Leg, call: Call, edits: Edits) -> AbstractAsyncContextManager[ClientResponse]:
-        if not leg.member.worker.up:  # it was lost after the plan was made, as during a prefill leg
-            raise unreachable()
-        member, body, http, sent = leg.member, call.body, self._http, self.headers
-        if body and member.engine is Engine.SGLANG:
-            edits = {**self._dialect.for_sglang(body), **edits}
-            if member.endpoint.rank is not None and http.path == "/generate":  # which ignores the rank's header
-                edits = {**edits, "routed_dp_rank": member.endpoint.rank}
-        if body and member.tags_sessions and call.request.generates:
-            header, fields = events.tagging(member.engine, call.session_id, body.fields)
-            sent, edits = sent.copy(), {**edits, **fields}
-            sent.update(header)
-        data = body.edited({**call.edits, **edits}) if body else None
-        return leg.open(self._services.client, http.method, http.rel_url.raw_path_qs, sent, data)
-
-    async def blame(self, member: Member, failure: LegFailed, call: Call) -> None:
-        pool, status = self._services.pool, failure.error.status
-        if not member.worker.up:
+    async def record_failure(self, ctx: Context, failure: LegFailed) -> None:
+        assert ctx.leg
+        member, cause, status = ctx.leg.member, failure.cause, failure.error.status
+        if not member.worker.up or cause is Cause.STALE:
             return
-        if failure.cause == "connect" or (failure.cause == "broken" and await self._has_died(member)):
-            pool.set_state(member, State.DOWN, "it takes no connection")
+        if cause is Cause.CONNECT or (cause is Cause.BROKEN and await self._has_died(member)):
+            self.pool.set_state(member, State.DOWN, "it takes no connection")
         elif status == 503 and (member.legs or member.metrics.requests):
             return  # both engines say this of a full queue
-        elif status >= 500 and self.leg and self.leg.computes:
-            pool.failed(member, _fingerprint(call))
+        elif status >= 500 and ctx.leg.computes:
+            body, request = ctx.parsed.body, ctx.parsed.request  # either is equal for a request that is sent again
+            same = xxh3_64_intdigest(body.data) if body else hash((*request.blocks[-1:], request.length))
+            self.pool.record_failure(member, same)
 
     async def _has_died(self, member: Member) -> bool:
         """Asked now, not at the next probe, since the retry decides whether the session moves."""
         try:
             async with asyncio.timeout(LIFE_CHECK_S):
-                await self._services.client.call(member.endpoint.url + "/v1/models")
+                await self.client.call(member.endpoint.url + "/v1/models")
         except TransportError as error:
-            return isinstance(error, ClientConnectorError) and not is_out_of_sockets(error)
+            return isinstance(error, aiohttp.ClientConnectorError) and not is_out_of_sockets(error)
         return False
 
 
-def _fingerprint(call: Call) -> int:
-    """Equal for a request that its client sends again."""
-    if call.body:
-        return xxh3_64_intdigest(call.body.data)
-    return hash((*call.request.blocks[-1:], call.request.length))
+def _for_worker(ctx: Context, member: Member, edits: Edits) -> tuple[CIMultiDict[str], bytes | None]:
+    """The headers and the body."""
+    body, headers, rank, added = ctx.parsed.body, ctx.headers, member.endpoint.rank, member.endpoint.headers
+    if body and member.engine is Engine.SGLANG:
+        edits = {**ctx.dialect.for_sglang(body), **edits}
+        if rank is not None and ctx.http.path == "/generate":  # which ignores the rank's header
+            edits = {**edits, "routed_dp_rank": rank}
+    if body and member.tags_sessions and ctx.job and ctx.job.request.generates:
+        tag, fields = events.tagging(member.engine, ctx.job.session.id, body.fields)
+        added, edits = added | tag, {**edits, **fields}
+    if added:
+        headers = headers.copy()
+        headers.update(added)
+    return headers, body.edited({**ctx.parsed.edits, **edits}) if body else None
+
+
+def _cause(error: Exception) -> Cause:
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return Cause.CONNECT
+    return Cause.STALE if isinstance(error, StaleConnection) else Cause.BROKEN

@@ -3,53 +3,67 @@
 A timeout on each read would cost a sixth of the relay's CPU time.
 """
 
-import asyncio
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
-from router.proxy.exchange import Exchange
+from router.proxy.context import Context
 from router.proxy.reply import ClientLeft
-from router.proxy.services import Services
+from router.runtime import Clock, Tasks
+from router.workers import Failures
+
+DEAD_AFTER_S = 10
 
 
-async def watch(services: Services, exchanges: Collection[Exchange]) -> None:
-    clock = services.clock
-    while True:
-        await asyncio.sleep(max(clock.real(min(1, services.failures.heartbeat_s / 4)), 0.02))
-        now = clock.now()
-        for exchange in exchanges:
-            stalled = exchange.reply.stalled
-            _watch_client(services, exchange, stalled, now)
-            _watch_worker(services, exchange, stalled, now)
-        services.pool.forget_finished()
+@dataclass
+class Watchdog:
+    requests: Collection[Context]
+    failures: Failures
+    client_stall_s: float
+    clock: Clock
+    tasks: Tasks
+    _failing_since: float | None = None
+
+    @property
+    def alive(self) -> bool:
+        """False once its passes have been crashing for a while. Until one succeeds, no stall or silence is noticed."""
+        return self._failing_since is None or self.clock.now() - self._failing_since < DEAD_AFTER_S * self.clock.speed
+
+    async def run(self) -> None:
+        while True:
+            await self.clock.sleep(max(self.clock.real(min(1, self.failures.heartbeat_s / 4)), 0.02))
+            now = self.clock.now()
+            self._failing_since = self._failing_since or now
+            for ctx in self.requests:
+                stalled = ctx.reply.stalled
+                self._watch_client(ctx, stalled, now)
+                self._watch_worker(ctx, stalled, now)
+            self._failing_since = None
+
+    def _watch_client(self, ctx: Context, stalled: bool, now: float) -> None:
+        if ctx.reply.wrote:
+            ctx.reply.wrote, ctx.wrote_at = False, now
+        if stalled:
+            if (now - ctx.wrote_at) / self.clock.speed > self.client_stall_s:
+                ctx.reply.abort()
+        elif ctx.heartbeat and now - ctx.wrote_at >= self.failures.heartbeat_s:
+            ctx.wrote_at = now
+            self.tasks.spawn(_beat(ctx))
+
+    def _watch_worker(self, ctx: Context, stalled: bool, now: float) -> None:
+        if not (leg := ctx.leg):
+            return
+        leg.stalled = stalled
+        if leg.heard:
+            leg.heard = False
+            leg.heard_at = leg.member.progress_at = now
+        elif stalled:
+            leg.heard_at = now
+        elif now - leg.heard_at > self.failures.max_silence_s:
+            leg.interrupt()
 
 
-def _watch_client(services: Services, exchange: Exchange, stalled: bool, now: float) -> None:
-    if exchange.reply.wrote:
-        exchange.reply.wrote, exchange.wrote_at = False, now
-    quiet_s = now - exchange.wrote_at
-    if stalled:
-        if quiet_s / services.clock.speed > services.gate.limits.client_stall_s:
-            exchange.reply.abort()
-    elif exchange.heartbeat and quiet_s >= services.failures.heartbeat_s:
-        exchange.wrote_at = now
-        services.spawn(_beat(exchange))
-
-
-def _watch_worker(services: Services, exchange: Exchange, stalled: bool, now: float) -> None:
-    if not (leg := exchange.upstream.leg):
-        return
-    leg.stalled = stalled
-    if leg.heard:
-        leg.heard = False
-        leg.heard_at = leg.member.moved_at = now
-    elif stalled:
-        leg.heard_at = now
-    elif now - leg.heard_at > services.failures.max_silence_s:
-        leg.interrupt()
-
-
-async def _beat(exchange: Exchange) -> None:
-    if exchange.heartbeat and not exchange.reader.ended:
+async def _beat(ctx: Context) -> None:
+    if ctx.heartbeat and not (ctx.reader and ctx.reader.ended):
         with suppress(ClientLeft):
-            await exchange.reply.beat(exchange.heartbeat)
+            await ctx.reply.beat(ctx.heartbeat)

@@ -8,6 +8,9 @@ from typing import IO, Generic, Self, TypeVar
 
 import msgspec
 
+from router.core import Job
+from router.telemetry.observer import Observer, Record
+
 T = TypeVar("T")
 
 MAX_WAITING = 20_000
@@ -51,3 +54,8 @@ class LineWriter(Generic[T]):
             self._stop.set()
             self._waiting.clear()
             log.error("the %s has stopped, and requests go on: %s", self.name, error)
+
+
+class AccessLog(LineWriter[Record], Observer):
+    def ended(self, record: Record, job: Job | None) -> None:
+        self.write(record)

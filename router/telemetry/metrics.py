@@ -8,37 +8,30 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.core.job import Reason
-from router.core.scheduler import Scheduler
-from router.core.worker import Worker
-from router.telemetry.record import Outcome, Record
+from router.core import Job, Reason, Scheduler, Worker
+from router.telemetry.observer import Observer, Outcome, Record
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
 TOKEN_SECONDS = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 5, 30, 120)
 OVERHEAD_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 
-HANDOFF_OUTCOMES = ("completed", "prefill_failed", "prefill_late", "decode_failed", "abandoned")
-RETRY_CAUSES = ("connect", "broken", "status", "hung")
+HANDOFF_OUTCOMES = "completed prefill_failed prefill_late decode_failed abandoned"
+RETRY_CAUSES = "connect broken status hung"
+TRANSFER_RESULTS = "arrived recomputed not_needed"
 PATHS = ("local", "offloaded")
 LATER_TURNS = frozenset((Reason.HOME, Reason.MOVED, Reason.COLD))
 
 Values = Mapping[tuple[str, ...], float]
 
 
-class _Computed(Collector):
-    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
-        self._collect = collect
-
-    def collect(self) -> Iterable[Metric]:
-        return self._collect()
-
-
-class Metrics:
+class Metrics(Observer, Collector):
     def __init__(self, scheduler: Scheduler, now: Callable[[], float]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._scheduler = scheduler
+        self._watched: list[tuple[str, str, Callable[[], float | Values], tuple[str, ...]]] = []
+        self.registry.register(self)
         self._served: dict[str, int] = {}
         self._dialects: set[str] = set()
         counter, histogram = self.counter, self._histogram
@@ -54,34 +47,31 @@ class Metrics:
         self.predicted = counter("predicted_cached_tokens", "Of those, the tokens predicted to be cached", "dialect")
         self.reported = counter("reported_cached_tokens", "Of those, the tokens reported as cached", "dialect")
         self.mispredicted = counter("mispredicted_cached_tokens", "The gap between the two, either way", "dialect")
-        self.later_turns = counter("later_turn_tokens", "Prompt tokens after a session's first turn", "cache")
+        self.later_turns = counter("later_turn_tokens", "Prompt tokens after a session's first turn", cache="hit miss")
         self.identified = counter("session_lookups", "Prompts, by what told their session", "identified_by")
-        self.handoffs = counter("handoffs", "Handoffs that were begun, by how they ended", "outcome")
+        self.handoffs = counter("handoffs", "Handoffs that were begun, by how they ended", outcome=HANDOFF_OUTCOMES)
         self.handoff_tokens = counter("handoff_tokens", "Tokens that homes lacked in completed handoffs")
         self.handoff_time = histogram("handoff", "Prefill leg, and decode leg to its first token", SECONDS, "leg")
-        self.transfers = counter("transfers", "Handoffs by the home's own counters: arrived or recomputed", "result")
+        self.transfers = counter("transfers", "Handoffs, by what the home's counters show", result=TRANSFER_RESULTS)
         self.stall = counter("decode_stall_seconds", "Predicted prefill time on homes, times the replies it stalled")
-        self.retries = counter("retries", "Attempts that failed before their first token", "cause")
-        self.outages = counter("worker_outages", "Times that a worker was taken out: down, ejected or asleep", "state")
+        self.retries = counter("retries", "Attempts that failed before their first token", cause=RETRY_CAUSES)
+        self.outages = counter("worker_outages", "Times that a worker was taken out", state="down ejected asleep")
 
         # A series that starts at zero shows its first event in `rate`; one that starts at one does not.
-        for child, values in (
-            (self.handoffs, HANDOFF_OUTCOMES),
-            (self.retries, RETRY_CAUSES),
-            (self.transfers, ("arrived", "recomputed")),
-            (self.outages, ("down", "ejected", "asleep")),
-            (self.later_turns, ("hit", "miss")),
-            (self.queue_time, ("interactive",)),
-        ):
-            for value in values:
-                child(value)
         for path in PATHS:
             self.ttft(path, "interactive"), self.tpot(path, "interactive"), self.latency(path, "interactive")
-        self.first_tokens("interactive", "on_time"), self.first_tokens("interactive", "late")
+        (
+            self.first_tokens("interactive", "on_time"),
+            self.first_tokens("interactive", "late"),
+            self.queue_time("interactive"),
+        )
         self._watch_scheduler(scheduler, now)
 
-    def counter(self, name: str, help: str, *labels: str) -> Callable[..., Counter]:
-        metric = Counter(f"router_{name}", help, labels, registry=self.registry)
+    def counter(self, name: str, help: str, *labels: str, **known: str) -> Callable[..., Counter]:
+        """A lone label can be given with its values, whose series then start at zero."""
+        metric = Counter(f"router_{name}", help, labels := (*labels, *known), registry=self.registry)
+        for value in " ".join(known.values()).split():
+            metric.labels(value)
         return cache(metric.labels) if labels else lambda: metric
 
     def _histogram(self, name: str, help: str, buckets: Sequence[float], *labels: str) -> Callable[..., Histogram]:
@@ -90,17 +80,20 @@ class Metrics:
 
     def watch(self, name: str, help: str, read: Callable[[], float | Values], *labels: str) -> None:
         """A figure that is read at each scrape. It is a gauge unless its name ends in `_total`."""
-        family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        self._watched.append((f"router_{name}", help, read, labels))
 
-        def collect() -> Iterable[Metric]:
-            metric, values = family(f"router_{name}", help, labels=labels), read()
-            for label_values, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+    def collect(self) -> Iterable[Metric]:
+        for name, help, read, labels in self._watched:
+            metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, help, labels=labels)
+            for label_values, value in values.items() if isinstance(values := read(), Mapping) else [((), values)]:
                 metric.add_metric(label_values, value)
-            return [metric]
+            yield metric
 
-        self.registry.register(_Computed(collect))
+    def leg_sent(self, job: Job) -> None:
+        if job.plan and job.plan.home.decoding and (prefill := job.plan.home.prefills.get(job)):
+            self.stall().inc(prefill.seconds * job.plan.home.decoding)
 
-    def observe(self, record: Record) -> None:
+    def ended(self, record: Record, job: Job | None) -> None:
         if record.dialect not in self._dialects:  # so that its first error, or its first moved session, shows in `rate`
             self._dialects.add(record.dialect)
             for reason, outcome in product((*Reason, "none"), Outcome):
@@ -117,10 +110,10 @@ class Metrics:
         for kind, tokens in ("prompt", record.prompt_tokens), ("output", record.output_tokens):
             if tokens is not None:
                 self.tokens(record.key or "none", kind).inc(tokens)
-        if record.identified_by:
-            self._observe_generation(record)
+        if job and record.identified_by:
+            self._observe_generation(record, job)
 
-    def _observe_generation(self, record: Record) -> None:
+    def _observe_generation(self, record: Record, job: Job) -> None:
         labels = PATHS[bool(record.prefill_worker)], record.priority
         prompt = record.prompt_tokens or record.estimated_tokens or 0
         # A handoff leaves both unknown. Its prompt was mostly new, and counts as wholly so.
@@ -128,8 +121,8 @@ class Metrics:
         cached = min(prompt, cached or 0)
         if record.ttft_s is not None:
             self.ttft(*labels).observe(record.ttft_s)
-            prefill_s = self._scheduler.cost.prefill_s(prompt - cached, cached)
-            late = record.ttft_s > self._scheduler.settings.ttft_target_s + 2 * prefill_s
+            prefill_s = job.statistics.cost.prefill_s(prompt - cached, cached)
+            late = record.ttft_s > self._scheduler.settings.allowed_ttft_s(prefill_s)
             self.first_tokens(record.priority, "late" if late else "on_time").inc()
         if record.outcome is Outcome.OK and record.reason in LATER_TURNS:
             self.later_turns("hit").inc(cached)
@@ -149,17 +142,12 @@ class Metrics:
 
         def each_worker(name: str, help: str, read: Callable[[Worker], float | None]) -> None:
             def values() -> Values:
-                readings = ((worker, read(worker)) for worker in fleet.workers.values())
-                return {
-                    (worker.id, "aggregator" if worker.aggregator else "combined"): value
-                    for worker, value in readings
-                    if value is not None
-                }
+                return {(w.id, w.role): value for w in fleet.workers.values() if (value := read(w)) is not None}
 
             self.watch(name, help, values, "worker", "role")
 
         def advice(field: str) -> Callable[[Worker], float | None]:
-            return lambda worker: getattr(scheduler.tuner.advise(worker.kv_tokens), field, None)
+            return lambda w: getattr(w.models and fleet.statistics_of(w).tuner.advise(w.kv_tokens), field, None)
 
         def held() -> Values:
             batch = sum(job.request.batch for job in scheduler.queue)

@@ -55,7 +55,7 @@ async def test_the_page_lists_exactly_the_metrics_of_a_router_with_every_option_
             for tokens in HEAVY * 2, 10:
                 await made.ask("chat", body("chat", words(tokens), stream=True))
             await made.settled()
-            families = [each for each in made.services.metrics.registry.collect() if each.name.startswith("router_")]
+            families = [each for each in made.router.metrics.registry.collect() if each.name.startswith("router_")]
     found = {family.name + "_total" * (family.type == "counter"): family for family in families}
     assert found.keys() == LISTED.keys()
     for name, family in found.items():

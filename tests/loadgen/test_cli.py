@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from loadgen.cli import COMMANDS, build_cli, main
-from loadgen.runs.folder import save_run
+from loadgen.runs.results.folder import save_run
 from tests.loadgen.runs.made import record, setup
 
 OPTIONS = {name: command.params for name, command in typer.main.get_command(build_cli()).commands.items()}

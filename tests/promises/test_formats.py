@@ -1,11 +1,13 @@
-"""Files that version 1 wrote. They are never edited, and every later version must open them whole."""
+"""Files that each format version wrote. They are never edited, and every later version must open them whole."""
 
 import json
 import time
 from pathlib import Path
 
+import pytest
+
 from loadgen.fleet import Fleet, expected_reply
-from loadgen.runs.folder import load_results
+from loadgen.runs.results.folder import load_results
 from loadgen.traces.workload import open_source
 from router import load_config
 from router.profiles import load_profile
@@ -41,9 +43,10 @@ def test_a_run_and_a_capacity_search():
     assert (best.policy, best.capacity, len(best.curve)) == ("sticky", 0.0932, 7)
 
 
-async def test_a_state_file_whose_session_goes_on_at_home(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_state_file_whose_session_goes_on_at_home(tmp_path, version):
     """This holds the prompt hashes and session names too, since the file is made of them."""
-    text = (V1 / "state.json").read_text()
+    text = (V1.with_name(f"v{version}") / "state.json").read_text()
     turns = [words(4000, 4000)]
     for turn in range(2):
         turns += [expected_reply(PATHS["responses"], body("responses", *turns)), words(600, turn)]
@@ -53,9 +56,10 @@ async def test_a_state_file_whose_session_goes_on_at_home(tmp_path):
         state = json.loads(text) | {"saved_at": time.time()}
         (tmp_path / "state.json").write_text(json.dumps(state))
         async with routed(fleet, workers=fleet.urls, policy="sticky", state_file=tmp_path / "state.json") as r:
-            assert r.services.scheduler.cost.learnt() == state["costs"]
-            assert dict(r.services.responses.owners) == state["response_owners"] != {}
+            costs = state["costs"] if version == 1 else state["costs"][fleet.model]
+            assert r.router.scheduler.fleet.statistics(fleet.model).cost.learnt() == costs
+            assert dict(r.router.responses.owners) == state["response_owners"] != {}
             answer = await r.ask("responses", body("responses", *turns), "a")
             named = state["sessions"][0]
             assert (answer.worker, answer.reason) == (named["home"], "home")
-            assert r.services.scheduler.fleet.sessions.get(named["id"]).turns == 3
+            assert r.router.scheduler.fleet.sessions.get(named["id"]).turns == 3

@@ -11,9 +11,7 @@ from router.core.job import Reason
 from router.core.policies import POLICIES
 from router.dialects import DIALECTS
 from router.engines.handoffs import HANDOFFS
-from router.proxy.admin import Admin
-from router.proxy.gate import PRIORITY_HEADER
-from router.proxy.routes import Routes
+from router.proxy.limiter import PRIORITY_HEADER
 from tests.deploy.test_monitoring import LISTED
 from tests.rig import HEAVY, body, rig, words
 from tests.test_docs import config_fields
@@ -32,8 +30,7 @@ def commands():
 async def surface():
     async with rig(1, 1) as r:
         handed_off = await r.ask("chat", body("chat", words(2 * HEAVY)))
-        admin = Admin(r.services, None)
-        own = Routes(r.services, admin).own
+        admin, own = r.router.admin, r.router.routes.own
     return {
         *commands(),
         *(f"config {key}" for key, _ in config_fields()),

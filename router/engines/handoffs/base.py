@@ -1,6 +1,5 @@
 """What a handoff adds to the two legs. The decode leg always follows the end of the prefill leg."""
 
-from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import msgspec
@@ -9,31 +8,29 @@ from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.probe import Engine
 
-Fields = dict[str, Any]
-"""Top-level fields to set in a body."""
+Fields = dict[str, Any]  # top-level fields to set in a body
 
 
 class HandoffError(Exception):
     pass
 
 
-class Handoff(ABC):
+class Handoff:
     """One for each request that is handed off."""
 
     engines: ClassVar[tuple[Engine, ...]] = (Engine.VLLM,)
-    advice: ClassVar[str]
-    """What an operator should look at when its KV does not arrive."""
+    advice: ClassVar[str]  # what an operator should look at when its KV does not arrive
 
     def __init__(self, client: EngineClient, aggregator: Endpoint) -> None:
         self._client = client
         self._aggregator = aggregator
 
-    @abstractmethod
-    async def prefill_fields(self) -> Fields: ...
+    async def prefill_fields(self) -> Fields:
+        return {}
 
-    @abstractmethod
     def decode_fields(self, reply: dict[str, Any]) -> Fields:
         """From the prefill leg's reply. Raises HandoffError if there is no KV to take."""
+        return {}
 
     async def release(self, via: Endpoint, fields: Fields) -> None:
         """Frees the aggregator's pinned blocks when no decode leg will take them.

@@ -34,11 +34,9 @@ class Mooncake(Handoff):
             engine_id = msgspec.json.decode(body, type=dict[int, _Rank])[self._aggregator.rank or 0].engine_id
         except (*TransportError, msgspec.DecodeError, KeyError):
             raise HandoffError(f"no Mooncake bootstrap server answers at {url}; set its bootstrap_url") from None
-        transfer_id = uuid.uuid4().hex
-        self._sender = {"transfer_id": transfer_id, "remote_bootstrap_addr": url, "remote_engine_id": engine_id}
-        return {
-            "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
-        }
+        name = uuid.uuid4().hex
+        self._sender = {"transfer_id": name, "remote_bootstrap_addr": url, "remote_engine_id": engine_id}
+        return {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": name}}
 
     def decode_fields(self, reply: dict[str, Any]) -> Fields:
         # The home would wait eight minutes for the blocks of a leg that did not end by length.

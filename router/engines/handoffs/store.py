@@ -1,8 +1,6 @@
 """A shared store: the aggregator writes blocks to it, and the home finds them by hash. Neither leg needs params."""
 
-from typing import Any
-
-from router.engines.handoffs.base import Fields, Handoff
+from router.engines.handoffs.base import Handoff
 from router.engines.probe import Engine
 
 
@@ -13,9 +11,3 @@ class Store(Handoff):
         "--hicache-write-policy write_through --hicache-storage-backend mooncake --hicache-storage-prefetch-policy "
         "wait_complete. For vLLM: the MooncakeStoreConnector. If the engines have another connector, change --handoff."
     )
-
-    async def prefill_fields(self) -> Fields:
-        return {}
-
-    def decode_fields(self, reply: dict[str, Any]) -> Fields:
-        return {}

@@ -6,7 +6,7 @@ from pytest import approx
 from loadgen.fleet.cache import Tier
 from loadgen.fleet.engine import Engine, Job
 from loadgen.fleet.timeline import Timeline
-from router.core.profile import Profile
+from router.core.cost.profile import Profile
 
 # A prefill token costs 0.1 s, a step 1 s, a transfer 2 s + 0.01 s a token, and a reload 0.001 s a token.
 SMALL = Profile(

@@ -10,7 +10,7 @@ HEADER = {"X-Data-Parallel-Rank": "1"}
     ("engine", "path", "body", "headers", "rank"),
     [
         ("vllm", "/v1/completions", {"prompt": "Hi"}, HEADER, 1),
-        ("vllm", "/v1/responses", {"input": "Hi"}, HEADER, 0),
+        ("vllm", "/v1/responses", {"input": "Hi"}, HEADER, 1),
         ("sglang", "/v1/responses", {"input": "Hi"}, HEADER, 1),
         ("sglang", "/generate", {"text": "Hi"}, HEADER, 0),
         ("sglang", "/generate", {"text": "Hi", "routed_dp_rank": 1}, {}, 1),

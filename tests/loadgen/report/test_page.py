@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from loadgen.report.page import write_page
-from loadgen.runs.folder import Contender, LoadPoint, Run, Search, save_run, save_search
+from loadgen.runs.results.folder import Contender, LoadPoint, Run, Search, save_run, save_search
 from tests.loadgen.cli import document
 from tests.loadgen.runs.made import record, setup
 

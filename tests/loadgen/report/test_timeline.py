@@ -1,7 +1,7 @@
 import pytest
 
 from loadgen.report.timeline import MARKS, Span, busiest_window, shapes
-from loadgen.runs.folder import Run
+from loadgen.runs.results.folder import Run
 from tests.loadgen.runs.made import PROFILE, record, setup
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from loadgen.report.verdict import verdict, warnings
-from loadgen.runs.folder import Run
+from loadgen.runs.results.folder import Run
 from tests.loadgen.runs.made import record, setup
 
 LATE = record(first_token_s=9.0, end_s=10.0)

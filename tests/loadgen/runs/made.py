@@ -1,7 +1,7 @@
 """Small records and setups, with numbers that can be checked by hand."""
 
-from loadgen.runs.folder import Setup
-from loadgen.runs.records import Record
+from loadgen.runs.results.folder import Setup
+from loadgen.runs.results.records import Record
 from router.profiles import load_profile
 
 PROFILE = load_profile()

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from loadgen.runs.folder import save_run
+from loadgen.runs.results.folder import save_run
 from loadgen.studies.breakdown import Measured, break_down, linear_rates_ms
 from router.inputs import InputError
 from tests.loadgen.cli import document, invoke

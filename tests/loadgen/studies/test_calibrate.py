@@ -1,5 +1,3 @@
-"""The live path, loosely: `test_fit.py` holds the fit to exact timings."""
-
 import asyncio
 import json
 import socket
@@ -8,7 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from loadgen.fleet import Fleet
-from loadgen.runs.client import Target, connect
+from loadgen.runs.live.client import Target, connect
+from loadgen.studies.calibrate import Sender, calibrate_worker
 from loadgen.studies.fit import Timing
 from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt, shared_step
 from router.engines.client import EngineClient
@@ -17,6 +16,7 @@ from router.engines.handoffs import HANDOFFS
 from router.inputs import InputError
 from router.profiles import load_profile
 from tests.loadgen.cli import invoke
+from tests.virtual_time import run_in_virtual_time
 
 # Slow enough that a busy machine's delays are small beside it.
 SLOW = load_profile().model_copy(
@@ -38,14 +38,32 @@ async def probing(fleet):
         yield Prober(http, target, worker, 1), await Server.reach(client, endpoint)
 
 
+def test_what_it_finds_over_http_is_the_engines_true_cost(monkeypatch):
+    changed = {"prefill_token_s": 2e-4, "prefill_pair_s": 3e-8, "step_base_s": 0.02, "step_token_s": 2e-7}
+    truth = load_profile().model_copy(
+        update=changed | {"transfer_base_s": 0.1, "link_bytes_per_s": 5e8, "context": 9000}
+    )
+
+    async def calibrated():
+        async with Fleet(2, profile=truth) as fleet:
+            sender = Sender(Endpoint(url=fleet.urls[1]), HANDOFFS["nixl"])
+            return await calibrate_worker(Target(fleet.urls[0], fleet.model), sender, load_profile(), 30, 1)
+
+    found = run_in_virtual_time(calibrated(), monkeypatch).profile
+    for tokens in 1000, 8000:
+        assert found.prefill_s(tokens) == pytest.approx(truth.prefill_s(tokens), rel=0.03)
+        assert found.transfer_s(tokens) == pytest.approx(truth.transfer_s(tokens), rel=0.03)
+    for batch, tokens in (1, 100), (1, 8000), (8, 1000):
+        assert found.step_s(batch, tokens) == pytest.approx(truth.step_s(batch, tokens), rel=0.03)
+
+
 async def test_a_worker_and_its_aggregator_give_a_profile_that_loads(tmp_path):
     async with Fleet(2, profile=SLOW, api_key="secret", ranks=2) as fleet:
         urls = ("--url", fleet.urls[0], "--aggregator", fleet.urls[1], "--api-key", "secret")
-        result = await calibrate(*urls, "--budget", 3, "--out", tmp_path / "mine.yaml")
+        result = await calibrate(*urls, "--budget", 0.1, "--out", tmp_path / "mine.yaml")
     assert result.exit_code == 0, result.output
     profile = load_profile(str(tmp_path / "mine.yaml"))
     assert (profile.name, profile.context, profile.block_size, profile.kv_tokens) == (fleet.model, 1200, 128, 12_800)
-    assert 0.2 < profile.step_s(2, 100) / SLOW.step_s(2, 100) < 5
     assert all(f"The {name} fit's error" in result.stdout for name in ("prefill", "step", "transfer"))
 
 

@@ -4,8 +4,8 @@ from statistics import mean, median
 
 import pytest
 
+from bench.policy.yardsticks import YARDSTICKS
 from loadgen.traces.workload import Cuts, open_source
-from loadgen.traces.yardsticks import YARDSTICKS
 from router.inputs import InputError
 from tests.loadgen.traces.samples import CHAT, common, conversation, hashes, lines, outline, row, save
 

@@ -2,28 +2,39 @@
 
 from router.core.policies import POLICIES
 from router.core.request import Request, Usage
+from router.core.retry import Cause, Failure
 from router.core.scheduler import Scheduler
 from router.core.settings import SchedulerSettings
 from router.core.worker import Observation
 from router.profiles import load_profile
+from tests.accounts import check_fleet
 
 PROFILE = load_profile()
 
 
-def prompt(story, blocks, name=None, block_size=10, **fields):
+def prompt(story, blocks, name=None, block_size=10, model="m", **fields):
     """Prompts of one story extend each other."""
     hashes = [story * 10_000 + place for place in range(blocks)]
-    return Request("m", hashes, blocks * block_size + 1, blocks + 1 / block_size, session_name=name, **fields)
+    return Request(model, hashes, blocks * block_size + 1, blocks + 1 / block_size, session_name=name, **fields)
 
 
 def scheduler(policy="sticky", homes="ab", aggregators="", kv_tokens=1000, **settings):
     settings = SchedulerSettings(**{"block_size": 10, "heavy_threshold": 100, **settings})
     made = Scheduler(settings, PROFILE, POLICIES.get(policy, policy))
     for name in aggregators + homes:
-        worker = made.fleet.add_worker(name, aggregator=name in aggregators)
-        worker.observe(Observation(frozenset({"m"}), kv_tokens=kv_tokens))
-        worker.up = True
+        join(made, name, name in aggregators, kv_tokens=kv_tokens)
     return made
+
+
+def join(made, name, aggregator=False, models="m", **seen):
+    worker = made.add_worker(name, aggregator)
+    made.observed(worker, Observation(frozenset(models), **seen))
+    made.set_up(worker, True)
+    return worker
+
+
+def fail(made, job, now=0.0, cause=Cause.STATUS, status=500):
+    return made.failed(job, Failure(cause, status), 3, now)
 
 
 def where(job):
@@ -36,5 +47,5 @@ def served(made, request, now=0.0, cached=None):
         made.prefilled(job, now)
     made.first_token(job, now)
     made.finish(job, now, Usage(request.tokens, 5, cached))
-    made.fleet.check()
+    check_fleet(made.fleet)
     return job

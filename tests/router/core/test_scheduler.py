@@ -1,12 +1,16 @@
+import copy
 import random
 
 import pytest
 
-from router.core.job import Phase, Refusal
+from router.core.explain import explain
+from router.core.job import Phase, Plan, Reason, Refusal
 from router.core.policies import POLICIES
 from router.core.request import Usage
+from router.core.retry import Cause, Retry
 from router.core.worker import Observation
-from tests.router.core.desk import prompt, scheduler, served, where
+from tests.accounts import check_fleet
+from tests.router.core.desk import fail, join, prompt, scheduler, served, where
 
 
 def always_waits(job, view):
@@ -18,7 +22,7 @@ def test_load_counts_from_dispatch_on_both_workers_of_a_handoff():
     aggregator, home = made.fleet.workers.values()
     job = made.arrive(prompt(1, 20), 0)
     assert (aggregator.active, aggregator.backlog_tokens, home.active, home.backlog_tokens) == (1, 201, 1, 0)
-    made.fall_back(job, 1)
+    fail(made, job, 1)
     assert (aggregator.active, aggregator.backlog_tokens, home.active, home.backlog_tokens) == (0, 0, 1, 201)
     made.first_token(job, 2)
     assert (home.decoding, home.backlog_tokens, home.active_tokens) == (1, 0, 201)
@@ -54,7 +58,7 @@ def test_a_retry_goes_elsewhere_and_moves_the_session_only_if_its_home_is_down(h
     home = served(made, prompt(1, 5, "s")).plan.home
     job = made.arrive(prompt(1, 6, "s"), 0)
     home.up = home_is_up
-    made.retry(job, 0)
+    fail(made, job)
     assert job.plan.home is not home and job.plan.reason == "retry"
     assert (job.session.home == home.id) == home_is_up
 
@@ -69,10 +73,11 @@ def test_an_aggregator_serves_only_when_no_combined_worker_can():
 
 def test_a_held_job_goes_when_its_longest_wait_is_over():
     made = scheduler(always_waits, max_wait_s=10)
+    made.alarm = (alarms := []).append
     job = made.arrive(prompt(1, 5), 0)
-    while not made.poll(now := made.next_wake):
+    while not made.poll(now := alarms.pop()):
         assert now < 10
-    assert job.plan and 10 <= now < 11 and made.next_wake is None
+    assert job.plan and 10 <= now < 11 and not alarms
     assert scheduler(always_waits, max_wait_s=0).arrive(prompt(1, 5), 0).plan
 
 
@@ -96,7 +101,7 @@ def test_max_active_auto_caps_a_worker_at_the_tuners_advice():
 
 def test_explaining_changes_nothing():
     made = scheduler("aggregate", "ab", "x")
-    explained = made.explain(prompt(1, 20, "s"), 0)
+    explained = explain(made, prompt(1, 20, "s"), 0)
     assert not len(made.fleet.sessions) and not any(w.active or len(w.index) for w in made.fleet.workers.values())
     assert where(made.arrive(prompt(1, 20, "s"), 0)) == (explained["worker"], "x", explained["decision"])
 
@@ -123,13 +128,109 @@ def test_whatever_happens_the_accounts_add_up_and_end_at_zero(policy, seed):
             made.finish(job, now, usage if job.phase is Phase.DECODING else None)
             jobs.remove(job)
         elif job.phase is Phase.AGGREGATING:
-            draw.choice([made.prefilled, made.fall_back])(job, now)
-        elif job.plan:
-            (made.retry if event < 0.5 else made.first_token)(job, now)
+            made.prefilled(job, now) if event < 0.7 else fail(made, job, now)
+        elif job.plan and event < 0.5:
+            if fail(made, job, now, draw.choice(list(Cause))) is Retry.NEVER:
+                made.finish(job, now)
+                jobs.remove(job)
+        elif job.plan and job.request.streams:
+            made.first_token(job, now)
         made.poll(now)
-        made.fleet.check()
+        check_fleet(made.fleet)
         assert len(made.queue) <= 5 and len(made.fleet.sessions) <= 8
         assert all(worker.index.tokens <= worker.kv_tokens for worker in workers)
     for job in jobs:
         made.finish(job, now)
     assert not made.queue and not any(any(worker.own_load(now)) for worker in workers)
+
+
+def raises(job, view):
+    raise ZeroDivisionError
+
+
+BAD_POLICIES = {
+    "raises": raises,
+    "returns a worker": lambda job, view: view.homes[0],
+    "returns ids": lambda job, view: Plan("a", None, Reason.NEW),
+    "hands off to the home itself": lambda job, view: view.plan(job, view.homes[0], view.homes[0]),
+    "uses a copy of a worker": lambda job, view: view.plan(job, copy.copy(view.homes[0])),
+}
+
+
+@pytest.mark.parametrize("bad", BAD_POLICIES)
+@pytest.mark.parametrize("while_held", [False, True])
+def test_a_policy_that_fails_for_one_job_fails_that_job_alone(bad, while_held):
+    def policy(job, view):
+        if job.request.session_name == "victim" and (view.now or not while_held):
+            return BAD_POLICIES[bad](job, view)
+        return view.plan(job, view.homes[0]) if view.now else None
+
+    made = scheduler(policy)
+    before, victim, after = (made.arrive(prompt(n, 5, name), 0) for n, name in enumerate(["one", "victim", "two"]))
+    assert made.poll(1) == ([before, victim, after] if while_held else [before, after])
+    assert victim.refusal is Refusal.POLICY_FAILED and before.plan and after.plan
+    for job in before, victim, after:
+        made.finish(job, 2)
+    assert not any(job.session.active for job in (before, victim, after))
+
+
+def test_a_backlog_of_replies_that_are_not_streamed_is_over_when_they_were_due_even_if_the_alarm_is_late():
+    made = scheduler("aggregate", kv_tokens=280_000, heavy_threshold=20_000)
+    made.alarm = (alarms := []).append
+    home = served(made, prompt(1, 6, "warm", 1000)).plan.home
+    for story in 2, 3, 4:
+        made.arrive(prompt(story, 40, None, 1000, streams=False, pinned_to=home.id), 0)
+    assert alarms == [pytest.approx(6.72, abs=0.01)]
+    assert where(made.arrive(prompt(1, 7, "warm", 1000), 30)) == (home.id, None, "home")
+    assert (home.backlog_tokens, home.decoding) == (1001, 3)
+
+
+WORKER_EVENTS = {
+    "comes up": lambda made, worker: made.set_up(worker, True),
+    "stops draining": lambda made, worker: made.set_draining(worker, False),
+    "gains the model": lambda made, worker: made.observed(worker, Observation(frozenset("m"))),
+}
+
+
+@pytest.mark.parametrize("event", WORKER_EVENTS)
+def test_a_workers_event_sets_the_alarm_for_the_jobs_that_it_frees(event):
+    made = scheduler(homes="a", max_active=1)
+    other = join(made, "b", models="x" if event == "gains the model" else "m")
+    made.set_up(other, event != "comes up")
+    made.set_draining(other, event == "stops draining")
+    _, waiting = made.arrive(prompt(1, 5), 0), made.arrive(prompt(2, 5), 0)
+    made.alarm = (alarms := []).append
+    WORKER_EVENTS[event](made, other)
+    assert alarms[0] <= 0 and made.poll(0) == [waiting] and waiting.plan.home is other
+
+
+def test_one_models_queue_does_not_hold_up_or_crowd_out_anothers():
+    made = scheduler(homes="a", max_active=1, max_queue=1)
+    join(made, "b", models="x")
+    _, waiting, refused = (made.arrive(prompt(story, 5), 0) for story in (1, 2, 3))
+    batch, person = made.arrive(prompt(4, 5, model="x", batch=True), 0), made.arrive(prompt(5, 5, model="x"), 0)
+    assert refused.refusal is Refusal.QUEUE_FULL and batch.plan and list(made.queue) == [waiting, person]
+
+
+def test_batch_work_keeps_off_just_the_workers_that_a_held_job_waits_for():
+    made = scheduler(lambda job, view: view.plan(job, view.homes[0]) if job.request.batch else None, homes="")
+    join(made, "a", models=["m", "tuned"]), join(made, "b")
+    made.arrive(prompt(1, 5, model="tuned"), 0)
+    assert where(made.arrive(prompt(2, 5, batch=True), 0))[0] == "b"
+
+
+def test_explain_shows_what_each_step_returned():
+    made = scheduler("sticky", "abc", max_active=1)
+    made.set_draining(made.fleet.workers["c"], True)
+    made.finish(made.arrive(prompt(1, 5, "s"), 0), 0, Usage(51, 5))
+    made.arrive(prompt(2, 5, pinned_to="a"), 0)
+    assert explain(made, prompt(1, 6, "s"), 0)["steps"] == {
+        "eligible": {"homes": ["a", "b"], "aggregators": []},
+        "admission": {"homes": ["a", "b"], "aggregators": []},
+        "policy": {"worker": "a", "prefill_worker": None},
+        "commit": {"wait": "max_active"},
+    }
+    told = explain(made, prompt(3, 6), 0)
+    assert told["steps"]["admission"]["homes"] == ["b"]
+    assert [worker["worker"] for worker in told["workers"] if worker["plans"]] == ["b"]
+    assert explain(made, prompt(3, 6, model="none"), 0)["steps"]["eligible"] == {"refusal": "unknown_model"}

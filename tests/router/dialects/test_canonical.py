@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.core.tokens import Makeup
+from router.core.cost.tokens import TextFeatures
 from router.dialects import DIALECTS, canonical
 from router.dialects.body import Body
 from router.dialects.prompt import PromptReader
@@ -96,12 +96,12 @@ def test_json_spacing_and_escapes_do_not_count():
 @pytest.mark.parametrize("part", [image, image_url])
 def test_an_image_weighs_the_same_whatever_its_bytes(part):
     small, large = (read("chat", messages=[user([part("A" * size)])]) for size in (100, 500_000))
-    assert small.length == large.length and small.makeup.media == large.makeup.media == 1
+    assert small.length == large.length and small.features.media == large.features.media == 1
 
 
 def test_makeup_counts_each_kind_of_byte_and_stray_controls_are_no_images():
-    made = canonical.makeup(canonical.message("Ab c=12山\x1d").encode())
-    assert made == Makeup(4, symbols=2, non_ascii=3, media=0, messages=1, templates=0, capitals=1, digits=2)
+    made = canonical.features(canonical.message("Ab c=12山\x1d").encode())
+    assert made == TextFeatures(4, symbols=2, non_ascii=3, media=0, messages=1, templates=0, capitals=1, digits=2)
 
 
 @pytest.mark.parametrize("reply", [{"role": "assistant"}, {"type": "function_call"}, {"type": "custom_tool_call"}])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.dialects import DIALECTS, bookmarks, prompt
+from router.dialects import DIALECTS, parse_cache, prompt
 from router.dialects.body import REMOVE, Body
 from router.dialects.json_text import TooDeep
 from router.dialects.prompt import PromptReader
@@ -18,7 +18,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 
 def read(document, dialect=CHAT, reader=None, seed=0, **spelling):
     data = json.dumps(document, **spelling).encode(errors="surrogatepass")
-    reader = reader or PromptReader(4, 64, most_bookmarks=0)
+    reader = reader or PromptReader(4, 64, cached_lists=0)
     body, plain = reader.split(data, dialect.conversation), Body(data)
     assert (body.data, body.edited({"a": 1})) == (data, plain.edited({"a": 1}))
     return dialect.prompt(body, seed, reader)
@@ -32,8 +32,9 @@ def message(draw):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_skipping_a_known_prefix_gives_the_same_prompt_as_reading_it_all(seed, monkeypatch):
-    monkeypatch.setattr(bookmarks, "STRIDE_BYTES", 64)
-    draw, reader = random.Random(seed), PromptReader(4, 64, most_bookmarks=16)
+    for module in parse_cache, prompt:
+        monkeypatch.setattr(module, "STRIDE_BYTES", 64)
+    draw, reader = random.Random(seed), PromptReader(4, 64, cached_lists=16)
     histories, spelling = [[]], SPELLINGS[seed % 4]
     for _ in range(60):
         messages = list(draw.choice(histories[-3:]))

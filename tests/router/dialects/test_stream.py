@@ -95,7 +95,7 @@ def test_generated_text_is_never_taken_for_an_event(text):
 
 @pytest.mark.parametrize("data", [b"x" * 200, b": comment\n\n" * 20])
 def test_what_is_held_is_bounded(data, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_HELD_BYTES", 100)
+    monkeypatch.setattr(stream, "MAX_BUFFERED_BYTES", 100)
     reader = ReplyReader(CHAT)
     assert reader.feed(data) == b"" and reader.error.status == 502
 

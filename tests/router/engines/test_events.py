@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
-from router.core.mirror import Tier
+from router.core.cache.event_index import Medium
 from router.engines.endpoint import Endpoint
 from router.engines.event_stream import EventStream
 from router.engines.events import (
@@ -49,7 +49,7 @@ def test_batches_recorded_from_vllm_are_read():
 
 def test_arrays_and_maps_say_the_same():
     assert one(["BlockStored", [1, -2], None, [5, 6, 7, 8], 2, None]) == one(STORED)
-    assert one(["BlockRemoved", [b"\x01"], "CPU_PINNED", "a later field"]) == [Removed([b"\x01"], Tier.HOST)]
+    assert one(["BlockRemoved", [b"\x01"], "CPU_PINNED", "a later field"]) == [Removed([b"\x01"], Medium.HOST)]
     assert one(["AllBlocksCleared"]) == [Cleared()]
 
 
@@ -163,7 +163,7 @@ class Publisher:
                 await self.replay.send_multipart([client, b"", b"kv", *batch])
 
     async def through(self, name):
-        await until(lambda: Removed([name], Tier.GPU) in self.delivered)
+        await until(lambda: Removed([name], Medium.GPU) in self.delivered)
         return [event.keys[0] if isinstance(event, Removed) else "".join(event) for event in self.delivered]
 
 

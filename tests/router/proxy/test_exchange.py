@@ -36,7 +36,7 @@ async def test_a_heavy_first_turn_moves_once_and_later_turns_hit_the_home(handof
         assert aggregator.counters.generated_tokens == 8 and not aggregator.pinned
         assert await r.metric("handoffs_total", outcome="completed") == 8
         await until(
-            lambda: r.services.metrics.registry.get_sample_value("router_transfers_total", {"result": "arrived"}) == 8
+            lambda: r.router.metrics.registry.get_sample_value("router_transfers_total", {"result": "arrived"}) == 8
         )
 
 
@@ -66,7 +66,7 @@ async def test_a_body_that_needs_no_edit_arrives_byte_for_byte(engine):
         assert (answer.status, answer.headers["x-request-id"]) == (200, "mine-1")
         assert received.body == data and received.path.startswith(PATHS["chat"] + "?beta=true&a=")
         assert received.headers["anthropic-beta"] == "x" and "x-override-model" not in received.headers
-        assert r.services.pool.members[answer.worker].engine == engine
+        assert r.router.pool.members[answer.worker].engine == engine
 
 
 async def test_a_clients_own_transfer_fields_are_removed():
@@ -143,5 +143,5 @@ async def test_a_stored_response_is_used_only_on_the_worker_that_made_it(stream)
             cancel = await r.send("POST", f"/v1/responses/{response_id}/cancel")
             assert (later.status, later.reason, read.json["id"]) == (200, "pinned", response_id)
             assert later.worker == read.worker == cancel.worker == first.worker
-            r.services.responses.owners.clear()  # as after a restart
+            r.router.responses.owners.clear()  # as after a restart
         assert (await r.send("GET", "/v1/responses/resp_unknown")).status == 404

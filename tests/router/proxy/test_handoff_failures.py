@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from loadgen.fleet import expected_reply
-from tests.rig import HEAVY, PATHS, body, endless, rig, until, words
+from loadgen.fleet import Fleet, expected_reply
+from tests.rig import HEAVY, PATHS, body, endless, rig, routed, until, words
 
 HANDOFFS = ["nixl", "mooncake", "store"]
 CASES = list(itertools.product(PATHS, (False, True)))
@@ -94,7 +94,7 @@ async def test_a_whole_reply_that_is_refused_after_its_first_token_was_due_leaks
         home.freeze()
         home.lose_transfers()
         asking = r.begin("chat", document)
-        await until(lambda: r.services.dispatcher.poll() or r.member(home).worker.own_decoding)
+        await until(lambda: r.member(home).worker.own_decoding)
         home.thaw()
         await assert_served(asking, "chat", document, "fallback")
 
@@ -134,15 +134,15 @@ async def test_a_client_that_leaves_at_any_point_leaves_nothing_running_or_pinne
 
 @pytest.mark.parametrize("handoff", HANDOFFS[:2])
 async def test_a_client_that_leaves_between_the_legs_has_its_kv_released(handoff, monkeypatch):
-    async def slow_to_reach_the_home(method, url, headers, data=None):
+    async def slow_to_reach_the_home(method, url, headers, data, fresh=False):
         if str(url) == home.url + PATHS["chat"]:
             between.set()
             await asyncio.Event().wait()
-        return await send(method, url, headers, data)
+        return await send(method, url, headers, data, fresh)
 
     async with handing_off(handoff) as r:
-        (aggregator, home), send, between = r.fleet.workers, r.services.client.send, asyncio.Event()
-        monkeypatch.setattr(r.services.client, "send", slow_to_reach_the_home)
+        (aggregator, home), send, between = r.fleet.workers, r.router.client.send, asyncio.Event()
+        monkeypatch.setattr(r.router.client, "send", slow_to_reach_the_home)
         asking = r.begin("chat", heavy())
         await between.wait()
         assert aggregator.pinned == 1
@@ -202,3 +202,27 @@ async def test_transferred_tokens_are_not_cache_hits_and_a_bad_request_is_no_fai
         assert (await r.ask("chat", heavy(max_tokens=2, min_tokens=5))).status == 400
         assert r.count("handoffs_total", outcome="abandoned") == 1 and await r.metric("handoffs_total") == 2
         assert not r.fleet.workers[0].pinned
+
+
+@pytest.mark.parametrize(("engine", "handoff"), [("vllm", "nixl"), ("vllm", "mooncake"), ("sglang", "store")])
+async def test_a_restarted_router_that_hands_off_what_the_home_has_already_bars_nobody(engine, handoff):
+    documents = [heavy() for _ in range(4)]
+    async with Fleet(2, speed=100, engine=engine, handoff=handoff, lease_s=1e6) as fleet:
+        aggregator, home = ({"url": w.url, "bootstrap_url": w.bootstrap_url} for w in fleet.workers)
+        for result in "arrived", "not_needed":
+            async with routed(
+                fleet, aggregators=[aggregator], workers=[home], handoff=handoff, policy="threshold"
+            ) as r:
+                for document in documents:
+                    await assert_served(r.ask("chat", document), "chat", document, "heavy")
+                    assert (await r.ask("chat", body("chat", words(HEAVY - 800, next(_seeds))))).reason == "new"
+                await until(lambda r=r, result=result: r.count("transfers_total", result=result) == 4)
+                assert await r.metric("transfers_total") == 4 and not await r.metric("handoff_barred")
+
+
+async def test_an_sglang_pair_that_silently_recomputes_is_barred_too():
+    async with handing_off("store", fleet={"engine": "sglang"}) as r:
+        r.fleet.workers[1].lose_transfers(100)
+        for _ in range(3):
+            await ask_heavy(r, "heavy")
+        await until(lambda: r.member(r.fleet.workers[1]).worker.barred)

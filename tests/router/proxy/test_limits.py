@@ -122,11 +122,11 @@ async def test_open_requests_are_limited_and_batch_leaves_room():
 async def test_many_large_bodies_stay_under_the_memory_cap():
     async with mocked(limits={"max_body_bytes": 2 * MIB, "max_held_bytes": 5 * MIB}) as (r, worker):
         worker.reply = b""
-        gate, packed = r.services.gate, gzip.compress(padded(2 * MIB))
+        limiter, packed = r.router.limiter, gzip.compress(padded(2 * MIB))
         requests = [post(padded(2 * MIB)), post(packed, headers=b"Content-Encoding: gzip\r\n")] * 6
         asking = [asyncio.create_task(raw(r.url, request)) for request in requests]
         await until(lambda: len(worker.received) + sum(task.done() for task in asking) == len(asking))
-        assert 1 <= len(worker.received) <= 2 and gate.held_bytes == len(worker.received) * 2 * MIB
+        assert 1 <= len(worker.received) <= 2 and limiter.buffered_bytes == len(worker.received) * 2 * MIB
         assert {code(task.result()) for task in asking if task.done()} == {(429, "memory_full")}
         for task in asking:
             task.cancel()
@@ -134,7 +134,7 @@ async def test_many_large_bodies_stay_under_the_memory_cap():
 
 async def test_a_stream_holds_no_body_once_it_has_begun():
     async with rig(1, fleet_speed=1) as r, r.open("chat", body("chat", "hi", stream=True, min_tokens=5000)):
-        assert (r.services.gate.open_requests, r.services.gate.held_bytes) == (1, 0)
+        assert (r.router.limiter.open_requests, r.router.limiter.buffered_bytes) == (1, 0)
 
 
 async def test_the_index_and_the_session_table_stay_bounded():

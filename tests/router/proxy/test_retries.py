@@ -1,13 +1,14 @@
 """What happens before the client has its first token."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from itertools import product
 
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL, Fleet, expected_reply
 from tests.rig import PATHS, body, rig, routed, until, words
-from tests.router.proxy.sockets import mocked, whole
+from tests.router.proxy.sockets import MockWorker, mocked, whole
 
 CASES = list(product(PATHS, (False, True)))
 
@@ -151,7 +152,7 @@ async def test_a_worker_that_is_down_at_start_gives_503_and_is_taken_in_when_it_
                 await r.all_up()
                 assert (await r.ask("chat", body("chat", "hi"))).text and (await r.send("GET", "/ready")).status == 200
                 fleet.workers[0].kill()
-                await until(lambda: not r.services.pool.ready)
+                await until(lambda: not r.router.pool.ready)
 
 
 async def test_a_model_whose_worker_is_down_gives_503_and_an_unknown_one_404():
@@ -176,7 +177,7 @@ async def test_a_full_queue_gives_429_at_once_and_held_requests_go_on():
     async with rig(1, max_active=1, max_queue=1) as r:
         r.fleet.workers[0].freeze()
         admitted = [r.begin("chat", body("chat", text)) for text in ("one", "two")]
-        await until(lambda: r.services.scheduler.queue)
+        await until(lambda: r.router.scheduler.queue)
         for dialect, stream in CASES:
             answer = await r.ask(dialect, body(dialect, "hi", stream=stream))
             assert answer.status == 429 and answer.headers["Retry-After"] and is_in_dialect(answer, dialect)
@@ -189,7 +190,78 @@ async def test_a_fault_inside_the_router_is_a_500_that_logs_no_text_and_leaks_no
         raise TimeoutError("".join(("private", " words")))
 
     async with rig(1) as r:
-        r.services.on_planned.append(fault)
+        r.watch(leg_sent=fault)
         answer = await r.ask("chat", body("chat", "hi"))
         assert (answer.status, answer.error["code"]) == (500, "router_error")
         assert "TimeoutError" in caplog.text and "private words" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pooled", "after_s", "reached"), [(False, 0, 3), (False, 0.3, 3), (True, 0.3, 3), (True, 0, 2)]
+)
+async def test_three_attempts_make_three_deliveries_whenever_a_connection_drops(pooled, after_s, reached):
+    async def drop(writer):
+        await asyncio.sleep(after_s)
+        writer.close()
+
+    async with AsyncExitStack() as stack:
+        workers = [await stack.enter_async_context(MockWorker()) for _ in range(4)]
+        r = await stack.enter_async_context(routed(workers=[each.url for each in workers], policy="round-robin"))
+        for _ in workers * pooled:
+            await r.ask("chat", body("chat", "hi"))
+        for worker in workers:
+            worker.reply, worker.received = drop, []
+        assert (await r.ask("chat", body("chat", "hi"))).status == 502
+        deliveries = [len(worker.received) for worker in workers]
+        assert sum(deliveries) == 3 and sum(map(bool, deliveries)) >= reached
+
+
+async def test_a_known_error_is_not_held_behind_other_requests():
+    async def fail_when_told(writer):
+        worker.reply = b""
+        await told.wait()
+        writer.write(whole(b"{}", 500))
+
+    async with mocked(max_active=1) as (r, worker):
+        worker.reply, told = fail_when_told, asyncio.Event()
+        failing = r.begin("chat", body("chat", words(9000)))
+        await until(lambda: worker.received)
+        others = [r.begin("chat", body("chat", "hi")) for _ in range(2)]
+        await until(lambda: len(r.router.scheduler.queue) == 2)
+        told.set()
+        assert (await failing).status == 500
+        for task in others:
+            task.cancel()
+
+
+@pytest.mark.parametrize("error", [KeyError, ConnectionError])
+async def test_a_policy_that_raises_for_a_held_request_fails_only_that_one(error, caplog):
+    def policy(job, view):
+        if len(view.sessions) < 3:
+            return None
+        if job.request.tokens > 1000:
+            raise error("".join(("private", " words")))
+        return view.plan(job, view.homes[0])
+
+    async with rig(1, policy_function=policy) as r:
+        asking = [r.begin("chat", body("chat", words(size)), str(size)) for size in (5, 2000)]
+        await until(lambda: len(r.router.scheduler.queue) == 2)
+        answers = await asyncio.gather(*asking, r.ask("chat", body("chat", "hi"), "last"))
+        assert [answer.status for answer in answers] == [200, 500, 200]
+        assert error.__name__ in caplog.text and "private words" not in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("dialect", ["chat", "completions", "responses", "/generate"])
+async def test_a_reply_that_the_engine_aborts_is_passed_on_and_is_no_success(dialect, stream):
+    async with rig(2, fleet={"engine": "sglang"}) as r:
+        text, records = words(1200), []
+        r.on_ended(lambda record, _: records.append(record))
+        for worker in r.fleet.workers:
+            worker.abort()
+        document = body(dialect, text, stream=stream) if dialect in PATHS else {"text": text, "stream": stream}
+        answer = await r.ask(dialect, document, "s")
+        assert answer.status == 200 and (b'"cancelled"' if dialect == "responses" else b'"abort"') in answer.data
+        await r.settled()
+        assert [(record.outcome, record.error, record.retries) for record in records] == [("cut", "worker_aborted", 0)]
+        assert r.router.scheduler.fleet.statistics(DEFAULT_MODEL).tuner.means == (0, 0)

@@ -23,7 +23,7 @@ async def router_process(fleet, *options):
         log = await process.stderr.readuntil(b"policy\n")
         async with aiohttp.ClientSession() as client:
             url = re.search(r"serving on (\S+)", log.decode())[1]
-            yield Rig(fleet, SimpleNamespace(url=url, _services=None), client), process
+            yield Rig(fleet, SimpleNamespace(url=url, _router=None), client), process
     finally:
         if process.returncode is None:
             process.kill()
@@ -51,7 +51,8 @@ async def test_sigterm_fails_ready_lets_open_requests_finish_and_exits_0(tmp_pat
                 assert answer.text == expected_reply(PATHS["chat"], documents[0])
         access_log, log = await process.communicate()
         assert process.returncode == 0 and b"Traceback" not in log
-        assert len(access_log.splitlines()) == 3 and json.loads(state.read_bytes())["sessions"]
+        assert len(access_log.splitlines()) == 3
+        assert bool(json.loads(state.read_bytes())["sessions"]) != second_signal  # only a served turn is kept
 
 
 async def test_streams_that_outlast_the_grace_period_end_with_an_error_event():

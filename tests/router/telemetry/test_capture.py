@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from loadgen.runs.client import Target
-from loadgen.runs.folder import RunWriter, Setup
-from loadgen.runs.replay import replay
+from loadgen.runs.live.client import Target
+from loadgen.runs.live.replay import replay
+from loadgen.runs.results.folder import RunWriter, Setup
 from loadgen.traces.workload import open_source
 from tests.rig import body, rig, words
 

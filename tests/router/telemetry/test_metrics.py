@@ -5,7 +5,8 @@ from router.core.scheduler import Scheduler
 from router.core.settings import SchedulerSettings
 from router.profiles import load_profile
 from router.telemetry.metrics import Metrics
-from router.telemetry.record import Outcome, Record
+from router.telemetry.observer import Outcome, Record
+from tests.router.core.desk import prompt
 
 
 @pytest.fixture
@@ -17,7 +18,8 @@ def observed(scheduler, *turns):
     """A function that reads a series after these turns have ended."""
     metrics = Metrics(scheduler, lambda: 0)
     for fields in turns:
-        metrics.observe(Record(0, "id", "chat", Outcome.OK, priority="interactive", identified_by="header", **fields))
+        record = Record(0, "id", "chat", Outcome.OK, priority="interactive", identified_by="header", **fields)
+        metrics.ended(record, scheduler.arrive(prompt(1, 0), 0))
     return lambda name, **labels: metrics.registry.get_sample_value(f"router_{name}", labels)
 
 
@@ -46,8 +48,8 @@ def test_a_dialects_errors_are_at_zero_before_the_first_one(scheduler):
 
 
 def test_a_workers_series_ends_with_it(scheduler):
-    worker = scheduler.fleet.add_worker("w")
+    worker = scheduler.add_worker("w")
     value = observed(scheduler, {"worker": "w"})
     assert value("worker_requests_total", worker="w") == 1
-    scheduler.fleet.remove_worker(worker)
+    scheduler.remove_worker(worker)
     assert value("worker_requests_total", worker="w") is None

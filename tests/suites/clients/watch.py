@@ -14,7 +14,7 @@ async def watched(*sizes, **settings):
     """`rig.ended` lists each request's record with its job."""
     async with rig(*sizes, **settings) as made:
         made.ended = []
-        made.services.on_ended.append(lambda record, job: made.ended.append((record, job)))
+        made.on_ended(lambda record, job: made.ended.append((record, job)))
         yield made
 
 

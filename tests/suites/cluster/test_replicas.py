@@ -14,10 +14,10 @@ import trustme
 
 from bench import replicas as bench
 from loadgen.fleet import Fleet, expected_reply
-from loadgen.runs.score import Limits, sample, score
+from loadgen.runs.results.score import Limits, sample, score
 from router import Config, serve
 from router.cluster.settings import ValkeySettings
-from router.cluster.store import Store
+from router.cluster.valkey_link import ValkeyLink
 from router.core.worker import Load
 from tests.rig import PATHS, Rig, body, words
 from tests.rig import until as until_within
@@ -37,11 +37,11 @@ async def reads(router, metric, value):
 
 
 def sessions_of(router):
-    return list(router.services.scheduler.fleet.sessions)
+    return list(router.router.scheduler.fleet.sessions)
 
 
 def others_load(router):
-    return sum(worker.replicas.active for worker in router.services.scheduler.fleet.workers.values())
+    return sum(worker.replicas.active for worker in router.router.scheduler.fleet.workers.values())
 
 
 class Site:
@@ -130,9 +130,9 @@ async def test_a_prompt_that_another_replica_served_keeps_its_true_token_count(s
     first, second = await site.start(), await site.start()
     document = body("chat", " a" * 6000)  # far more tokens than its bytes suggest
     counted = (await first.ask("chat", document)).json["usage"]["prompt_tokens"]
-    await until(lambda: second.services.intake.estimators)
+    await until(lambda: any(each.tokens.known for each in second.router.scheduler.fleet.models.values()))
     records = []
-    second.services.on_ended.append(lambda record, _: records.append(record))
+    second.on_ended(lambda record, _: records.append(record))
     await second.ask("chat", document)
     await until(lambda: records)
     assert records[0].estimated_tokens == counted
@@ -143,7 +143,7 @@ async def test_a_stored_response_is_found_without_asking_the_workers(site):
     made = await first.ask("responses", body("responses", "hello"))
     late = await site.start()
     for router in second, late:
-        await until(lambda r=router: r.services.responses.owners.get(made.json["id"]) == made.worker)
+        await until(lambda r=router: r.router.responses.owners.get(made.json["id"]) == made.worker)
         answer = await router.ask("responses", body("responses", "go on", previous_response_id=made.json["id"]))
         assert (answer.status, answer.worker) == (200, made.worker)
 
@@ -155,7 +155,7 @@ async def test_a_replica_that_starts_late_learns_sessions_and_their_ages(site, v
     await asyncio.sleep(1)
     late = await site.start()
     await until(lambda: sessions_of(late))
-    assert late.services.clock.now() - sessions_of(late)[0].last_seen > 0.9
+    assert late.router.clock.now() - sessions_of(late)[0].last_seen > 0.9
     assert (await talk.turn(late)).reason == "home" and len(talk.homes) == 1
     assert all(valkey.client.ttl(key) > 0 for key in valkey.client.scan_iter())
 
@@ -225,7 +225,7 @@ async def test_a_router_starts_and_serves_before_its_store_does(site, valkey):
 async def test_the_link_ends_at_whatever_moment_it_is_cancelled(valkey):
     replica = Mock(loads=lambda: {"worker": Load(1)}, known=lambda within_s: [], catch_up=AsyncMock())
     for loop_turns in range(120):
-        link = asyncio.create_task(Store(ValkeySettings(url=valkey.url), replica, load_interval_s=0).run())
+        link = asyncio.create_task(ValkeyLink(ValkeySettings(url=valkey.url), replica, load_interval_s=0).run())
         for _ in range(loop_turns):
             await asyncio.sleep(0)
         link.cancel()

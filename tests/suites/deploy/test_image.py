@@ -54,7 +54,13 @@ def test_the_image_installs_serves_checks_and_stops(tmp_path):
         run(*json.loads(health), env=env | {"ROUTER_PORT": url.rpartition(":")[2]})
         wait_for(lambda: get(f"{url}/v1/models")["data"])
         run("router", "check", env=env, cwd=venv)
-        run("python", "-c", "from router.proxy import cache_events, discovery, replicas", env=env, cwd=venv)
+        run(
+            "python",
+            "-c",
+            "import router.workers.kv_events, router.cluster.discovery, router.cluster.replica",
+            env=env,
+            cwd=venv,
+        )
         router.send_signal(signal.SIGTERM)
         assert router.wait(PATIENCE_S) == 0
     assert instructions("router", "USER") == ["10001:10001"] and list(STAGES)[-1] == "router"

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import pytest
 
 from loadgen.fleet import Fleet
-from loadgen.runs.client import Target
-from loadgen.runs.folder import RunWriter, Setup
-from loadgen.runs.replay import replay
+from loadgen.runs.live.client import Target
+from loadgen.runs.live.replay import replay
+from loadgen.runs.results.folder import RunWriter, Setup
 from loadgen.traces.workload import Cuts, open_source
 from router import Config, serve
 from router.profiles import load_profile

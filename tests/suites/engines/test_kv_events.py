@@ -24,7 +24,7 @@ FAILURES = {"probe_interval_s": 1, "probe_timeout_s": 30}
 @asynccontextmanager
 async def following(vllm, **config):
     async with routed(workers=[vllm.home], kv_events=True, block_size=64, failures=FAILURES, **config) as rig:
-        await until(lambda: rig.services.pool.members[vllm.home].tags_sessions, 60)
+        await until(lambda: rig.router.pool.members[vllm.home].tags_sessions, 60)
         yield rig
 
 
@@ -42,7 +42,7 @@ async def test_the_tag_appears_on_events_and_changes_no_reply(vllm, dialect):
     async with following(vllm) as rig:
         document = greedy(vllm, dialect, prose(40) + "\nDescribe the house:")
         tagged = await rig.ask(dialect, document, "one")
-        (session,) = rig.services.scheduler.fleet.sessions
+        (session,) = rig.router.scheduler.fleet.sessions
         await until(lambda: any(isinstance(e, Stored) and e.tag == session_tag(session.id) for e in seen), 60)
         plain = await direct(rig, vllm, PATHS[dialect], document)
         assert tagged.text == plain.text and tagged.json.keys() == plain.json.keys()
@@ -65,8 +65,8 @@ async def test_a_salted_token_prompt_that_went_past_the_router_is_predicted(vllm
 async def test_the_events_alone_prove_that_a_sessions_text_is_held(vllm):
     async with following(vllm) as rig:
         await rig.ask("chat", greedy(vllm, "chat", prose(130), tokens=2), "one")
-        (session,) = rig.services.scheduler.fleet.sessions
-        index = rig.services.pool.members[vllm.home].worker.index
+        (session,) = rig.router.scheduler.fleet.sessions
+        index = rig.router.pool.members[vllm.home].worker.index
         index.remove(session.blocks)
         assert not index.tokens and len(session.blocks) >= 2
         await until(lambda: index.match(session.blocks) == len(session.blocks))
@@ -77,8 +77,8 @@ async def test_a_reset_behind_the_routers_back_is_noticed(vllm, nudge):
     """Prints how long it took. The engine shares this machine's cores, so the time is mostly its one step."""
     async with following(vllm, kv_events_nudge=nudge) as rig:
         await rig.ask("chat", greedy(vllm, "chat", prose(100), tokens=1), "one")
-        index = rig.services.pool.members[vllm.home].worker.index
-        await until(lambda: index.tokens and not rig.services.gate.open_requests)
+        index = rig.router.pool.members[vllm.home].worker.index
+        await until(lambda: index.tokens and not rig.router.limiter.open_requests)
         while not (await direct(rig, vllm, "/reset_prefix_cache")).json["success"]:
             await asyncio.sleep(0.05)
         began = time.monotonic()

@@ -100,7 +100,7 @@ async def test_in_a_replay_predicted_hits_are_within_a_block_of_the_engines(vllm
 
     records = []
     async with routed(vllm) as rig:
-        rig.services.on_ended.append(lambda record, _: records.append(record))
+        rig.on_ended(lambda record, _: records.append(record))
         options = "--prompts", prompts, "--salt", random.getrandbits(31), "--out", tmp_path / "run"
         await command("loadgen", "replay", trace, "--url", rig.url, *options)
     assert [record.outcome for record in records] == ["ok"] * 8

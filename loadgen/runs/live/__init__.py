@@ -1,0 +1,1 @@
+"""Runs over HTTP: replay against any server, and the demo."""

@@ -1,0 +1,78 @@
+"""The demo: one workload over HTTP under three policies, each with the real router and a simulated fleet of its own.
+
+The policies run at once, a process each. Each then has the whole minute, so its clock can run slower, which matters
+because a fast clock multiplies this machine's own delays too.
+"""
+
+import asyncio
+import gc
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import Pool
+from pathlib import Path
+
+from loadgen.fleet import Fleet
+from loadgen.runs.live.client import Target
+from loadgen.runs.live.replay import replay
+from loadgen.runs.peers import new_policy, usual_aggregators
+from loadgen.runs.progress import Progress
+from loadgen.runs.results.folder import Run, RunWriter, Setup, load_results
+from loadgen.traces.trace import Trace
+from router import Config, serve
+from router.console import run_async
+from router.profiles import load_profile
+
+POLICIES = ("aggregate", "threshold", "cache-aware")
+WORKERS = 8
+LOAD = 0.45  # sessions a second: about the capacity of the best of the peers' rules
+SPAN_S, MAX_TURNS, SPEED = 200.0, 12, 8.5  # the slowest policy drains in about 470 simulated seconds
+STAGGER_S = 0.3  # or each request would fall due in all three processes in the same instant
+# No worker fails here, and probing each one every simulated second would take more CPU than the traffic does.
+FAILURES = {"probe_interval_s": 60}
+
+
+@dataclass(frozen=True)
+class Demo:
+    workload: Trace
+    folder: Path
+    speed: float
+    settings: dict[str, str]
+
+    def run(self) -> list[Run]:
+        """On Ctrl-C the processes are ended with their servers, and the records that they had written are returned."""
+        pool = Pool(len(POLICIES), signal.signal, (signal.SIGINT, signal.SIG_IGN))
+        with suppress(KeyboardInterrupt), pool, Progress() as progress:
+            for policy in POLICIES:
+                progress.watch(partial(self._status, policy))
+            pool.map(self._run_one, POLICIES, chunksize=1)
+        return [
+            load_results(path.parent)[0][0] for policy in POLICIES for path in self.folder.glob(f"{policy}/run.json")
+        ]
+
+    def _status(self, policy: str) -> str:
+        ended = sum(path.read_bytes().count(b"\n") for path in self.folder.glob(f"{policy}/records.jsonl"))
+        return f"{policy}: {ended:,} of {self.workload.requests:,} requests ended"
+
+    def _run_one(self, policy: str) -> None:
+        gc.freeze()  # a full collection would stall every stream
+        run_async(self._play(policy))
+
+    async def _play(self, policy: str) -> None:
+        profile, aggregators = load_profile(), usual_aggregators(policy, WORKERS)
+        layout = {"workers": str(WORKERS), "aggregators": str(aggregators), "clock": f"{self.speed:g}×"}
+        setup = Setup(
+            name=policy,
+            source="simulated fleet",
+            trace=self.workload.name,
+            profile=profile,
+            settings=self.settings | layout,
+        )
+        async with Fleet(WORKERS, profile=profile, speed=self.speed) as fleet:
+            urls = {"aggregators": fleet.urls[:aggregators], "workers": fleet.urls[aggregators:]}
+            rehearsal = {"speed": self.speed, "port": 0, "access_log": False, "failures": FAILURES}
+            async with serve(Config.model_validate(urls | rehearsal), policy=new_policy(policy)) as router:
+                await asyncio.sleep(POLICIES.index(policy) * STAGGER_S)
+                writer = RunWriter(self.folder / policy, setup)
+                await replay(self.workload, Target(router.url, fleet.model), writer, self.speed)

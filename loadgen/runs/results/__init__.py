@@ -1,0 +1,1 @@
+"""What a run leaves: its records, their score, and the folder that holds both."""

@@ -1,0 +1,31 @@
+"""What is simulated: a fleet, the router in front of it, and what goes wrong there."""
+
+from dataclasses import dataclass, field
+
+from router.core.cost.profile import Profile
+from router.core.settings import SchedulerSettings
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The shares are drawn from `seed`, so a run can be repeated."""
+
+    errors: float = 0  # of legs, which their engine answers with 400, 429 or 500
+    aborts: float = 0  # of requests, whose client leaves at some point
+    crashes: float = 0  # of legs, whose engine dies a moment later and restarts with an empty cache
+    restart_s: float = 20
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Deployment:
+    policy: str
+    profile: Profile
+    workers: int = 8
+    aggregators: int = 0  # among the workers
+    settings: SchedulerSettings = field(default_factory=SchedulerSettings)
+    router_profile: Profile | None = None  # what the router is told, where that is not the truth
+    node_size: int | None = None  # workers on each node; the aggregators are spread over the nodes
+    node_labels: bool = True  # whether the router knows each worker's node
+    unstreamed: float = 0  # the share of requests whose first token the router cannot see
+    faults: Faults = field(default_factory=Faults)

@@ -1,0 +1,181 @@
+"""The proxy's part, in virtual time: it sends a job's legs to the engine model and tells the scheduler what happens.
+
+The scheduler hears what a proxy would see and no more: prompts, the first tokens of streams, usage at the end,
+failures, and each worker's KV capacity. Whether and where a failed leg is tried again is the scheduler's own rule.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from loadgen.fleet import engine
+from loadgen.fleet.timeline import Timeline
+from loadgen.runs.peers import new_policy
+from loadgen.runs.results.records import Record
+from loadgen.runs.simulated.deployment import Deployment
+from router.core.job import Job, Phase
+from router.core.request import Request, Usage
+from router.core.retry import Cause, Failure, Retry
+from router.core.scheduler import Scheduler
+from router.core.worker import Observation
+from router.workers.settings import Failures
+
+MODEL = "simulated"
+LEASE_S = 30.0
+MAX_ATTEMPTS = Failures().max_attempts
+
+
+@dataclass(slots=True)
+class _Open:
+    """A request on its way."""
+
+    record: Record
+    on_end: Callable[[Record], None]
+    leg: engine.Job | None = None
+    pinned: engine.Job | None = None  # an ended prefill leg
+    error: str | None = None  # of the last leg that failed
+
+
+class SimulatedProxy:
+    def __init__(self, deployment: Deployment, timeline: Timeline) -> None:
+        profile = self._profile = deployment.profile
+        settings = deployment.settings.model_copy(update={"block_size": profile.block_size})
+        self.scheduler = Scheduler(settings, deployment.router_profile or profile, new_policy(deployment.policy))
+        self.scheduler.alarm = self.set_alarm
+        self.engines: dict[str, engine.Engine] = {}
+        self._timeline = timeline
+        self._faults, self._random = deployment.faults, random.Random(deployment.faults.seed)
+        self._nodes: dict[str, int] = {}
+        self._down: set[str] = set()
+        self._open: dict[Job, _Open] = {}
+        self._alarms = 0
+
+        nodes = math.ceil(deployment.workers / (deployment.node_size or deployment.workers))
+        seen = Observation(frozenset([MODEL]), profile.context, profile.kv_tokens, profile.host_kv_tokens)
+        for number in range(deployment.workers):
+            aggregator = number < deployment.aggregators
+            name = f"{'aggregator' if aggregator else 'worker'}-{number}"
+            self.engines[name], self._nodes[name] = engine.Engine(profile, timeline), number % nodes
+            label = f"node-{number % nodes}" if nodes > 1 and deployment.node_labels else None
+            worker = self.scheduler.add_worker(name, aggregator, label)
+            self.scheduler.observed(worker, seen)
+            self.scheduler.set_up(worker, True)
+
+    def serve(self, request: Request, record: Record, on_end: Callable[[Record], None]) -> None:
+        job = self.scheduler.arrive(request, self._timeline.now_s)
+        self._open[job] = _Open(record, on_end)
+        if self._happens(self._faults.aborts):
+            after_s = self._random.uniform(0, record.ideal_latency_s)
+            self._timeline.at(self._timeline.now_s + after_s, self._client_left, job)
+        self._proceed(job)
+
+    def set_alarm(self, moment: float) -> None:
+        self._alarms += 1
+        self._timeline.at(moment, self._poll, self._alarms)
+
+    def _poll(self, alarm: int) -> None:
+        if alarm == self._alarms:
+            for job in self.scheduler.poll(self._timeline.now_s):
+                self._proceed(job)
+
+    def _proceed(self, job: Job) -> None:
+        if job.refusal:
+            self._finish(job, None, self._open[job].error or f"refused: {job.refusal.replace('_', ' ')}")
+        elif job.plan:
+            self._send_leg(job)
+
+    def _send_leg(self, job: Job) -> None:
+        assert job.plan
+        (home, aggregator, reason), state = job.plan, self._open[job]
+        record, prefills = state.record, job.phase is Phase.AGGREGATING
+        record.worker, record.reason = home.id, reason.value
+        record.prefill_worker = aggregator.id if aggregator else None
+        name = aggregator.id if aggregator and prefills else home.id
+        output_tokens = 1 if prefills else record.output_tokens
+        if name in self._down:
+            return self._failed(job, Failure(Cause.CONNECT), "its worker was down")
+        if record.input_tokens + output_tokens > self._profile.context:
+            return self._failed(job, Failure(Cause.STATUS, 400), "longer than the profile's context")
+        if self._happens(self._faults.errors):
+            status = self._random.choice((400, 429, 500))
+            return self._failed(job, Failure(Cause.STATUS, status), f"its worker answered {status}")
+        if self._happens(self._faults.crashes):
+            self._timeline.at(self._timeline.now_s + self._random.random(), self._crash, name)
+        leg = state.leg = engine.Job(record.input_tokens, output_tokens, job.request.blocks)
+        leg.on_end = partial(self._leg_ended, job)
+        if prefills:
+            leg.lease_s = LEASE_S
+        else:
+            leg.source, state.pinned = state.pinned, None
+            leg.on_first_token = partial(self._first_token, job)
+            leg.cross_node = self._nodes[record.prefill_worker or name] != self._nodes[name]
+        return self.engines[name].submit(leg)
+
+    def _first_token(self, job: Job, _: engine.Job) -> None:
+        self._open[job].record.first_token_s = self._timeline.now_s
+        if job.request.streams:
+            self.scheduler.first_token(job, self._timeline.now_s)
+
+    def _leg_ended(self, job: Job, leg: engine.Job) -> None:
+        if not (state := self._open.get(job)):
+            return
+        state.leg = None
+        if leg.outcome == "too_large":
+            self._failed(job, Failure(Cause.STATUS, 400), "larger than a worker's KV capacity")
+        elif leg.outcome != "finished":
+            self._failed(job, Failure(Cause.BROKEN, replied=job.first_token_at is not None), "its worker died")
+        elif job.phase is Phase.AGGREGATING:
+            state.pinned = leg
+            self.scheduler.prefilled(job, self._timeline.now_s, _usage(leg))
+            self._send_leg(job)
+        else:
+            state.record.cached_tokens = _usage(leg.source or leg).cached_tokens
+            self._finish(job, _usage(leg), None)
+
+    def _failed(self, job: Job, failure: Failure, error: str) -> None:
+        state = self._open[job]
+        state.error = error
+        if state.pinned:
+            state.pinned.engine.abort(state.pinned)
+            state.pinned = None
+        if self.scheduler.failed(job, failure, MAX_ATTEMPTS, self._timeline.now_s) is Retry.NEVER:
+            self._finish(job, None, error)
+        else:
+            state.record.first_token_s = None
+            self._proceed(job)
+
+    def _client_left(self, job: Job) -> None:
+        if state := self._open.get(job):
+            self._finish(job, None, "its client left")
+            if state.leg:
+                state.leg.engine.abort(state.leg)
+
+    def _finish(self, job: Job, usage: Usage | None, error: str | None) -> None:
+        state = self._open.pop(job)
+        state.record.end_s, state.record.error = self._timeline.now_s, error
+        self.scheduler.finish(job, self._timeline.now_s, usage)
+        state.on_end(state.record)
+
+    def _crash(self, name: str) -> None:
+        if name not in self._down:
+            self._down.add(name)
+            self.scheduler.set_up(self.scheduler.fleet.workers[name], False)
+            self.engines[name].abort_all()
+            self._timeline.at(self._timeline.now_s + self._faults.restart_s, self._restart, name)
+
+    def _restart(self, name: str) -> None:
+        worker = self.scheduler.fleet.workers[name]
+        self._down.remove(name)
+        self.engines[name].reset_cache()
+        self.scheduler.cache_lost(worker)
+        self.scheduler.returned(worker, self._timeline.now_s)
+        self.scheduler.set_up(worker, True)
+
+    def _happens(self, share: float) -> bool:
+        return share > 0 and self._random.random() < share
+
+
+def _usage(leg: engine.Job) -> Usage:
+    return Usage(leg.prompt_tokens, leg.output_tokens, leg.cached_tokens + leg.reloaded_tokens + leg.pulled_tokens)

@@ -1,0 +1,1 @@
+"""What an operator calls: `/admin`, and `router status`."""

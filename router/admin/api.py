@@ -1,0 +1,128 @@
+"""`/admin`: list, add, drain and remove workers, and explain a decision."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+from pydantic import SecretStr
+
+from router.core import Scheduler, explain
+from router.dialects import DIALECTS, ApiError, as_dict, try_loads
+from router.engines import Endpoint
+from router.inputs import InputError, validated
+from router.proxy.limiter import PRIORITY_HEADER, Limiter, Permit, fingerprint, offered_keys
+from router.proxy.parser import Parser
+from router.proxy.reply import json_reply
+from router.runtime import Clock
+from router.workers import Member, Pool
+
+Handler = Callable[[web.BaseRequest, bytes], Awaitable[web.Response]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Admin:
+    key: SecretStr | None
+    scheduler: Scheduler
+    pool: Pool
+    limiter: Limiter
+    parser: Parser
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self.routes: dict[str, dict[str, Handler]] = {
+            "/admin/workers": {"GET": self._list, "POST": self._add, "DELETE": self._remove},
+            "/admin/drain": {"POST": self._drain, "DELETE": self._drain},
+            "/admin/explain": {"POST": self._explain},
+        }
+
+    async def handle(self, http: web.BaseRequest) -> web.Response:
+        if not self.key:
+            raise ApiError(404, "admin_off", "/admin is off. Set admin_key to turn it on.")
+        if fingerprint(self.key.get_secret_value()) not in map(fingerprint, offered_keys(http)):
+            raise ApiError(401, "invalid_admin_key", "Send the admin key as a Bearer token.")
+        handler = self.routes.get(http.rel_url.raw_path, {}).get(http.method)
+        if not handler:
+            offered = "; ".join(f"{', '.join(methods)} {path}" for path, methods in self.routes.items())
+            raise ApiError(404, "unknown_route", f"The admin routes are: {offered}.")
+        permit = Permit(self.limiter)
+        try:
+            return await handler(http, await self.parser.receive(http, permit))
+        except InputError as error:
+            raise ApiError(400, "invalid_worker", str(error)) from None
+        finally:
+            permit.release()
+
+    async def _list(self, http: web.BaseRequest, data: bytes) -> web.Response:
+        return json_reply({"workers": list(map(self._describe, self.pool.members.values()))})
+
+    async def _add(self, http: web.BaseRequest, data: bytes) -> web.Response:
+        pool, fields = self.pool, as_dict(try_loads(data))
+        role = fields.pop("role", "combined")
+        if role not in ("combined", "aggregator"):
+            raise InputError("role: expected combined or aggregator")
+        with validated(Endpoint, "the JSON body"):
+            endpoint = Endpoint.model_validate(fields)
+        if pool.find(endpoint.id):
+            raise ApiError(409, "worker_exists", f"{endpoint.id} is in the fleet already.")
+        return self._edited([pool.add(endpoint, role == "aggregator", by_admin=True)], "added", status=201)
+
+    async def _remove(self, http: web.BaseRequest, data: bytes) -> web.Response:
+        members = self._named(http, data)
+        for member in members:
+            self.pool.remove(member)
+        return self._edited(members, "removed")
+
+    async def _drain(self, http: web.BaseRequest, data: bytes) -> web.Response:
+        members = self._named(http, data)
+        for member in members:
+            self.scheduler.set_draining(member.worker, http.method == "POST")
+        return self._edited(members, "is draining" if http.method == "POST" else "is no longer draining")
+
+    async def _explain(self, http: web.BaseRequest, data: bytes) -> web.Response:
+        """The body and headers are the request's own; `?path=` names its route."""
+        usual = "/v1/completions" if "prompt" in as_dict(try_loads(data)) else "/v1/chat/completions"
+        dialect = DIALECTS.get(http.query.get("path", usual))
+        if not dialect:
+            raise ApiError(400, "unknown_route", f"path must be one of {', '.join(DIALECTS)}.")
+        request = (await self.parser.parse(data, dialect, http)).request
+        request.batch = http.headers.get(PRIORITY_HEADER, "").lower() == "batch"
+        return json_reply(explain(self.scheduler, request, self.clock.now()))
+
+    def _named(self, http: web.BaseRequest, data: bytes) -> list[Member]:
+        url = http.query.get("url") or as_dict(try_loads(data)).get("url")
+        if not isinstance(url, str):
+            raise InputError('name the worker, as ?url=… or {"url": …}')
+        address, mark, rank = url.partition("#")
+        with validated(Endpoint, "url"):
+            members = self.pool.find(Endpoint(url=address).url + mark + rank)
+        if not members:
+            raise ApiError(404, "unknown_worker", "That worker is not in the fleet; GET /admin/workers lists them.")
+        return members
+
+    def _edited(self, members: list[Member], change: str, status: int = 200) -> web.Response:
+        log.info("/admin: %s %s", ", ".join(member.endpoint.id for member in members), change)
+        self.pool.edited.set()
+        return json_reply({"workers": list(map(self._describe, members))}, status)
+
+    def _describe(self, member: Member) -> dict[str, Any]:
+        worker = member.worker
+        return {
+            "id": worker.id,
+            "url": member.endpoint.url,
+            "role": worker.role,
+            "state": member.state,
+            "problem": member.problem,
+            "engine": member.identity and member.identity.engine,
+            "version": member.identity and member.identity.version,
+            "models": sorted(worker.models),
+            "kv_tokens": worker.kv_tokens,
+            "active": worker.active,
+            "sessions": self.scheduler.fleet.sessions_left(worker, self.clock.now()),
+            "barred_aggregators": sorted(worker.barred),
+            "draining": worker.draining,
+            "can_stop": self.pool.can_stop(member),
+        }

@@ -1,0 +1,104 @@
+"""Makes this router one replica of several: publishes what it does, and applies what the others publish."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from router.cluster.peers import Peers
+from router.cluster.settings import ValkeySettings
+from router.cluster.updates import Fact, Owner, SessionChange, SessionRecord, TokenCount, Update
+from router.cluster.valkey_link import HEARTBEAT_S, PAGE, TIMEOUT_S, ValkeyLink
+from router.core import Job, Load, Plan, Policy, Scheduler, View, Wait, rendezvous
+from router.runtime import Clock
+from router.telemetry import Metrics, Observer, Record
+from router.workers import StoredResponses
+
+LOAD_INTERVAL_S = 0.1  # how often a busy replica reports its load, which changes as prefills go on
+
+
+class Replica(Observer):
+    def __init__(
+        self, settings: ValkeySettings, scheduler: Scheduler, responses: StoredResponses, clock: Clock, metrics: Metrics
+    ) -> None:
+        self._fleet, self._owners, self._clock = scheduler.fleet, responses.owners, clock
+        self.peers = Peers(scheduler, (HEARTBEAT_S + TIMEOUT_S) * clock.speed)
+        self.link = link = ValkeyLink(settings, self, clock.real(LOAD_INTERVAL_S, at_least=0.02))
+        policy, alone = scheduler.policy, partial(route_alone, scheduler.policy)
+        scheduler.policy = lambda job, view: (policy if link.up else alone)(job, view)
+        metrics.watch("valkey_up", "Whether this replica is sharing through Valkey", lambda: link.up)
+        metrics.watch("valkey_damaged_messages_total", "Unreadable messages from Valkey", lambda: link.damaged)
+        metrics.watch("replicas", "Replicas that this one hears, itself included", lambda: 1 + len(self.peers))
+
+    def leg_sent(self, job: Job) -> None:
+        if job.request.generates:
+            self.link.publish(self.peers.change(job, self._clock.now()))
+
+    def replying(self, job: Job, stored_id: str | None) -> None:
+        if stored_id and job.plan:
+            self.link.publish(Owner(stored_id, job.plan.home.id))
+
+    def ended(self, record: Record, job: Job | None) -> None:
+        if job and job.request.generates:
+            self.link.publish(self.peers.change(job, self._clock.now()))
+            if (blocks := job.request.blocks) and (known := job.statistics.tokens.known.get(blocks[-1])):
+                self.link.publish(TokenCount(job.request.model, blocks[-1], known))
+
+    def loads(self) -> dict[str, Load]:
+        return self.peers.own_loads(self._clock.now())
+
+    def known(self, within_s: float) -> list[Fact]:
+        """Owners have no age, and so are republished only to a wiped server. A replica can ask the workers instead."""
+        now, fleet = self._clock.now(), self._fleet
+        owners = [Owner(*pair) for pair in self._owners.items()] if within_s == math.inf else []
+        recent = (each for each in fleet.sessions if now - each.last_seen < within_s * self._clock.speed)
+        return [*owners, *(SessionChange(SessionRecord.served(each, fleet, now)) for each in recent)]
+
+    def apply(self, update: Update) -> None:
+        now = self._clock.now()
+        if update.replica != self.link.id:
+            self.peers.apply(update, now)
+            for fact in update.facts:
+                self._learn(fact)
+        self.peers.expire(now)
+
+    async def catch_up(self, history: Sequence[tuple[Fact, float]]) -> None:
+        """Each fact comes with the seconds for which it has lain in Valkey."""
+        now, fleet, told = self._clock.now(), self._fleet, []
+        for fact, age_s in history:
+            self._learn(fact)
+            if isinstance(fact, SessionChange):
+                told.append(fact.session.session(now - age_s * self._clock.speed))
+        latest = {session.id: session for session in sorted(told, key=lambda session: session.last_seen)}
+        missed = {session.id: session for session in latest.values() if self.peers.is_newer(session)}
+        # Tables and indexes keep the order of use, so sessions that were seen here since then go in again too.
+        since = min((session.last_seen for session in missed.values()), default=math.inf)
+        later = [own for own in fleet.sessions if own.last_seen > since and own.id not in missed]
+        again = [SessionRecord.served(own, fleet, now).session(now) for own in later]
+        for count, session in enumerate(sorted([*missed.values(), *again], key=lambda session: session.last_seen)):
+            if self.peers.is_newer(session, ties=True):
+                fleet.adopt(session, now)
+            if count % PAGE == 0:
+                await asyncio.sleep(0)
+
+    def disconnected(self) -> None:
+        """The engines' own metrics now stand in for the others' load."""
+        self.peers.expire(math.inf)
+
+    def _learn(self, fact: Fact) -> None:
+        if isinstance(fact, Owner):
+            self._owners.put(fact.response_id, fact.worker_id)
+        elif isinstance(fact, TokenCount) and any(fact.model in each.models for each in self._fleet.workers.values()):
+            self._fleet.statistics(fact.model).tokens.known.put(fact.block, fact.known)
+
+
+def route_alone(policy: Policy, job: Job, view: View) -> Plan | Wait | None:
+    """While replicas cannot hear each other, a named session stays at its home, or goes where all would send it."""
+    if not job.session.name:
+        return policy(job, view)
+    homes = {worker.id: worker for worker in view.homes}
+    home = view.home_of(job) or homes[rendezvous(job.session.name, homes)]
+    if job.request.opening is False:  # it looks cold from here, but the turns that others served have left it warm
+        return view.plan(job, home)
+    return policy(job, replace(view, homes=[home]))

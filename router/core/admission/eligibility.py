@@ -1,0 +1,67 @@
+"""Step 1: which workers a job may use, whatever the policy, given models, failures, drains and warm-up."""
+
+from collections.abc import Callable, Collection
+from operator import attrgetter
+from typing import NamedTuple
+
+from router.core.job import Job, Plan, Reason, Refusal
+from router.core.settings import SchedulerSettings
+from router.core.worker import Worker
+
+WARMED_UP_ACTIVE = 16  # a returning worker's allowance of requests grows from one to this, and is then lifted
+
+
+class Eligible(NamedTuple):
+    homes: list[Worker]
+    aggregators: list[Worker]
+
+
+def eligible(
+    job: Job, workers: Collection[Worker], settings: SchedulerSettings, now: float
+) -> Eligible | Plan | Refusal:
+    """A plan, where there is nothing to choose or to wait for."""
+    request, warm_since = job.request, now - settings.warmup_s
+    if request.pinned_to:
+        if not (owner := next((w for w in workers if w.id == request.pinned_to and w.up), None)):
+            return Refusal.NO_WORKER
+        return Refusal.TRIED_ALL if job.failed_on else Plan(owner, None, Reason.PINNED)
+    model, tokens = request.model, request.tokens
+    serving = [worker for worker in workers if worker.up and model in worker.models]
+    homes = [worker for worker in serving if not worker.aggregator]
+    unfit = [w for w in homes if w.draining or w.returned_at > warm_since or w.context < tokens]
+    if job.failed_on or unfit or not homes:
+        homes = _best_available(job, serving, settings, now)
+    if not homes and any(worker.id in job.failed_on for worker in serving):
+        return Refusal.TRIED_ALL
+    if not homes:
+        unknown = any(worker.up for worker in workers) and not any(model in worker.models for worker in workers)
+        return Refusal.UNKNOWN_MODEL if unknown else Refusal.NO_WORKER
+    if not request.generates:
+        return Plan(min(homes, key=attrgetter("active")), None, Reason.STATELESS)
+    if tokens > homes[0].context:  # it fits nowhere, and the client needs the engine's error now
+        home = min(homes, key=lambda worker: (worker.id != job.session.home, worker.active))
+        return Plan(home, None, job.reason_for(home))
+    if len(homes) == len(serving) or not request.may_hand_off or job.failed_on or homes[0].aggregator:
+        return Eligible(homes, [])
+    return Eligible(homes, [w for w in serving if w.aggregator and not w.draining and tokens <= w.context])
+
+
+def _best_available(job: Job, serving: list[Worker], settings: SchedulerSettings, now: float) -> list[Worker]:
+    homes = [worker for worker in serving if not worker.draining]
+    own = next((worker for worker in serving if worker.id == job.session.home), None)
+    moving = own and own.draining and job.session.served.number and not job.failed_on
+    if own and moving and (now < own.next_move_at or not homes):
+        return [own]
+
+    def warming_up(worker: Worker) -> bool:
+        share = (now - worker.returned_at) / settings.warmup_s if settings.warmup_s else 1
+        return share < 1 and worker.active >= 1 + share * WARMED_UP_ACTIVE
+
+    # A preference gives way rather than leave no worker, so an aggregator serves when no combined worker is up.
+    homes = [worker for worker in _prefer(homes, lambda w: not w.aggregator) if worker.id not in job.failed_on]
+    homes = _prefer(homes, lambda worker: job.request.tokens <= worker.context)
+    return _prefer(homes, lambda worker: worker is own or not warming_up(worker))
+
+
+def _prefer(workers: list[Worker], wanted: Callable[[Worker], bool]) -> list[Worker]:
+    return [worker for worker in workers if wanted(worker)] or workers

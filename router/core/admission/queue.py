@@ -1,0 +1,78 @@
+"""The jobs that the router holds: a queue for each model, its limits, and the order in which jobs are tried again."""
+
+import heapq
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from router.core.job import Decision, Job, Refusal, Wait
+from router.core.settings import SchedulerSettings
+
+AGEING = 0.03  # shortest first keeps the mean wait low; each second of waiting counts as this much less prefill
+TRIES = 4  # a pass skips a kind of job once this many must wait, so that its cost does not grow with the queue
+
+
+class Queues:
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self._settings = settings
+        self._ranks: dict[Job, tuple[bool, float]] = {}  # in the order of arrival
+        self._by_model: dict[str, list[Job]] = {}  # by rank, so interactive jobs come first
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._ranks)
+
+    def interactive_models(self) -> set[str]:
+        return {model for model, queue in self._by_model.items() if not queue[0].request.batch}
+
+    def others_wait(self, job: Job) -> bool:
+        """Whether another interactive job is held for its model."""
+        queue = self._by_model.get(job.request.model)
+        return bool(queue and any(other is not job and not other.request.batch for other in queue[:2]))
+
+    def may_wait(self, job: Job, now: float) -> bool:
+        return now - job.arrived_at < self._settings.max_wait_s
+
+    def is_full(self, job: Job) -> bool:
+        return len(self._by_model.get(job.request.model, ())) >= self._settings.max_queue and job not in self._ranks
+
+    def displaced_by(self, job: Job) -> Job | None:
+        """In a full queue, the newest batch job makes way for an interactive one."""
+        if not self.is_full(job) or job.request.batch:
+            return None
+        batch = [each for each in self._by_model.get(job.request.model, ()) if each.request.batch]
+        return max(batch, key=lambda each: each.arrived_at, default=None)
+
+    def limit(self, job: Job, wait: Wait, now: float) -> Wait | Refusal:
+        if not self.may_wait(job, now):
+            return Refusal.WAITED_TOO_LONG
+        return Refusal.QUEUE_FULL if self.is_full(job) and not self.displaced_by(job) else wait
+
+    def add(self, job: Job, prefill_s: float) -> None:
+        self._ranks[job] = job.request.batch, prefill_s + AGEING * job.arrived_at
+        insort(self._by_model.setdefault(job.request.model, []), job, key=self._ranks.__getitem__)
+
+    def discard(self, job: Job) -> None:
+        if self._ranks.pop(job, None):
+            self._by_model[job.request.model].remove(job)
+            if not self._by_model[job.request.model]:
+                del self._by_model[job.request.model]
+
+    def offer(self, now: float, decide: Callable[[Job], Decision]) -> list[Job]:
+        """One pass, over all queues in step since models can share workers. Returns the jobs that wait no longer."""
+        decided = []
+        misses: Counter[object] = Counter()
+        for job in list(heapq.merge(*self._by_model.values(), key=self._ranks.__getitem__)):
+            # Jobs that wait for different workers, or for an aggregator, say nothing about each other.
+            request = job.request
+            kind = request.model, request.batch or job.session.home, request.tokens >= self._settings.heavy_threshold
+            if misses[kind] >= TRIES and self.may_wait(job, now):
+                continue
+            if isinstance(decision := decide(job), Wait):
+                misses[kind] += decision is not Wait.PREFIX
+            else:
+                self.discard(job)
+                decided.append(job)
+        return decided

@@ -1,0 +1,1 @@
+"""What each worker has cached, and what it is about to."""

@@ -1,0 +1,1 @@
+"""What work costs: the profile, and what is learnt from the traffic."""

@@ -1,0 +1,41 @@
+"""What one GPU, model and link cost. The cost model, the simulator and the studies all read this type."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+
+class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    version: Literal[1] = 1
+    name: str
+    prefill_token_s: float = Field(gt=0, description="Prefill time for each new token")
+    prefill_pair_s: float = Field(ge=0, description="Attention time for each pair of a new and an earlier token")
+    step_base_s: float = Field(gt=0, description="Fixed time of an engine step")
+    step_experts_s: float = Field(ge=0, description="Time to read every expert's weights; 0 for a dense model")
+    step_expert_share: float = Field(gt=0, le=1, description="Share of the experts that one token touches")
+    step_token_s: float = Field(ge=0, description="Time to read one token's KV in a step")
+    transfer_base_s: float = Field(ge=0, description="Fixed time of a KV transfer")
+    kv_token_bytes: int = Field(gt=0, description="Size of one token's KV")
+    link_bytes_per_s: float = Field(gt=0, description="Speed of the link between workers on one node")
+    cross_node_bytes_per_s: float | None = Field(None, gt=0, description="Speed between nodes, where it is lower")
+    kv_tokens: int = Field(gt=0, description="KV capacity of a worker")
+    host_kv_tokens: int = Field(0, ge=0, description="KV capacity of a worker's host memory; 0 for no offload")
+    host_bytes_per_s: float = Field(25e9, gt=0, description="Reload speed from host memory (PCIe 4.0 x16)")
+    block_size: int = Field(gt=0, description="Tokens in a cache block")
+    step_budget: int = Field(gt=0, description="Most tokens in an engine step")
+    context: int = Field(gt=0, description="Most tokens in a prompt and its reply")
+
+    def prefill_s(self, new: float, cached: float = 0) -> float:
+        return new * (self.prefill_token_s + self.prefill_pair_s * (cached + new / 2))
+
+    def step_s(self, batch: int, tokens: float) -> float:
+        """One step of `batch` decoding requests that hold `tokens` in all."""
+        experts_touched = 1 - (1 - self.step_expert_share) ** batch
+        return self.step_base_s + self.step_experts_s * experts_touched + self.step_token_s * tokens
+
+    def transfer_s(self, tokens: float, cross_node: bool = False) -> float:
+        speed = (cross_node and self.cross_node_bytes_per_s) or self.link_bytes_per_s
+        return self.transfer_base_s + tokens * self.kv_token_bytes / speed
+
+    def reload_s(self, tokens: float) -> float:
+        return tokens * self.kv_token_bytes / self.host_bytes_per_s

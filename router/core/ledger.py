@@ -1,0 +1,176 @@
+"""What each event in a job's life does to the fleet.
+
+A plan adds load, a pending turn and blocks in flight, all of which end with the job. Only an engine's reply writes to
+an index or to a session's served turn, so a failure has nothing to undo.
+"""
+
+import math
+
+from router.core import cost_updates
+from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
+from router.core.fleet import Fleet
+from router.core.job import NOT_STARTED, DecodeStart, Job, Phase, Plan, Reason
+from router.core.request import Request, Usage
+from router.core.settings import SchedulerSettings
+from router.core.worker import Prefill, Worker
+
+
+class Ledger:
+    def __init__(self, fleet: Fleet, settings: SchedulerSettings) -> None:
+        self._fleet = fleet
+        self._settings = settings
+
+    def arrived(self, request: Request, now: float) -> Job:
+        fleet, statistics = self._fleet, self._fleet.statistics(request.model)
+        match, shared = fleet.sessions.find(request), 0
+        session = match.session
+        if session.turns:
+            fleet.leave_idle(session)
+            if not session.active and not request.batch:
+                statistics.cost.pauses(session.turns).returned(now - session.last_seen)
+        elif request.blocks:
+            caches = [worker.cache for worker in fleet.workers.values() if not worker.aggregator]
+            shared = max([cache.lookup(request, now).blocks for cache in caches], default=0)
+        turn = fleet.sessions.record(match, request, shared, now)
+        fleet.trim_sessions(now)
+        return Job(request, session, match.first_turn, now, turn, statistics)
+
+    def dispatched(self, job: Job, plan: Plan, now: float) -> None:
+        request, session, (home, aggregator, _) = job.request, job.session, plan
+        job.plan = plan
+        job.statistics.plans += request.generates
+        for worker in (aggregator, home) if aggregator else (home,):
+            worker.take(job)
+        self._start_prefill(job, aggregator or home, now)
+        if aggregator:
+            job.held_blocks[home] = home.index.match(request.blocks)
+            job.predicted_cached = home.cache.lookup(request, now).queued_tokens
+            _expect(job, home, now + job.predicted_prefill_s + _transfer_s(job, aggregator, home))
+
+        old_home = self._fleet.workers.get(session.home or "")
+        if old_home and old_home.draining and old_home is not home:
+            old_home.next_move_at = now + 1 / self._settings.drain_moves_per_s
+        # One failed request does not show that the home is lost, and its cache is worth coming back to.
+        stays = job.failed_on and session.served.number and old_home and old_home.up
+        job.turn.home = session.home if stays else home.id
+        self._fleet.sessions.touch(session, now, job.turn.home)
+
+    def prefilled(self, job: Job, now: float, usage: Usage | None) -> None:
+        """The aggregator's leg is done, and the decode leg leaves for the home."""
+        assert job.plan and job.plan.aggregator
+        home, aggregator = job.plan.home, job.plan.aggregator
+        if job.uncontended and usage:
+            cost_updates.from_prefill(job, usage, now - job.leg_started_at)
+        self._correct_index(job, aggregator, usage)
+        _store(job, aggregator)
+        _release(job, aggregator, now)
+        job.phase, job.leg_started_at, job.uncontended = Phase.PREFILLING, now, home.starts_at_once
+        job.predicted_prefill_s = max(home.backlog_s(now), _transfer_s(job, aggregator, home))
+        _expect(job, home, now + job.predicted_prefill_s)
+
+    def fell_back(self, job: Job, now: float) -> None:
+        """The handoff is off, and the home prefills the plain request."""
+        assert job.plan and job.plan.aggregator
+        home, aggregator, _ = job.plan
+        if aggregator in job.held_blocks:
+            _release(job, aggregator, now)
+        home.cache.in_flight.pop(job, None)
+        job.plan = Plan(home, None, Reason.FALLBACK)
+        self._start_prefill(job, home, now)
+
+    def decoding(self, job: Job, now: float) -> None:
+        """Its prefill no longer counts as backlog: its first token has come or, if that cannot be seen, was due."""
+        assert job.plan
+        home = job.plan.home
+        home.end_prefill(job, now)
+        home.replying.add(job)
+        home.reply_began_at, job.phase = now, Phase.DECODING
+        job.decode_start = DecodeStart(home.decoding, home.active_tokens, home.prefill_clock_s(now))
+        job.uncontended &= not (job.plan.aggregator and home.prefills)
+
+    def served(self, job: Job) -> None:
+        """The home has shown that it has the prompt."""
+        assert job.plan
+        _store(job, job.plan.home)
+        if job.turn in (session := job.session).pending:
+            session.pending.remove(job.turn)
+            if job.turn.number >= session.served.number:
+                session.served = job.turn
+
+    def failed(self, job: Job, now: float) -> None:
+        """An attempt has ended without a reply. The job waits for another plan."""
+        assert job.plan
+        job.failed_on.add(job.plan.home.id)
+        for worker in list(job.held_blocks):
+            _release(job, worker, now)
+        job.phase, job.plan, job.turn.home = Phase.WAITING, None, None
+        self._fleet.sessions.add(job.session)
+
+    def finished(self, job: Job, now: float, usage: Usage | None) -> None:
+        session, request = job.session, job.request
+        if job.plan and usage and request.generates:
+            cost_updates.from_reply(job, now, usage)
+            if not job.plan.aggregator:  # else the count of cached tokens is not the home's
+                self._correct_index(job, job.plan.home, usage)
+            self.served(job)  # a stream's too: an engine frees blocks, and so ages them, when the request ends
+        for worker in list(job.held_blocks):
+            _release(job, worker, now)
+        job.phase = Phase.DONE
+        session.active -= 1
+        if job.turn in session.pending:
+            session.pending.remove(job.turn)
+            self._fleet.sessions.add(session)
+        self._fleet.sessions.touch(session, now, session.home)
+        if not session.active and session.turns and not request.batch:
+            job.statistics.cost.pauses(session.turns).replied()
+            self._fleet.enter_idle(session)
+
+    def _start_prefill(self, job: Job, worker: Worker, now: float) -> None:
+        assert job.plan
+        hit, blocks = worker.cache.lookup(job.request, now), job.request.blocks
+        job.held_blocks[worker] = known = worker.index.match(blocks)
+        job.held_since = known and worker.index.last_use(blocks[known - 1])
+        new = job.request.tokens - hit.queued_tokens
+        prefill = Prefill(new, job.statistics.cost.prefill_s(new, hit.queued_tokens))
+        job.phase = Phase.AGGREGATING if job.plan.aggregator else Phase.PREFILLING
+        job.predicted_prefill_s = max(worker.backlog_s(now), hit.load_s) + prefill.seconds
+        job.leg_started_at, job.decode_start = now, NOT_STARTED
+        job.leg_cached = job.predicted_cached = hit.queued_tokens
+        job.uncontended = worker.starts_at_once and not hit.load_s
+        worker.start_prefill(job, prefill, now)
+        _expect(job, worker, now + job.predicted_prefill_s)
+
+    def _correct_index(self, job: Job, worker: Worker, usage: Usage | None) -> None:
+        """Only a miss of known blocks says anything of the index."""
+        if not (job.held_since and usage and usage.prompt_tokens) or usage.cached_tokens is None:
+            return
+        known = job.request.reusable(job.held_blocks[worker]) * usage.prompt_tokens / max(1, job.request.tokens)
+        # Text blocks are only estimates of the engine's, so a small shortfall proves nothing.
+        if usage.cached_tokens < 0.75 * known - self._settings.block_size:
+            worker.index.evict_through(job.held_since)
+
+
+def _expect(job: Job, worker: Worker, ready_at: float) -> None:
+    assert job.plan
+    request, (home, aggregator, _) = job.request, job.plan
+    if len(request.blocks) > job.held_blocks[worker]:
+        unseen = worker is home and job.phase is Phase.PREFILLING and not request.streams
+        margin_s = PRESUMED_MARGIN * job.statistics.cost.prefill_s(request.tokens, 0) if unseen else math.inf
+        by_handoff = worker is home and aggregator is not None
+        new = request.tokens - request.tokens_in(job.held_blocks[worker])
+        worker.cache.in_flight[job] = InFlight(request.blocks, new, ready_at, ready_at + margin_s, by_handoff)
+
+
+def _transfer_s(job: Job, aggregator: Worker, home: Worker) -> float:
+    return job.statistics.cost.transfer_s(job.request.tokens - job.predicted_cached, aggregator.is_far_from(home))
+
+
+def _store(job: Job, worker: Worker) -> None:
+    if blocks := job.request.blocks:
+        worker.cache.in_flight.pop(job, None)
+        worker.cache.store(blocks, job.request.tokens_in(len(blocks)))
+
+
+def _release(job: Job, worker: Worker, now: float) -> None:
+    worker.release(job, now)
+    del job.held_blocks[worker]

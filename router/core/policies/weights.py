@@ -1,0 +1,24 @@
+"""The numbers of the `aggregate` policy. docs/routing.md gives the reason for each, and what it earns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    work: float = 6  # for each second of GPU time
+    stall: float = 1.5  # for each second that a running reply stands still
+    safe_fill: float = 0.6  # of a worker's KV, past which live sessions are evicted
+    eviction: float = 18  # for each second of prefill, times the square of the fill past that
+    packing: float = 2  # for decoding alone on a busy fleet
+    late_s: float = 10  # for a late first token
+    cold_share: float = 0.25  # of a prompt that must be new on every worker before it can be held
+    next_up_s: float = 0.25  # the most backlog that cold work is sent behind
+    on_time_s: float = 8  # the harm that cold work may do to be on time
+    ageing: float = 0.25  # further harm for each second that it has waited
+    brief_s: float = 0.25  # a stall that goes unnoticed, and the head start of a new reply
+    grace: float = 0.5  # that head start before a warm turn, as a share of its prefill
+    crowd: float = 4  # sessions that a shared prefix may pull to one worker before it is copied
+    follow: float = 2  # seconds to wait for a prefix in flight, for each second of prefill that it saves
+
+
+WEIGHTS = Weights()

@@ -1,0 +1,1 @@
+"""Which conversation a prompt continues, and when idle ones come back."""

@@ -1,0 +1,57 @@
+"""All that is known of one request, which each phase reads and adds to."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from router.core import Job
+from router.dialects import Dialect, ReplyReader
+from router.engines import Fields, Handoff
+from router.proxy.limiter import Permit
+from router.proxy.parser import ParsedRequest
+from router.proxy.reply import Reply
+from router.telemetry import Record
+from router.workers import Leg, Member
+
+
+@dataclass(slots=True, eq=False)
+class Transfer:
+    """The request's handoff."""
+
+    protocol: Handoff
+    aggregator: Member
+    home: Member
+    fields: Fields = field(default_factory=dict)  # for the decode leg, while the aggregator pins KV for it
+    outcome: str = "abandoned"
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    http: web.BaseRequest
+    dialect: Dialect
+    record: Record
+    reply: Reply
+    permit: Permit
+    began: float
+    wrote_at: float
+    shutdown: asyncio.Timeout
+    headers: CIMultiDict[str] = field(init=False)  # for every leg
+    parsed: ParsedRequest = field(init=False)
+    job: Job | None = None
+    heartbeat: bytes | None = None  # set for as long as the client waits on a stream
+    transfer: Transfer | None = None
+    leg: Leg | None = None  # the latest
+    reader: ReplyReader | None = None  # of the latest leg to a home
+    reconnect: bool = False  # whether the next leg must not use a pooled connection
+
+    @property
+    def started(self) -> bool:
+        """Whether the client has had part of a reply."""
+        return bool(self.reader and self.reader.started)
+
+    @property
+    def complete(self) -> bool:
+        """Whether a stream has had its proper end, whatever happens to either connection after that."""
+        return bool(self.reader and self.reader.ended and not self.reader.error)

@@ -1,0 +1,95 @@
+"""A request's handoff: the aggregator's leg, the fate of the KV that it pins, and how it ended."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiohttp import ClientResponse
+
+from router.core import Cause, Job, Phase, Usage
+from router.dialects import as_dict, engine_error, try_loads
+from router.engines import Fields, Handoff, HandoffError, TransportError
+from router.proxy.context import Context, Transfer
+from router.proxy.upstream import LegFailed, Upstream
+from router.runtime import Tasks
+from router.telemetry import Metrics, Outcome
+from router.workers import Failures, Leg, TransferAudit
+
+LATE_FACTOR = 3  # a prefill leg is given up at this many times its predicted time, plus `handoff_grace_s`
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Handoffs:
+    protocol: type[Handoff]
+    upstream: Upstream
+    audit: TransferAudit
+    failures: Failures
+    tasks: Tasks
+    metrics: Metrics
+
+    async def prefill(self, ctx: Context, job: Job) -> Usage:
+        """Returns once the aggregator has the KV."""
+        assert job.plan and job.plan.aggregator and ctx.parsed.body
+        member_of, clock = self.upstream.pool.member_of, self.upstream.clock
+        aggregator, home, document = member_of[job.plan.aggregator], member_of[job.plan.home], {}
+        ctx.transfer = transfer = Transfer(self.protocol(self.upstream.client, aggregator.endpoint), aggregator, home)
+
+        async def read(response: ClientResponse, _: Leg) -> None:
+            data = await response.read()
+            if response.status != 200:
+                raise LegFailed(Cause.STATUS, engine_error(response.status, data))
+            document.update(as_dict(try_loads(data)))
+
+        allowed_s = LATE_FACTOR * job.predicted_prefill_s + self.failures.handoff_grace_s
+        try:
+            async with asyncio.timeout(clock.real(allowed_s, at_least=2)):
+                edits = {**ctx.dialect.one_token(ctx.parsed.body), **await transfer.protocol.prefill_fields()}
+                await self.upstream.send(ctx, aggregator, edits, read)
+            transfer.fields = transfer.protocol.decode_fields(document)
+        except TimeoutError:
+            transfer.outcome, ctx.leg = "prefill_late", None  # with no leg, the failure is not held against the worker
+            raise LegFailed(Cause.HUNG) from None
+        except HandoffError as error:
+            log.warning("no handoff from %s: %s", aggregator.endpoint.id, error)
+            self.audit.record_failure(aggregator.endpoint.id, home)
+            ctx.leg = None
+            raise LegFailed(Cause.BROKEN) from None
+        ctx.leg = None
+        self.metrics.handoff_time("prefill").observe(clock.now() - job.leg_started_at)
+        return ctx.dialect.usage(document)
+
+    def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
+        """The home has begun its reply. Whether it really got the KV, only its counters will tell."""
+        transfer.outcome, transfer.fields = "completed", {}
+        self.metrics.handoff_tokens().inc(job.request.tokens - job.predicted_cached)
+        if first_token_at is not None:
+            self.metrics.handoff_time("decode").observe(first_token_at - job.leg_started_at)
+
+    def failed(self, ctx: Context, transfer: Transfer, phase: Phase, failure: LegFailed) -> None:
+        if transfer.outcome == "abandoned":
+            transfer.outcome = "prefill_failed" if phase is Phase.AGGREGATING else "decode_failed"
+            if phase is not Phase.AGGREGATING and failure.cause is Cause.STATUS and failure.error.status == 500:
+                self.audit.record_failure(transfer.aggregator.endpoint.id, transfer.home)  # as a failed load answers
+            self._unpin(ctx, transfer)
+
+    def ended(self, ctx: Context, transfer: Transfer) -> None:
+        """A request that is refused in its plain form too is no fault of the handoff."""
+        self._unpin(ctx, transfer)
+        self.metrics.handoffs("abandoned" if ctx.record.outcome is Outcome.BAD_REQUEST else transfer.outcome).inc()
+
+    def _unpin(self, ctx: Context, transfer: Transfer) -> None:
+        """The home may never have seen the decode leg, and so may never tell the aggregator to unpin its blocks."""
+        fields, transfer.fields = transfer.fields, {}
+        if fields and not (ctx.leg and ctx.leg.answered):
+            self.tasks.spawn(self._release(transfer, fields))
+
+    async def _release(self, transfer: Transfer, fields: Fields) -> None:
+        homes = [m for m in self.upstream.pool.members.values() if m.worker.up and not m.worker.aggregator]
+        for via in sorted(homes, key=lambda member: member is not transfer.home)[:3]:
+            with suppress(*TransportError):
+                async with asyncio.timeout(self.failures.probe_timeout_s):
+                    await transfer.protocol.release(via.endpoint, fields)
+                    return

@@ -1,0 +1,101 @@
+"""API keys and priorities, and the limits on open requests and on buffered bodies."""
+
+from collections import Counter
+from collections.abc import Sequence
+from hashlib import sha256
+from ipaddress import IPv4Network, IPv6Network, ip_address
+
+from aiohttp import web
+
+from router.dialects import ApiError
+from router.proxy.settings import ApiKey, Limits, Priority
+
+PRIORITY_HEADER = "x-router-priority"
+BATCH_SHARE = 0.75  # batch requests are let in while the router is less full than this
+
+
+def offered_keys(request: web.BaseRequest) -> list[str]:
+    """Claude Code can send both headers, with a placeholder in one."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    return [key for key in offered if key]
+
+
+def fingerprint(key: str) -> bytes:
+    """Keys are compared by digest, so the time that a comparison takes says nothing about them."""
+    return sha256(key.encode(errors="surrogateescape")).digest()
+
+
+class Limiter:
+    def __init__(self, keys: Sequence[ApiKey], gateways: Sequence[IPv4Network | IPv6Network], limits: Limits) -> None:
+        self.limits = limits
+        self.open_requests = 0
+        self.open_by_key: Counter[str] = Counter()
+        self.buffered_bytes = 0
+        self.closed = False
+        self._keys = {fingerprint(key.key.get_secret_value()): key for key in keys}
+        self._gateways = gateways
+
+    @property
+    def fullness(self) -> float:
+        return max(self.open_requests / self.limits.max_open_requests, self.buffered_bytes / self.limits.max_held_bytes)
+
+    def identify(self, request: web.BaseRequest) -> ApiKey | None:
+        if not self._keys:
+            return None
+        for offered in offered_keys(request):
+            if key := self._keys.get(fingerprint(offered)):
+                return key
+        raise ApiError(401, "invalid_api_key", "Send one of the router's API keys, as a Bearer token or in x-api-key.")
+
+    def priority(self, request: web.BaseRequest, key: ApiKey | None) -> Priority:
+        asked = request.headers.get(PRIORITY_HEADER, "").lower()
+        trusted = (ip_address(request.remote) in network for network in self._gateways if request.remote)
+        if not asked or not ((key and key.gateway) or any(trusted)):
+            return key.priority if key else "interactive"
+        if asked not in ("interactive", "batch"):
+            raise ApiError(400, "invalid_priority", f"{PRIORITY_HEADER} must be interactive or batch.")
+        return "batch" if asked == "batch" else "interactive"
+
+
+class Permit:
+    """One request's share of the limits."""
+
+    def __init__(self, limiter: Limiter) -> None:
+        self._limiter = limiter
+        self._key_name: str | None = None
+        self._bytes = 0
+
+    def acquire(self, key: ApiKey | None, priority: Priority) -> None:
+        limiter, limits, name = self._limiter, self._limiter.limits, key.name if key else ""
+        if limiter.closed:
+            raise ApiError(503, "shutting_down", "The router is shutting down.")
+        if limiter.open_requests >= (most := limits.max_open_requests):
+            raise ApiError(429, "too_many_requests", f"{most} requests are open (limits.max_open_requests).")
+        if priority == "batch" and limiter.fullness >= BATCH_SHARE:
+            raise ApiError(429, "batch_yields", "The router keeps the rest of its room for interactive requests.")
+        if key and key.max_concurrency and limiter.open_by_key[name] >= key.max_concurrency:
+            raise ApiError(429, "key_concurrency", f"This key may have {key.max_concurrency} requests open at once.")
+        limiter.open_requests += 1
+        limiter.open_by_key[name] += 1
+        self._key_name = name
+
+    def release(self) -> None:
+        self.free_bytes()
+        if self._key_name is not None:
+            self._limiter.open_requests -= 1
+            self._limiter.open_by_key[self._key_name] -= 1
+
+    def check_room(self, count: int) -> None:
+        if self._limiter.buffered_bytes + count > (most := self._limiter.limits.max_held_bytes):
+            message = f"Request bodies fill the router's {most} bytes (limits.max_held_bytes)."
+            raise ApiError(429, "memory_full", message)
+
+    def buffer_bytes(self, count: int) -> None:
+        self.check_room(count)
+        self._limiter.buffered_bytes += count
+        self._bytes += count
+
+    def free_bytes(self) -> None:
+        self._limiter.buffered_bytes -= self._bytes
+        self._bytes = 0

@@ -1,0 +1,157 @@
+"""From a client's bytes to a typed request, within the limits."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from router.core import Estimate, Fleet, Request, TokenEstimator, chain_seed
+from router.dialects import REMOVE, ApiError, Body, Dialect, Edits, Prompt, PromptReader, TooDeep, session_name
+from router.proxy import compression
+from router.proxy.limiter import Permit
+from router.proxy.settings import Limits
+from router.workers import Models
+
+THREAD_BYTES = 2**20  # a larger body is parsed in a thread, which lets other streams run between the steps of the parse
+
+
+@dataclass(slots=True)
+class ParsedRequest:
+    request: Request
+    body: Body | None  # dropped once no retry can need it
+    edits: Edits  # for every leg
+    usage_edits: Edits  # for the home, where the client did not ask for usage
+    prompt: Prompt
+    estimate: Estimate | None = None
+    named_by: str = "prompt"
+    previous_response: str | None = None
+    stores: bool = False
+    computes: bool = False  # as the dialect says, but never for a stored response
+
+    @classmethod
+    def about(cls, response_id: str) -> "ParsedRequest":
+        """Reads or cancels a stored response."""
+        request = Request("", (), 0, 0, may_hand_off=False, streams=False, generates=False)
+        return cls(request, None, {}, {}, Prompt((), 0), previous_response=response_id)
+
+    def teach(self, estimator: TokenEstimator, prompt_tokens: int) -> None:
+        """A stored response's tokens are counted by the engine, but are not in the body, so they teach nothing."""
+        prompt = self.prompt
+        if prompt.features and self.estimate and not self.previous_response:
+            estimator.learn(prompt.blocks, prompt.length, prompt.features, self.estimate.base, prompt_tokens)
+
+
+class Parser:
+    def __init__(self, models: Models, fleet: Fleet, limits: Limits, block_size: int, headers: Sequence[str]) -> None:
+        self._fleet = fleet
+        self._models = models
+        self._limits = limits
+        self._session_headers = headers
+        self._reader = PromptReader(block_size, limits.max_json_depth)
+        self._large = ThreadPoolExecutor(1)  # one at a time: a parse takes several times the body's size in memory
+
+    async def receive(self, http: web.BaseRequest, permit: Permit) -> bytes:
+        """The body, decompressed. Its bytes count against the permit."""
+        encoding = http.headers.get("content-encoding", "identity").lower()
+        if encoding == "identity":
+            return await self._read(http, permit)
+        if encoding not in compression.DECOMPRESSORS:
+            message = f"Content-Encoding must be one of {', '.join(compression.DECOMPRESSORS)}, or absent."
+            raise ApiError(415, "unknown_encoding", message)
+        packed, most = await self._read(http, permit), self._limits.max_body_bytes
+        data = compression.inflate(packed, encoding, THREAD_BYTES)
+        if len(data) > THREAD_BYTES:
+            data = await asyncio.wrap_future(self._large.submit(compression.inflate, packed, encoding, most))
+        self._check_size(len(data))
+        permit.free_bytes()
+        permit.buffer_bytes(len(data))
+        return data
+
+    async def parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> ParsedRequest:
+        try:
+            if len(data) < THREAD_BYTES:
+                parsed = self._parse(data, dialect, http)
+            else:
+                parsed = await asyncio.wrap_future(self._large.submit(self._parse, data, dialect, http))
+        except (TooDeep, RecursionError):
+            message = f"The JSON is nested more than {self._limits.max_json_depth} deep (limits.max_json_depth)."
+            raise ApiError(400, "json_too_deep", message) from None
+        except ValueError as error:
+            raise ApiError(400, "invalid_json", f"The body is not a valid JSON object: {error}") from None
+        request = parsed.request
+        if features := parsed.prompt.features:
+            parsed.estimate = self._fleet.statistics(request.model).tokens.estimate(request.blocks, features)
+            request.tokens, request.known = parsed.estimate.tokens, parsed.estimate.known
+        return parsed
+
+    async def _read(self, http: web.BaseRequest, permit: Permit) -> bytes:
+        """Only bytes that have come count, or a few headers could claim all the memory."""
+        self._check_size(http.content_length or 0)
+        permit.check_room(http.content_length or 0)
+        if http.content.is_eof():  # most bodies come with their headers
+            self._check_size(len(data := http.content.read_nowait()))
+            permit.buffer_bytes(len(data))
+            return data
+        if http.headers.get("expect", "").lower() == "100-continue" and http.transport:
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(self._limits.body_read_s):
+                while chunk := await http.content.readany():
+                    size += len(chunk)
+                    self._check_size(size)
+                    permit.buffer_bytes(len(chunk))
+                    chunks.append(chunk)
+            return b"".join(chunks)
+        except TimeoutError:
+            raise ApiError(408, "body_timeout", "The body took too long to arrive (limits.body_read_s).") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise ApiError(400, "invalid_body", "The body is cut short, or its chunks are malformed.") from None
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self._limits.max_body_bytes):
+            raise ApiError(413, "body_too_large", f"The body is over {most} bytes (limits.max_body_bytes).")
+
+    def _parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> ParsedRequest:
+        if len(data) > (most := self._limits.max_json_values) and sum(map(data.count, b",[{")) > most:
+            raise ApiError(413, "too_many_values", f"The body has over {most} values (limits.max_json_values).")
+        body = self._reader.split(data, dialect.conversation)
+        self._reader.check_depth(body, skip=dialect.conversation)
+        edits = _without_transfer_fields(body)
+        asked = body.text("model")
+        model, listed = self._models.resolve(asked)
+        if model != asked and (asked or (self._models.default and dialect.names_model)):
+            edits["model"] = model
+
+        seed = chain_seed(model, *map(body.get, ("cache_salt", "extra_key", "lora_path", "chat_template")))
+        prompt = dialect.prompt(body, seed, self._reader)
+        name, named_by = session_name(model, http.headers, self._session_headers, body)
+        streams = dialect.generates and body.flag("stream")
+        request = Request(
+            model=listed,
+            blocks=prompt.blocks,
+            tokens=prompt.tokens or 0,
+            length=prompt.length,
+            session_name=name if dialect.generates else None,
+            opening=prompt.opening,
+            may_hand_off=prompt.single and dialect.may_hand_off(body),
+            streams=streams,
+            generates=dialect.generates,
+        )
+        parsed = ParsedRequest(request, body, edits, dialect.ask_for_usage(body) if streams else {}, prompt)
+        parsed.named_by, parsed.computes = named_by, dialect.computes
+        if dialect.stores:
+            parsed.previous_response, parsed.stores = body.text("previous_response_id"), body.get("store") is not False
+        return parsed
+
+
+def _without_transfer_fields(body: Body) -> dict[str, object]:
+    """A client's own transfer params could crash an engine, or make it dial any address."""
+    edits: dict[str, object] = {key: REMOVE for key in body.fields if key.startswith(("kv_transfer_", "bootstrap_"))}
+    extras = body.get("vllm_xargs")
+    if isinstance(extras, dict) and "kv_transfer_params" in extras:
+        edits["vllm_xargs"] = {key: value for key, value in extras.items() if key != "kv_transfer_params"}
+    return edits

@@ -1,0 +1,4 @@
+"""Time, background tasks and logging, for every part that runs on the event loop."""
+
+from router.runtime.clock import Clock
+from router.runtime.tasks import Tasks

@@ -1,0 +1,62 @@
+"""What features are told of a request. Its record is filled in as it goes, and is one line of the access log."""
+
+from enum import StrEnum
+
+import msgspec
+
+from router.core import Job
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    CLIENT_LEFT = "client_left"
+    BAD_REQUEST = "bad_request"
+    OVERLOADED = "overloaded"
+    ERROR = "error"
+    CUT = "cut"
+
+    @classmethod
+    def of_status(cls, status: int) -> "Outcome":
+        if status in (429, 503):
+            return cls.OVERLOADED
+        return cls.OK if status < 400 else cls.BAD_REQUEST if status < 500 else cls.ERROR
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    time: float
+    request_id: str
+    dialect: str
+    outcome: Outcome
+    status: int | None = None
+    error: str | None = None  # a code, since an engine's message can quote the prompt
+    key: str | None = None
+    priority: str | None = None
+    model: str | None = None
+    session: str | None = None
+    identified_by: str | None = None
+    reason: str | None = None
+    worker: str | None = None
+    prefill_worker: str | None = None
+    retries: int = 0
+    estimated_tokens: int | None = None
+    predicted_cached_tokens: int | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    overhead_s: float | None = None
+    queue_s: float | None = None
+    ttft_s: float | None = None
+    latency_s: float | None = None
+
+
+class Observer:
+    """How metrics, logs, KV events, the transfer audit and replication watch requests. Each method must be quick."""
+
+    def leg_sent(self, job: Job) -> None:
+        """To the aggregator or the home, as `job.phase` says."""
+
+    def replying(self, job: Job, stored_id: str | None) -> None:
+        """The home has begun its reply. With an id, the worker may keep that reply for later requests."""
+
+    def ended(self, record: Record, job: Job | None) -> None:
+        """Once for every request. One that was refused before it was scheduled has no job."""

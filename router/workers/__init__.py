@@ -1,0 +1,9 @@
+"""The fleet's upkeep: who is in it, their health and models, whether their transfers arrive, their KV events."""
+
+from router.workers.health import HealthChecker
+from router.workers.member import Leg, Member, State
+from router.workers.models import Models
+from router.workers.pool import Pool
+from router.workers.responses import RESPONSE_ID, StoredResponses
+from router.workers.settings import Failures
+from router.workers.transfer_audit import TransferAudit

@@ -1,0 +1,145 @@
+"""Probes one worker for as long as it is in the fleet: takes it in, notices restarts and hangs, and takes it back."""
+
+import asyncio
+from dataclasses import dataclass
+
+import aiohttp
+
+from router.core import Observation, Scheduler
+from router.engines import EngineClient, EngineMetrics, TransportError, is_out_of_sockets, probe
+from router.runtime import Clock, logs
+from router.workers.member import Member, State
+from router.workers.pool import Pool
+from router.workers.settings import Failures
+from router.workers.transfer_audit import TransferAudit
+
+MISSED_PROBES = 3
+IDENTIFY_EVERY = 15  # probes between readings of the model list, which changes when a LoRA is loaded
+TRIAL_EVERY = 5  # probes between an ejected worker's trial generations
+TRIAL_TIMEOUTS = 4  # a trial generation gets this many probe timeouts
+UNREADABLE = "its answers to probes cannot be read"
+
+log = logs.guarded(__name__)
+
+
+@dataclass
+class HealthChecker:
+    member: Member
+    scheduler: Scheduler
+    pool: Pool
+    audit: TransferAudit
+    client: EngineClient
+    failures: Failures
+    clock: Clock
+    _probes: int = 0
+    _missed: int = 0
+    _checked_at: float = 0.0
+    _quiet_s: float = 0.0
+
+    async def run(self) -> None:
+        member = self.member
+        while member.state is not State.REMOVED or member.worker.jobs:
+            began = self.clock.now()
+            try:
+                await self._probe()
+                self._missed = 0
+            except (*TransportError, probe.Unhealthy) as error:
+                self._miss(error, began)
+            except Exception:
+                if member.problem != UNREADABLE:
+                    log.exception("%s: %s", member.endpoint.id, UNREADABLE)
+                self._miss(probe.Unhealthy(UNREADABLE), began)
+            self._probes += 1
+            self._check_for_hang()
+            await self.clock.sleep(self.clock.real(self.failures.probe_interval_s, at_least=0.25))
+        self.pool.forget(member)
+
+    async def _probe(self) -> None:
+        member, client, endpoint = self.member, self.client, self.member.endpoint
+        async with asyncio.timeout(self.failures.probe_timeout_s):
+            metrics = await probe.scrape(client, endpoint, member.engine) if member.state is State.UP else None
+            identity = member.identity
+            if not (identity and metrics) or _restarted(member.metrics, metrics) or self._probes % IDENTIFY_EVERY == 0:
+                member.identity = identity = await probe.identify(client, endpoint)
+                self.pool.refresh_models()
+            metrics = metrics or await probe.scrape(client, endpoint, member.engine)
+            if endpoint.rank is None and len(metrics.ranks) > 1:
+                return self._split(metrics.ranks)
+            self._observe(identity, metrics)
+            await probe.check_health(client, endpoint, member.engine)
+        if metrics.asleep:
+            self.scheduler.cache_lost(member.worker)
+            return self.pool.set_state(member, State.ASLEEP, "the engine says so")
+        if member.state is State.EJECTED:
+            if self._probes % TRIAL_EVERY:
+                return None
+            async with asyncio.timeout(self.failures.probe_timeout_s * TRIAL_TIMEOUTS):
+                await probe.generate_a_token(client, endpoint, next(iter(identity.models)))
+        return self.pool.set_state(member, State.UP)
+
+    def _observe(self, identity: probe.Identity, metrics: EngineMetrics) -> None:
+        member, before, now = self.member, self.member.metrics, self.clock.now()
+        member.metrics = metrics
+        sizes = identity.context, metrics.kv_tokens, metrics.host_kv_tokens
+        seen = Observation(frozenset(identity.models), *sizes, metrics.requests, metrics.kv_usage, identity.adapters)
+        self.scheduler.observed(member.worker, seen)
+        if _restarted(before, metrics):
+            log.warning("%s has restarted with an empty cache", member.endpoint.id)
+            self.scheduler.cache_lost(member.worker)
+            self.audit.reset_breakers(member)
+            if member.state is State.UP:
+                self.scheduler.returned(member.worker, now)
+        # A long prefill moves no token counter until it ends, but it takes more memory with each chunk.
+        if metrics.progress != before.progress or (metrics.kv_usage or 0) > (before.kv_usage or 0):
+            member.progress_at = now
+        self.audit.audit(member, before)
+        self.pool.notify()
+
+    def _split(self, ranks: tuple[int, ...]) -> None:
+        """Each rank has a cache of its own."""
+        member = self.member
+        log.info("%s has %d data-parallel ranks; each is a worker", member.endpoint.url, len(ranks))
+        for rank in ranks:
+            endpoint = member.endpoint.model_copy(update={"rank": rank})
+            if endpoint.id not in self.pool.members:
+                added = self.pool.add(endpoint, member.worker.aggregator, member.by_admin).worker
+                self.scheduler.set_draining(added, added.draining or member.worker.draining)
+        self.pool.remove(member)
+
+    def _miss(self, error: Exception, began: float) -> None:
+        member = self.member
+        if is_out_of_sockets(error):
+            return
+        self._missed += 1
+        gone = isinstance(error, aiohttp.ClientConnectorError)
+        if gone and member.metrics.started_at is None:
+            self.scheduler.cache_lost(member.worker)  # nothing else would tell of a restart
+        if member.progress_at >= began and not gone:
+            self._missed = 0  # slow, not dead
+        elif gone or isinstance(error, probe.Unhealthy) or self._missed >= MISSED_PROBES or not member.worker.up:
+            self.pool.set_state(member, State.DOWN, str(error) or "its probes time out")
+
+    def _check_for_hang(self) -> None:
+        """Quiet time adds up across requests, or clients that give up early would hide a hang for ever."""
+        member, clock = self.member, self.clock
+        since, self._checked_at = self._checked_at, clock.now()
+        if member.progress_at >= since:
+            self._quiet_s = 0
+            return
+        if member.metrics.progress is None and not self._missed:
+            return  # it has no counters that would tell a hang from a long reply
+        if not any(leg.computes and not leg.stalled and leg.heard_at <= since for leg in member.legs):
+            return
+        self._quiet_s += self._checked_at - since
+        prefill_s = max((prefill.seconds for prefill in member.worker.prefills.values()), default=0)
+        if self._quiet_s / clock.speed > clock.real(self.failures.hang_s + 3 * prefill_s, at_least=2):
+            self.pool.set_state(member, State.EJECTED, f"no progress for {self._quiet_s:.0f} s")
+            self._quiet_s = 0
+            for leg in member.legs:
+                leg.interrupt()
+
+
+def _restarted(before: EngineMetrics, after: EngineMetrics) -> bool:
+    if before.started_at and after.started_at:
+        return abs(before.started_at - after.started_at) > 1e-3
+    return before.progress is not None and after.progress is not None and after.progress < before.progress

@@ -1,0 +1,157 @@
+"""Corrects each worker's indexes from its engine's KV events."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from router.core import Job, KvEventIndex, Scheduler, Worker, chain_seed
+from router.engines import EngineClient, TransportError, events, probe
+from router.engines.event_stream import EventStream
+from router.runtime import Clock, Tasks, logs
+from router.telemetry import Metrics, Observer, Record
+from router.workers.member import Member
+from router.workers.pool import Pool
+
+NUDGE_EVERY_S = 0.25
+TIMEOUT_S = 30  # for an engine to name its ports, which SGLang does only between steps; also the pause after a no
+EVENT_DELAY_S = 0.2  # events take another way than replies, and can come a little later
+SILENT_AFTER_REQUESTS = 10
+
+log = logs.guarded(__name__)
+
+
+@dataclass
+class KvEvents(Observer):
+    scheduler: Scheduler
+    pool: Pool
+    client: EngineClient
+    clock: Clock
+    tasks: Tasks
+    metrics: Metrics
+    nudges: bool
+
+    def __post_init__(self) -> None:
+        self.subscribers: dict[Worker, Subscriber] = {}
+        self.counted = self.metrics.counter("kv_events", "KV events: stored, removed or malformed", "kind")
+        self.dropped = self.metrics.counter("kv_index_drops", "Indexes dropped after a reset, restart or gap", "cause")
+        for cause in "reset", "restart", "gap":
+            self.dropped(cause)
+        self.metrics.watch("worker_kv_events", "Whether its KV events have reached the router", self._up, "worker")
+        self._tagged: defaultdict[Job, list[Subscriber]] = defaultdict(list)
+        self.pool.on_added.append(self._added)
+
+    def _added(self, member: Member) -> None:
+        self.subscribers[member.worker] = subscriber = Subscriber(member, self)
+        member.tasks.append(self.tasks.supervise("KV event subscriber", subscriber.run))
+        member.tasks[-1].add_done_callback(lambda _: self.subscribers.pop(member.worker))
+
+    def _up(self) -> dict[tuple[str, ...], float]:
+        return {(worker.id,): subscriber.heard for worker, subscriber in self.subscribers.items()}
+
+    def leg_sent(self, job: Job) -> None:
+        for subscriber in filter(None, map(self.subscribers.get, job.held_blocks)):
+            subscriber.index.sent(events.session_tag(job.session.id))
+            self._tagged[job].append(subscriber)
+
+    def ended(self, record: Record, job: Job | None) -> None:
+        if not job:
+            return
+        # A stored response's tokens are counted by the engine, but are not in the request's blocks.
+        tag, prompt_tokens = events.session_tag(job.session.id), None if job.request.pinned_to else record.prompt_tokens
+        for subscriber in self._tagged.pop(job, ()):
+            output_tokens = 1 if subscriber.member.worker.aggregator else record.output_tokens or 1
+            ended = partial(subscriber.index.ended, tag, job.request, prompt_tokens, output_tokens)
+            self.clock.call_later(EVENT_DELAY_S, ended)
+            subscriber.requests += bool(prompt_tokens and job.request.blocks)
+
+
+class Subscriber:
+    def __init__(self, member: Member, shared: KvEvents) -> None:
+        self.member = member
+        self.index = KvEventIndex(member.worker.cache, shared.scheduler.settings.block_size)
+        self.requests = 0  # served since it subscribed, and long enough to have caused events
+        self.stream: EventStream | None = None
+        self._shared = shared
+        self._problem: str | None = None
+
+    @property
+    def heard(self) -> bool:
+        return bool(self.stream and self.stream.heard)
+
+    async def run(self) -> None:
+        member, shared = self.member, self._shared
+        while True:
+            await shared.pool.until(lambda: member.worker.up)
+            try:
+                async with asyncio.timeout(TIMEOUT_S):
+                    source = await events.discover(shared.client, member.endpoint, member.engine)
+            except TransportError:
+                await shared.clock.sleep(NUDGE_EVERY_S)
+            except events.NoEvents as error:
+                self._warn(str(error))
+                await shared.clock.sleep(TIMEOUT_S)
+            else:
+                await self._follow(source)
+
+    async def _follow(self, source: events.Source) -> None:
+        """For as long as the engine's process lives: the next may use other ports."""
+        member, started_at = self.member, self.member.metrics.started_at
+        log.info("%s: following KV events at %s", member.endpoint.id, source.live)
+        self.stream, self.requests, member.tags_sessions = EventStream(source, self._apply), 0, True
+
+        def restarted() -> bool:
+            if self.requests >= SILENT_AFTER_REQUESTS and not self.heard:
+                self._warn(f"none has come from {source.live}; open that port, and give the engine tcp://*:PORT")
+            return member.metrics.started_at not in (started_at, None)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = group.create_task(self.stream.run()), group.create_task(self._nudge())
+                await self._shared.pool.until(restarted)
+                for task in tasks:
+                    task.cancel()
+        finally:
+            member.tags_sessions, self.stream = False, None
+            self.index.forget()
+
+    async def _nudge(self) -> None:
+        """vLLM publishes events only at the end of a step, so an idle one keeps a reset to itself."""
+        member, worker, shared = self.member, self.member.worker, self._shared
+        while shared.nudges and member.engine is probe.Engine.VLLM:
+            await shared.clock.sleep(NUDGE_EVERY_S)
+            has_cache = worker.index.tokens or any(self.index.tokens.values())
+            if worker.up and has_cache and not worker.jobs and not worker.draining:
+                with suppress(*TransportError, probe.Unhealthy):  # its health is judged elsewhere
+                    async with asyncio.timeout(TIMEOUT_S):
+                        await probe.generate_a_token(shared.client, member.endpoint, self._model(None))
+
+    def _apply(self, event: events.Event) -> None:
+        shared = self._shared
+        match event:
+            case events.Removed(keys, medium):
+                self.index.removed(keys, medium)
+                shared.counted("removed").inc()
+            case events.Stored(keys, parent, tokens, medium, lora, salt, tag):
+                self.index.stored(keys, parent, tokens, medium, chain_seed(self._model(lora), salt), tag)
+                shared.counted("stored").inc()
+            case events.Cleared(cause) if self.stream and self.stream.caught_up:
+                log.warning("%s: dropping its index after a %s in its KV events", self.member.endpoint.id, cause)
+                shared.scheduler.cache_lost(self.member.worker)
+                shared.dropped(cause).inc()
+            case events.Cleared():  # long ago: the estimate, which may be another replica's, is newer
+                self.index.forget()
+            case events.Malformed():
+                shared.counted("malformed").inc()
+
+    def _model(self, lora: str | None) -> str:
+        """As a request names it."""
+        listed = self.member.identity.models if self.member.identity else {}
+        base = next((name for name, entry in listed.items() if not entry.get("parent")), "")
+        return base if not lora else lora if lora in listed else f"{base}:{lora}"
+
+    def _warn(self, problem: str) -> None:
+        if problem != self._problem:
+            self._problem = problem
+            log.warning("%s has no KV events, so its cache is only estimated: %s", self.member.endpoint.id, problem)

@@ -1,0 +1,55 @@
+"""A worker as the fleet's upkeep knows it: its address, what it is, its health, and the legs open on it."""
+
+import asyncio
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from router.core import Worker
+from router.engines import Endpoint, Engine, EngineMetrics, Identity
+
+
+class State(StrEnum):
+    STARTING = auto()
+    UP = auto()
+    DOWN = auto()  # its probes fail; it is back as soon as they pass
+    EJECTED = auto()  # it hung or kept failing; only a real generation brings it back
+    ASLEEP = auto()
+    REMOVED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Leg:
+    """One HTTP request to one worker."""
+
+    member: "Member"
+    computes: bool  # whether it needs the model; a hung engine's front end still counts tokens
+    heard_at: float
+    deadline: asyncio.Timeout
+    heard: bool = False  # set for each chunk; the watchdog turns it into `heard_at`, so chunks need no clock reading
+    stalled: bool = False  # whether it is we who have stopped reading, because the client has
+    answered: bool = False  # whether the worker has dealt with the request, by refusing it
+    retry_after: str = ""
+
+    def interrupt(self) -> None:
+        if self in self.member.legs and not self.deadline.expired():
+            self.deadline.reschedule(0)
+
+
+@dataclass(eq=False)
+class Member:
+    endpoint: Endpoint
+    worker: Worker
+    state: State = State.STARTING
+    problem: str | None = None
+    identity: Identity | None = None
+    metrics: EngineMetrics = field(default_factory=EngineMetrics)
+    progress_at: float = 0.0  # of the last chunk on any stream, or change in its counters
+    failed_requests: set[int] = field(default_factory=set)  # since its last success
+    legs: set[Leg] = field(default_factory=set)
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)  # that follow it while it is in the fleet
+    tags_sessions: bool = False  # whether requests carry their session's id, for its KV events
+    by_admin: bool = False  # so only the state file can bring it back after a restart
+
+    @property
+    def engine(self) -> Engine:
+        return self.identity.engine if self.identity else Engine.PLAIN

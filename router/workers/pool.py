@@ -1,0 +1,117 @@
+"""The workers: who is in the fleet, and who is fit to take requests."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from router.core import Scheduler, Worker
+from router.engines import Endpoint
+from router.runtime import Clock
+from router.telemetry import Metrics
+from router.workers.member import Member, State
+
+FIRST_PROBES_S = 3
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, scheduler: Scheduler, eject_after: int, clock: Clock, metrics: Metrics) -> None:
+        self.members: dict[str, Member] = {}
+        self.member_of: dict[Worker, Member] = {}  # also of those that were removed with requests open
+        self.models: dict[str, dict[str, Any]] = {}  # every model that a member has listed, with its entry
+        self.on_added: list[Callable[[Member], None]] = []
+        self.edited = asyncio.Event()  # set when an operator has changed the fleet, until the state file knows
+        self._scheduler, self._eject_after, self._clock, self._metrics = scheduler, eject_after, clock, metrics
+        self._changed = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return any(self._open_homes())
+
+    def find(self, url_or_id: str) -> list[Member]:
+        """A data-parallel engine's URL stands for all its ranks."""
+        return [member for member in self.members.values() if url_or_id in (member.endpoint.url, member.endpoint.id)]
+
+    def add(self, endpoint: Endpoint, aggregator: bool, by_admin: bool = False) -> Member:
+        member = Member(endpoint, self._scheduler.add_worker(endpoint.id, aggregator, endpoint.node), by_admin=by_admin)
+        self.members[endpoint.id] = self.member_of[member.worker] = member
+        for follow in self.on_added:
+            follow(member)
+        return member
+
+    def remove(self, member: Member) -> None:
+        """Its open requests run to their end. Its health checker goes on until then, so a hang still ends them."""
+        if member.state is not State.REMOVED:
+            member.state, member.problem = State.REMOVED, None
+            del self.members[member.endpoint.id]
+            self._scheduler.remove_worker(member.worker)
+            self.refresh_models()
+            self.notify()
+            if not member.worker.jobs:
+                self.forget(member)
+
+    def forget(self, member: Member) -> None:
+        self.member_of.pop(member.worker, None)
+        for task in member.tasks:
+            task.cancel()
+
+    def notify(self) -> None:
+        """A member's state or metrics have changed."""
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def first_probes(self) -> None:
+        """Waits a little to hear from every worker, so that the first requests see the whole fleet."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_PROBES_S):
+                await self.until(lambda: all(member.state is not State.STARTING for member in self.members.values()))
+
+    def can_stop(self, member: Member) -> bool:
+        """Whether its engine can be stopped at no cost to any client."""
+        worker = member.worker
+        if worker.jobs or not (worker.draining or member.state is State.REMOVED):
+            return False
+        return not worker.up or not (worker.active or self._scheduler.fleet.sessions_left(worker, self._clock.now()))
+
+    def refresh_models(self) -> None:
+        identities = [member.identity for member in self.members.values() if member.identity]
+        self.models = {name: entry for identity in identities for name, entry in identity.models.items()}
+
+    def set_state(self, member: Member, state: State, problem: str | None = None) -> None:
+        if member.state is State.REMOVED or (member.state is State.EJECTED and state is not State.UP):
+            return  # an ejected worker must still pass a trial generation
+        was, member.state, member.problem = member.state, state, problem
+        if was is state:
+            return
+        self._scheduler.set_up(member.worker, state is State.UP)
+        if state is State.UP:
+            member.failed_requests.clear()
+            if was is not State.STARTING:
+                self._scheduler.returned(member.worker, self._clock.now())
+            log.info("%s is up (%s)", member.endpoint.id, member.engine)
+        else:
+            self._metrics.outages(state).inc()
+            log.warning("%s is %s: %s", member.endpoint.id, state, problem)
+        self.notify()
+
+    def record_success(self, member: Member) -> None:
+        member.failed_requests.clear()
+        member.progress_at = self._clock.now()
+
+    def record_failure(self, member: Member, request_hash: int) -> None:
+        """Only different requests count, and the last worker stays, so that bad requests cannot fell the fleet."""
+        failed, own = member.failed_requests, member.worker
+        if len(failed) < self._eject_after:
+            failed.add(request_hash)
+        if len(failed) >= self._eject_after and any(w is not own and w.models & own.models for w in self._open_homes()):
+            self.set_state(member, State.EJECTED, f"{len(failed)} different requests failed in a row")
+
+    def _open_homes(self) -> Iterator[Worker]:
+        return (w for w in self._scheduler.fleet.workers.values() if w.up and not w.aggregator and not w.draining)

@@ -1,0 +1,47 @@
+"""Which worker holds a stored response. Engines keep them in their own memory, so only that worker can use one."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+from router.core import Job, LruDict
+from router.dialects import ApiError
+from router.engines import EngineClient, TransportError
+from router.telemetry import Observer
+from router.workers.member import Member
+from router.workers.pool import Pool
+
+RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
+MAX_OWNERS = 20_000
+
+
+class StoredResponses(Observer):
+    def __init__(self, pool: Pool, client: EngineClient, timeout_s: float) -> None:
+        self.owners: LruDict[str, str] = LruDict(MAX_OWNERS)
+        self._pool, self._client, self._timeout_s = pool, client, timeout_s
+
+    def replying(self, job: Job, stored_id: str | None) -> None:
+        if stored_id and job.plan:
+            self.owners.put(stored_id, job.plan.home.id)
+
+    async def owner(self, response_id: str, headers: Mapping[str, str]) -> str:
+        """The worker's id. A response that this router has forgotten, or never saw, is looked for on every worker."""
+        if (known := self.owners.get(response_id, "")) in self._pool.members:
+            return known
+        auth = {"Authorization": headers["authorization"]} if "authorization" in headers else {}
+
+        async def holds(member: Member) -> bool:
+            with suppress(*TransportError):
+                async with asyncio.timeout(self._timeout_s):
+                    url = f"{member.endpoint.url}/v1/responses/{response_id}"
+                    return (await self._client.call(url, headers=auth))[0] == 200
+            return False
+
+        members = [m for m in self._pool.members.values() if m.worker.up and RESPONSE_ID.fullmatch(response_id)]
+        for member, found in zip(members, await asyncio.gather(*map(holds, members)), strict=True):
+            if found:
+                self.owners.put(response_id, member.endpoint.id)
+                return member.endpoint.id
+        message = f"No worker holds the response {response_id[:100]!r}. Engines store responses only when told to."
+        raise ApiError(404, "previous_response_not_found", message)

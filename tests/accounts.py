@@ -1,0 +1,22 @@
+"""Asserts that the scheduler's accounts add up. Tests call these after each scenario."""
+
+from router.core import Medium, Turn
+
+
+def check_fleet(fleet):
+    fleet.sessions.check()
+    assert all(len(session.pending) <= session.active for session in fleet.sessions)
+    for worker in fleet.workers.values():
+        worker.index.check()
+        assert worker.own_tokens == sum(job.request.tokens for job in worker.jobs)
+        assert worker.batch_jobs == sum(job.request.batch for job in worker.jobs)
+        assert worker.prefills.keys() <= worker.jobs - worker.replying and worker.replying <= worker.jobs
+        assert all(key in worker.jobs or isinstance(key, Turn) for key in worker.cache.in_flight)
+
+
+def check_event_index(index):
+    blocks = index._blocks.values()
+    assert index._marked == {mark: block for block in blocks for mark in block.marks}
+    assert all(block.on_gpu or block.on_host for block in blocks)
+    assert index.tokens[Medium.GPU] == sum(block.on_gpu * len(block.tokens) for block in blocks)
+    assert index.tokens[Medium.HOST] == sum(block.on_host * len(block.tokens) for block in blocks)

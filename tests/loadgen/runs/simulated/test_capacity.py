@@ -1,0 +1,77 @@
+import json
+from collections import Counter
+
+import pytest
+from typer.testing import CliRunner
+
+from loadgen.cli import build_cli
+from loadgen.runs.results.score import Limits, Score
+from loadgen.runs.simulated import advice, trials
+from loadgen.runs.simulated.capacity import Ladder
+from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.trials import Traffic, Trial
+from loadgen.traces.workload import open_source
+from router.config import load_config
+from router.profiles import load_profile
+
+PROFILE = load_profile()
+
+
+def climbed(limit, policy="aggregate", aggregators=0, label=""):
+    """A search of a deployment that meets the bar up to `limit`."""
+
+    def run(deployment, load, may_stop):
+        share = 0.95 if load <= limit else 0.5
+        return Trial(Score(100, 0, share, 1.5, None, None, None, None, 0), False, 10 * load, Counter(thrashed=50))
+
+    ladder = Ladder(Deployment(policy, PROFILE, 8, aggregators), 1.0, label=label)
+    ladder.climb(run)
+    return ladder
+
+
+@pytest.mark.parametrize("limit", [0.06, 0.5, 0.99, 1, 1.3, 40])
+def test_capacity_is_found_to_two_percent_from_any_start(limit):
+    ladder = climbed(limit)
+    assert limit / 1.025 <= ladder.capacity <= limit and len(ladder.trials) <= 14
+
+
+@pytest.mark.parametrize(
+    ("ranked", "expected"),
+    [
+        (
+            [(2, "aggregate", 1), (1.5, "aggregate", 0), (1, "sticky")],
+            ["1 aggregator among", "Aggregators pay", "sticky"],
+        ),
+        ([(2, "aggregate", 0), (1.5, "aggregate", 1)], ["No aggregator is best here"]),
+        ([(1.02, "aggregate", 1), (1, "aggregate", 0)], ["with no aggregator among", "about the same"]),
+        ([(2, "lmetric"), (1, "aggregate")], ["Run aggregate", "lmetric carries the most", "does not offer"]),
+        ([(2, "lmetric")], ["--policy aggregate"]),
+        ([(2, "aggregate", 0, "+"), (1, "aggregate", 1)], ["host KV on each", "Without the host tier"]),
+        ([(0, "sticky"), (0, "aggregate")], ["nearly idle fleet", "50% of requests thrashed", "offers is sticky"]),
+    ],
+)
+def test_the_verdict_is_plain(ranked, expected):
+    verdict = advice.verdict([climbed(*each) for each in ranked], "sessions/s")
+    assert all(words in verdict for words in expected), verdict
+
+
+@pytest.mark.parametrize(
+    ("changes", "limits", "cause"),
+    [({"kv_tokens": 140_000}, Limits(1e-9, 9), "no longer in"), ({}, Limits(1e9, 0.001), "TPOT limit")],
+)
+def test_a_hopeless_run_stops_early_and_names_the_cause(monkeypatch, changes, limits, cause):
+    monkeypatch.setattr(trials, "_traffic", Traffic(open_source("agentic").workload, 150, limits, [1]), raising=False)
+    run = trials._run(Deployment("round-robin", PROFILE.model_copy(update=changes)), 0.1, 1, may_stop=True)
+    assert run.stopped_early and cause in run.causes.most_common(1)[0][0]
+
+
+def test_the_command_ends_with_a_config_that_the_router_accepts(tmp_path):
+    words = ["capacity", "agentic", "--policy", "aggregate", "--workers", "3", "--aggregators", "1", "--span", "40"]
+    words += ["--max-turns", "2"]
+    options = ["--ttft-limit", "3", "--out", str(tmp_path), "--json"]
+    result = CliRunner().invoke(build_cli(("capacity",)), words + options, catch_exceptions=False)
+    [search] = json.loads(result.stdout)["searches"]
+    assert search["contenders"][0]["score"]["requests"] > 0
+    config = load_config(tmp_path / "router.yaml")
+    assert [each.url for each in config.aggregators + config.workers] == [f"http://127.0.0.1:810{n}" for n in range(3)]
+    assert (config.policy, config.ttft_target_s) == ("aggregate", 3)

@@ -1,0 +1,68 @@
+"""The router's index against the engines' true caches, after every event, through faults and aborts."""
+
+from collections import Counter, defaultdict
+
+import pytest
+from msgspec.structs import replace
+
+from loadgen.runs.simulated.deployment import Deployment, Faults
+from loadgen.runs.simulated.simulation import Simulation
+from loadgen.traces.agentic import agentic
+from router.profiles import load_profile
+from tests.accounts import check_fleet
+
+PROFILE = load_profile().model_copy(update={"block_size": 2048})
+
+
+def watched(policy, seed, kv_tokens, aborts=0.15):
+    """Yields, for each worker after each moment: the worker, its engine's blocks, and the blocks that it has served."""
+    workload = agentic(0.3, seed, span_s=150)
+    # Every third session has a twin that opens with the same prompt a moment later, as sub-agents do.
+    twins = [replace(each, id=f"{each.id}-twin", start_s=each.start_s + 0.5) for each in workload.sessions[::3]]
+    sessions = [replace(each, named=bool(n % 4)) for n, each in enumerate([*workload.sessions, *twins])]
+    faults = Faults(errors=0.12, aborts=aborts, crashes=0.02, seed=seed)
+    profile = PROFILE.model_copy(update={"kv_tokens": kv_tokens})
+    simulation = Simulation(
+        replace(workload, sessions=tuple(sessions)), Deployment(policy, profile, 4, 1, unstreamed=0.3, faults=faults)
+    )
+    proxy, served, outcomes = simulation.proxy, defaultdict(set), Counter()
+    scheduler, finish = proxy.scheduler, proxy.scheduler.finish
+
+    def note_finish(job, now, usage=None):
+        if usage:
+            served[job.plan.home.id].update(job.request.blocks)
+        outcomes.update([job.plan.reason if usage else "failed"])
+        finish(job, now, usage)
+
+    scheduler.finish = note_finish
+    while simulation.timeline.next_s < float("inf"):
+        simulation.timeline.run(simulation.timeline.next_s)
+        for name, engine in proxy.engines.items():
+            if not (worker := scheduler.fleet.workers[name]).up:
+                served[name].clear()
+            else:
+                yield worker, {*engine.cache.shared, *engine.cache.resting}, served[name]
+    assert min(outcomes[each] for each in ("failed", "retry", "home")) > 0, outcomes
+    check_fleet(scheduler.fleet)
+    assert not any(worker.jobs or worker.cache.in_flight for worker in scheduler.fleet.workers.values())
+    assert not any(session.active or session.pending for session in scheduler.fleet.sessions)
+
+
+@pytest.mark.parametrize("policy", ["aggregate", "threshold"])
+@pytest.mark.parametrize("seed", range(3))
+def test_with_memory_to_spare_the_index_has_all_that_was_served_and_nothing_that_the_engine_lacks(policy, seed):
+    for worker, true, served in watched(policy, seed, kv_tokens=10**8):
+        assert served <= worker.index._blocks.keys() <= true
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("aborts", "most_false"), [(0, 0.05), (0.15, 0.35)])
+def test_under_pressure_the_index_stays_near_the_truth(seed, aborts, most_false):
+    """It cannot be exact. Replies take memory too, and nothing tells whether an aborted prompt had evicted others."""
+    claimed = false = owed = missing = 0
+    for worker, true, served in watched("aggregate", seed, 200_000, aborts):
+        if not worker.jobs:
+            index = worker.index._blocks.keys()
+            claimed, false = claimed + len(index), false + len(index - true)
+            owed, missing = owed + len(served & true), missing + len((served & true) - index)
+    assert false < most_false * claimed and missing < 0.02 * owed, (false / claimed, missing / owed)

@@ -1,0 +1,34 @@
+import asyncio
+import heapq
+import itertools
+
+from router.runtime import Clock
+
+
+class ManualClock(Clock):
+    """Stands still until it is advanced, so a test can use the router's real timeouts and wait for none."""
+
+    def __init__(self):
+        super().__init__()
+        self._now, self._timers, self._order = 1.0, [], itertools.count()
+
+    def now(self):
+        return self._now
+
+    def call_later(self, real_s, callback):
+        loop = asyncio.get_running_loop()
+        if real_s <= 0:
+            return loop.call_soon(callback)
+        handle = asyncio.Handle(callback, (), loop)
+        heapq.heappush(self._timers, (self._now + real_s, next(self._order), handle, callback))
+        return handle
+
+    async def advance(self, seconds):
+        until = self._now + seconds
+        while self._timers and self._timers[0][0] <= until:
+            self._now, _, handle, callback = heapq.heappop(self._timers)
+            if not handle.cancelled():
+                callback()
+                for _ in range(3):  # what it woke sets its next timer
+                    await asyncio.sleep(0)
+        self._now = until

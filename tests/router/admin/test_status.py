@@ -1,0 +1,71 @@
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+from router.admin.status import Scrape, read_status, show_status, watch_status
+from router.inputs import InputError
+from tests.rig import HEAVY, body, rig, until, words
+
+
+async def scrape(made):
+    return Scrape((await made.send("GET", "/metrics")).data.decode())
+
+
+async def test_status_shows_each_worker_and_the_traffic_since_an_earlier_scrape(capsys):
+    async with rig(workers=2, aggregators=1, policy="threshold") as made:
+        first = await made.ask("chat", body("chat", words(2 * HEAVY), stream=True), "a")
+        before = await scrape(made)
+        await made.ask("chat", body("chat", words(2 * HEAVY), first.text, "More", stream=True), "a")
+        recent = read_status(await scrape(made), before).traffic
+        assert await show_status(made.url + "/v1/", as_json=True)
+        status = json.loads(capsys.readouterr().out)
+
+    assert [(w["role"], w["state"]) for w in status["workers"]] == [("aggregator", "up"), *[("combined", "up")] * 2]
+    (home,) = (worker for worker in status["workers"] if worker["sessions"])
+    assert home["worker"] == first.worker and home["index_fill_ratio"] > 0
+    assert (status["traffic"]["requests"], status["traffic"]["handoffs"]) == ({"ok": 2}, {"completed": 1})
+    assert (recent.requests, recent.handoffs) == ({"ok": 1}, {})
+    assert recent.hit_ratio > 0.9 and recent.predicted_hit_ratio > 0.8 and recent.mean_ttft_s > 0
+
+
+async def test_a_worker_that_is_down_or_a_barred_pair_is_unhealthy(capsys):
+    async with rig(workers=2, aggregators=1, fleet={"overrides": {1: {"version": "0.18.1"}}}) as made:
+        await until(lambda: any(member.worker.barred for member in made.router.pool.members.values()))
+        assert not await show_status(made.url, as_json=False)
+        assert "No handoffs from" in capsys.readouterr().out
+    async with rig(workers=2) as made:
+        made.fleet.workers[0].kill()
+        await until(lambda: not all(member.worker.up for member in made.router.pool.members.values()))
+        assert not await show_status(made.url, as_json=False)
+        assert " down " in capsys.readouterr().out
+
+
+async def test_an_address_that_is_no_router_is_explained():
+    async with rig(workers=1) as made:
+        worker = made.fleet.workers[0]
+        with pytest.raises(InputError, match="not a worker's"):
+            await show_status(worker.url, as_json=False)
+        worker.kill()
+        with pytest.raises(InputError, match="no router answers"):
+            await watch_status(worker.url)
+    with pytest.raises(InputError, match="--url must be"):
+        await show_status("ftp://[", as_json=False)
+
+
+async def test_a_live_table_follows_the_traffic(monkeypatch):
+    frames = []
+    monkeypatch.setattr("router.admin.status._draw", lambda status, period: frames.append(status) or period)
+    async with rig(workers=1) as made:
+        watching = asyncio.create_task(watch_status(made.url))
+        await until(lambda: frames)
+        await made.ask("chat", body("chat", "Hello"))
+        await until(lambda: frames[-1].traffic.requests == {"ok": 1})
+        watching.cancel()
+
+
+def test_serve_does_not_load_check_or_status():
+    code = "import sys, router.cli; sys.exit(bool({'router.preflight', 'router.admin.status'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

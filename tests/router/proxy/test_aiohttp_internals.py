@@ -1,0 +1,90 @@
+"""The two places that reach into aiohttp. If these fail on a new release, its bound in pyproject.toml must stay."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from router.dialects import DIALECTS
+from router.proxy.reply import Reply
+from router.proxy.tap import tap
+from tests.rig import until
+from tests.router.proxy.sockets import MockWorker, connected, whole
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@asynccontextmanager
+async def tapped(wants_more=lambda taken: True):
+    """Yields the worker's socket, what the tap has taken, its task, the response, and a function that asks again."""
+    writers, taken = [], []
+
+    async def begin(writer):
+        writer.write(CHUNKED + b"1\r\na\r\n")
+        writers.append(writer)
+
+    def take(chunk):
+        taken.append((chunk, asyncio.current_task()))
+        return wants_more(taken)
+
+    async def ask_again():
+        worker.reply = whole(b"next")
+        async with client.post(worker.url) as reply:
+            return await reply.read(), len(worker._connections)
+
+    async with MockWorker() as worker, aiohttp.ClientSession() as client:
+        worker.reply = begin
+        async with client.post(worker.url) as response:
+            task = asyncio.create_task(tap(response, take))
+            await until(lambda: taken)
+            yield writers[0], taken, task, response, ask_again
+
+
+async def test_the_tap_takes_decoded_chunks_with_no_task_and_leaves_the_connection_fit_for_the_next_request():
+    async with tapped() as (writer, taken, task, response, ask_again):
+        writer.write(b"2\r\nbc\r\n")
+        await until(lambda: len(taken) == 2)
+        writer.write(b"1\r\nd\r\n0\r\n\r\n")
+        await task
+        assert taken[1] == (b"bc", None) and await response.read() == b"d"
+        assert await ask_again() == (b"next", 1) and len(taken) == 2
+
+
+async def test_the_tap_stops_when_told_to_and_loses_nothing():
+    async with tapped(lambda taken: len(taken) < 2) as (writer, taken, task, response, _):
+        writer.write(b"1\r\nb\r\n")
+        await task
+        writer.write(b"1\r\nc\r\n0\r\n\r\n")
+        assert await response.read() == b"c" and [chunk for chunk, _ in taken] == [b"a", b"b"]
+
+
+@pytest.mark.parametrize("end", ["close", "abort"])
+async def test_the_tap_returns_when_the_connection_is_lost_and_the_next_read_raises(end):
+    async with tapped() as (writer, _, task, response, _):
+        getattr(writer.transport, end)()
+        await task
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.content.readany()
+
+
+@pytest.mark.parametrize(
+    ("version", "at_once", "sent"),
+    [(b"1.1", True, b"1\r\na\r\n2\r\nbc\r\n1\r\nd\r\n0\r\n\r\n"), (b"1.0", False, b"ad")],
+)
+async def test_a_write_that_skips_aiohttp_is_framed_and_ordered_as_its_own(version, at_once, sent):
+    async def handle(http):
+        reply = Reply(http, DIALECTS["/v1/completions"], "id")
+        await reply.start()
+        await reply.write(b"a")
+        assert reply.write_at_once(b"bc") is at_once
+        await reply.write(b"d")
+        return await reply.finish(close=True)
+
+    await (runner := web.ServerRunner(web.Server(handle))).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    request = b"GET / HTTP/%s\r\nHost: x\r\n\r\n" % version
+    async with connected(f"http://127.0.0.1:{runner.addresses[0][1]}", request) as (reader, _):
+        assert (await reader.read()).partition(b"\r\n\r\n")[2] == sent
+    await runner.cleanup()

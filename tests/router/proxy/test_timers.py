@@ -1,0 +1,55 @@
+"""The router's default timeouts, on a clock that the test moves."""
+
+import asyncio
+
+from router.proxy.watchdog import Watchdog
+from tests.manual_clock import ManualClock
+from tests.rig import body, until
+from tests.router.proxy.sockets import mocked
+
+QUIET = {"probe_interval_s": 1e6}
+
+
+async def test_a_held_request_is_refused_at_max_wait_s_and_no_sooner():
+    async with mocked(clock=(clock := ManualClock()), max_active=1, failures=QUIET) as (r, worker):
+        worker.reply = b""
+        blocker, held = (r.begin("chat", body("chat", text)) for text in ("one", "two"))
+        await until(lambda: r.router.scheduler.queue)
+        await clock.advance(119)
+        assert r.router.scheduler.queue
+        await clock.advance(2)
+        assert (await held).error["code"] == "fleet_busy"
+        blocker.cancel()
+
+
+async def test_a_silent_stream_gets_heartbeats_and_ends_at_max_silence_s():
+    async with mocked(clock=(clock := ManualClock()), failures=QUIET) as (r, worker):
+        worker.reply = b""
+        asking = r.begin("messages", body("messages", "hi", stream=True))
+        await until(lambda: worker.received)
+        await clock.advance(1790)
+        assert r.router.limiter.open_requests == 1
+        await clock.advance(20)
+        answer = await asking
+        assert 100 <= answer.data.count(b"event: ping") <= 120 and "progress" in answer.error["message"]
+
+
+async def test_a_watchdog_that_crashes_is_started_again_and_fails_health_for_as_long_as_it_cannot_work(
+    monkeypatch, caplog
+):
+    async def health():
+        return (await r.send("GET", "/health")).status
+
+    async with mocked(clock=(clock := ManualClock()), failures=QUIET) as (r, worker):
+        worker.reply = b""
+        opening = asyncio.ensure_future(r.open("chat", body("chat", "hi", stream=True)))
+        await until(lambda: worker.received)
+        with monkeypatch.context() as patch:
+            patch.setattr(Watchdog, "_watch_client", lambda *_: 1 / 0)
+            await clock.advance(5)
+            assert await health() == 200 and "the watchdog crashed" in caplog.text
+            await clock.advance(10)
+            assert await health() == 503
+        await clock.advance(5)
+        assert await health() == 200
+        (await opening).close()  # its headers came with a heartbeat
