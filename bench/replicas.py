@@ -98,6 +98,7 @@ class Replicas:
             return
         peers, now = self._peers[sender], self._timeline.now_s
         update = Update(str(id(sender)), peers.own_loads(now), [peers.change(job, now)] if job else [])
+        update.admission = peers.own_admission(now)
         for other in self._peers.values():
             if other is not peers:
                 self._timeline.at(now + DELAY_S, other.apply, update, now + DELAY_S)

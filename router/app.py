@@ -75,6 +75,7 @@ class Router:
         self.limiter = limiter = Limiter(config.api_keys, config.trusted_gateways, config.limits)
         metrics.watch("open_requests", "Requests open in the router", lambda: limiter.open_requests)
         metrics.watch("held_bytes", "Bytes of request bodies in memory", lambda: limiter.buffered_bytes)
+        metrics.watch_admission(scheduler, {key.name for key in config.api_keys}, clock.now)
         models, upstream = Models(pool, config.model_aliases, config.default_model), Upstream(client, pool, clock)
         parser = Parser(models, scheduler.fleet, config.limits, config.block_size, config.session_headers)
         self.proxy = proxy = Proxy(
@@ -92,7 +93,9 @@ class Router:
             worker_auth=client.auth if config.worker_api_key or config.api_keys else None,
         )
         self.admin = Admin(config.admin_key, scheduler, pool, limiter, parser, clock)
-        watchdog = Watchdog(proxy.open, failures, config.limits.client_stall_s, clock, self.tasks)
+        watchdog = Watchdog(
+            proxy.open, failures, config.limits.client_stall_s, clock, self.tasks, config.admission is not False
+        )
         self.routes = Routes(proxy, self.admin.handle, pool, models, watchdog, metrics.registry)
 
     async def start(self) -> Running:

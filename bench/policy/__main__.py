@@ -17,12 +17,18 @@ PARTS = {
     "host-tier": "capacity",
     "chart": "capacity",
     "ablation": "ablation",
-    "uncut": "situations",
+    "surges": "overload",
+    "crowds": "overload",
+    "recovery": "overload",
+    "fairness": "overload",
+    "conditions": "overload",
+    "concur-tuning": "overload",
     "flood": "situations",
     "scale": "situations",
     "nodes": "situations",
     "decision": "decision",
     "live": "live",
+    "live-surge": "live",
 }
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

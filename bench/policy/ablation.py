@@ -1,9 +1,9 @@
-"""What each of the policy's weights earns: the same runs, with that one set to zero."""
+"""What each of the policy's weights earns: the same runs, with that one set to zero and nobody refused."""
 
 import random
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +18,11 @@ from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.agentic import BLOCK_SIZE, CONTEXT, agentic
 from loadgen.traces.trace import Session, Trace, Turn
-from loadgen.traces.workload import Source
 from router.core.policies.aggregate import aggregate
 from router.core.policies.weights import Weights
+from router.core.settings import SchedulerSettings
 
-TUNING_SEEDS = range(4, 10)
+TUNING_SEEDS = range(4, 8)
 SHARING_SPAN_S = 600
 GROUP, SYSTEM_BLOCKS = 8, 64
 
@@ -44,6 +44,8 @@ CASES = [
 
 def ablation(bench: Bench) -> None:
     cases = [case for case in CASES if case.workload in bench.workloads or case.workload not in YARDSTICKS]
+    for workload in bench.usual_workloads:
+        bench.source(workload)
     with ProcessPoolExecutor(bench.processes) as pool:
 
         def scores(weights: Weights) -> list[Score]:
@@ -62,17 +64,14 @@ def shown(result: Score) -> str:
 
 def run(traces: Path, case: Case, weights: Weights, seed: int) -> Sample:
     if case.workload in YARDSTICKS:
-        trace = _source(traces, case.workload).workload(case.load, seed, YARDSTICKS[case.workload].span_s)
+        trace = YARDSTICKS[case.workload].open(traces).workload(case.load, seed, YARDSTICKS[case.workload].span_s)
     else:
         trace = {"fan-out": _fan_out, "one-prefix": _one_prefix}[case.workload](case.load, seed)
-    simulation = Simulation(trace, Deployment("aggregate", PROFILE, 8, case.aggregators))
+    simulation = Simulation(
+        trace, Deployment("aggregate", PROFILE, 8, case.aggregators, SchedulerSettings(admission=False))
+    )
     simulation.proxy.scheduler.policy = partial(aggregate, weights=weights)
     return sample(list(simulation.records()), Limits())
-
-
-@cache
-def _source(traces: Path, workload: str) -> Source:
-    return YARDSTICKS[workload].open(traces)
 
 
 def _fan_out(load: float, seed: int) -> Trace:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from bench.policy.yardsticks import YARDSTICKS
+from bench.policy.yardsticks import YARDSTICKS, Yardstick
 from loadgen.runs.results.folder import Contender
 from loadgen.runs.results.score import Limits, Score
 from loadgen.runs.simulated.capacity import Ladder
@@ -28,20 +28,22 @@ class Bench:
     out: Path
     processes: int | None
     resume: bool
-    _sources: dict[str, Source] = field(default_factory=dict)
     _fresh: set[Path] = field(default_factory=set)
 
     def source(self, workload: str) -> Source:
-        if workload not in self._sources:
-            self._sources[workload] = YARDSTICKS[workload].open(self.traces)
-        return self._sources[workload]
+        return YARDSTICKS[workload].open(self.traces)
+
+    @property
+    def usual_workloads(self) -> list[str]:
+        """Whole conversations are slow to simulate, so only the main parts have them."""
+        return [name for name in self.workloads if name != "claude-code-whole"]
 
     @contextmanager
     def on(self, workload: str, span_s: float | None = None, seeds: Sequence[int] = SEEDS) -> Iterator["Runner"]:
         span_s = span_s or YARDSTICKS[workload].span_s
         traffic = Traffic(self.source(workload).workload, span_s, Limits(), seeds)
         with Trials(traffic, self.processes) as trials:
-            yield Runner(self, trials, self.out / f"{workload}-{span_s:g}s")
+            yield Runner(self, YARDSTICKS[workload], trials, self.out / f"{workload}-{span_s:g}s")
 
     def has(self, path: Path) -> bool:
         return path in self._fresh or (self.resume and path.exists())
@@ -57,13 +59,14 @@ class Runner:
     """Searches and runs on one workload."""
 
     bench: Bench
+    yardstick: Yardstick
     trials: Trials
     folder: Path
 
     def capacity(self, deployment: Deployment, first_load: float, variant: str = "") -> Contender:
         path = self._path(deployment, variant, "capacity")
         if not self.bench.has(path):
-            ladder = Ladder(deployment, first_load, first_stride=2)
+            ladder = Ladder(self.yardstick.fit(deployment), first_load, first_stride=2)
             ladder.climb(self.trials.run)
             self.bench.keep(path, ladder.contender)
             stderr.print(f"{self.folder.name} {path.stem}: {ladder.capacity} after {len(ladder.trials)} loads")
@@ -72,7 +75,7 @@ class Runner:
     def score(self, deployment: Deployment, load: float, variant: str = "") -> Score:
         path = self._path(deployment, variant, f"at-{load:.3g}")
         if not self.bench.has(path):
-            self.bench.keep(path, self.trials.run(deployment, load, may_stop=False).score)
+            self.bench.keep(path, self.trials.run(self.yardstick.fit(deployment), load, may_stop=False).score)
         return msgspec.json.decode(path.read_bytes(), type=Score)
 
     def _path(self, deployment: Deployment, variant: str, what: str) -> Path:

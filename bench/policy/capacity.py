@@ -1,7 +1,9 @@
-"""Capacity on the three workloads, and what is measured against it."""
+"""Capacity on each workload, and what is measured against it."""
 
 from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from bench.policy.bench import PROFILE, Bench, Runner, print_table
 from loadgen.report.tables import FIGURES
@@ -11,28 +13,30 @@ from loadgen.runs.results.folder import Contender
 from loadgen.runs.results.score import ON_TIME_BAR, SLOWDOWN_BAR
 from loadgen.runs.simulated.deployment import Deployment
 from router.core.cost.profile import Profile
+from router.core.settings import SchedulerSettings
 
-# Where each search starts, on agentic, claude-code and mooncake. A poor start only makes it longer.
+# Where each search starts, for each of COLUMNS on which it is run. A poor start only makes it longer.
 BASELINES = {
-    "sticky": (0.43, 0.024, 0.42),
-    "cache-aware": (0.43, 0.024, 0.35),
-    "lmetric": (0.43, 0.023, 0.63),
-    "warm-first": (0.38, 0.024, 0.52),
-    "kv-cost": (0.31, 0.0195, 0.55),
-    "disaggregated": (0.23, 0.0144, 0.23),
-    "threshold": (0.22, 0.021, 0.1),
+    "sticky": (0.413, 0.0235, 0.38, 0.003),
+    "cache-aware": (0.382, 0.0235, 0.317, 0.00251),
+    "lmetric": (0.413, 0.0244, 0.63, 0.00396),
+    "warm-first": (0.372, 0.024, 0.52, 0.00388),
+    "kv-cost": (0.336, 0.018, 0.572),
+    "disaggregated": (0.254, 0.0122, 0.244),
+    "threshold": (0.195, 0.0144, 0.14),
     "round-robin": (0.04, 0.003, 0.18),
 }
 # By aggregator count. A second one is tried only on the workload where the first costs nothing.
-OURS = {0: (0.55, 0.034, 0.82), 1: (0.56, 0.032, 0.8), 2: (0.56,)}
-COLUMNS = ("agentic", "claude-code", "mooncake")
+OURS = {0: (0.518, 0.0308, 0.82, 0.0051), 1: (0.538, 0.0285, 0.816), 2: (0.517,)}
+WITHOUT_ADMISSION = (0.55, 0.032, 0.82, 0.00531)
+COLUMNS = ("agentic", "claude-code", "mooncake", "claude-code-whole")
 HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 AT_CAPACITY = ("On time", "Slowdown", "TTFT p99", "TPOT p99")
 
 
 def theirs(runner: Runner, workload: str) -> list[Contender]:
     column = COLUMNS.index(workload)
-    found = [runner.capacity(_usual(name), starts[column]) for name, starts in BASELINES.items()]
+    found = [runner.capacity(_usual(name), starts[column]) for name, starts in BASELINES.items() if starts[column:]]
     return sorted(found, key=lambda contender: -(contender.capacity or 0))
 
 
@@ -41,6 +45,13 @@ def ours(runner: Runner, workload: str) -> list[Contender]:
     starts = {count: loads[column] for count, loads in OURS.items() if column < len(loads)}
     found = [runner.capacity(Deployment("aggregate", PROFILE, 8, count), load) for count, load in starts.items()]
     return sorted(found, key=lambda contender: -(contender.capacity or 0))
+
+
+def without_admission(bench: Bench, workload: str) -> Contender:
+    deployment = Deployment("aggregate", PROFILE, settings=SchedulerSettings(admission=False))
+    with bench.on(workload) as runner:
+        found = runner.capacity(deployment, WITHOUT_ADMISSION[COLUMNS.index(workload)], "no-admission")
+    return msgspec.structs.replace(found, policy="aggregate, no admission")
 
 
 def baselines(bench: Bench) -> None:
@@ -54,7 +65,8 @@ def capacity(bench: Bench) -> None:
     for workload in bench.workloads:
         with bench.on(workload) as runner:
             rivals = theirs(runner, workload)
-            contenders = ours(runner, workload) + rivals
+            contenders = ours(runner, workload)
+        contenders += [without_admission(bench, workload), *rivals]
         rows = [
             [
                 f"`{each.policy}`",
@@ -73,7 +85,7 @@ def capacity(bench: Bench) -> None:
 def latency(bench: Bench) -> None:
     """One aggregator against the best baseline, at that baseline's capacity and at half of it."""
     rows = []
-    for workload in bench.workloads:
+    for workload in bench.usual_workloads:
         with bench.on(workload) as runner:
             rivals = theirs(runner, workload)
             rows += [[workload, *_beside(runner, each)] for each in rivals if each.capacity == rivals[0].capacity]
@@ -98,12 +110,12 @@ def _beside(runner: Runner, rival: Contender) -> list[str]:
 def wrong_profile(bench: Bench) -> None:
     """The engines stay as they are and the router is misinformed, so the right profile's capacity is the known one."""
     told = {
-        "3× slower than told": _scaled(1 / 3),
-        "3× faster than told": _scaled(3),
+        "3× slower than told": scaled(1 / 3),
+        "3× faster than told": scaled(3),
         "half the KV": PROFILE.model_copy(update={"kv_tokens": 2 * PROFILE.kv_tokens}),
     }
     rows = []
-    for workload in bench.workloads:
+    for workload in bench.usual_workloads:
         with bench.on(workload) as runner:
             best = ours(runner, workload)[0]
             assert best.capacity
@@ -118,7 +130,7 @@ def wrong_profile(bench: Bench) -> None:
 
 def host_tier(bench: Bench) -> None:
     profile, rows = PROFILE.model_copy(update={"host_kv_tokens": HOST_KV_TOKENS}), []
-    for workload in bench.workloads:
+    for workload in bench.usual_workloads:
         with bench.on(workload) as runner:
             plain = {each.aggregators: each.capacity for each in ours(runner, workload)}
             tiered = runner.capacity(Deployment("aggregate", profile), 1.25 * (plain[0] or 1), "host")
@@ -131,10 +143,10 @@ def chart(bench: Bench, path: Path = Path("docs/images/capacity.png")) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    figure = Figure(figsize=(4 * len(bench.workloads), 4.4), layout="constrained")
-    panels = figure.subplots(1, len(bench.workloads), sharey=True, squeeze=False)[0]
+    figure = Figure(figsize=(4 * len(bench.usual_workloads), 4.4), layout="constrained")
+    panels = figure.subplots(1, len(bench.usual_workloads), sharey=True, squeeze=False)[0]
     colours = {name: f"C{index}" for index, name in enumerate(BASELINES)} | {"aggregate": "black"}
-    for axes, workload in zip(panels, bench.workloads, strict=True):
+    for axes, workload in zip(panels, bench.usual_workloads, strict=True):
         with bench.on(workload) as runner:
             for each in [ours(runner, workload)[0], *theirs(runner, workload)]:
                 points = {p.load: p.on_time_share for p in each.curve if not p.stopped_early}
@@ -161,7 +173,7 @@ def _usual(policy: str) -> Deployment:
     return Deployment(policy, PROFILE, 8, usual_aggregators(policy, 8))
 
 
-def _scaled(factor: float) -> Profile:
+def scaled(factor: float) -> Profile:
     times = ("prefill_token_s", "prefill_pair_s", "step_base_s", "step_experts_s", "step_token_s")
     return PROFILE.model_copy(update={name: getattr(PROFILE, name) * factor for name in times})
 

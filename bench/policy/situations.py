@@ -1,4 +1,4 @@
-"""Beyond the three workloads: whole conversations, a batch flood, and a large fleet."""
+"""Beyond the usual workloads: a batch flood, and a large fleet."""
 
 import itertools
 import random
@@ -13,30 +13,12 @@ from loadgen.runs.results.records import Record
 from loadgen.runs.results.score import Limits, sample, score
 from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.simulation import Simulation, simulate
-from loadgen.traces.cuts import Cuts
 from loadgen.traces.trace import Session, Trace
-from loadgen.traces.workload import open_source
 
-LONG_CONTEXT = 262_144
-UNCUT_LOAD, UNCUT_SPAN_S = 0.008, 10_000
 FLOOD_CLIENTS = 32
 SCALE_SPAN_S = 400
 CROSS_NODE_BYTES_PER_S = 10e9 / 8
 SHOWN = ("On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits")
-
-
-def uncut(bench: Bench) -> None:
-    """Whole Claude Code conversations, with their sub-agents and their real pauses."""
-    if "claude-code" not in bench.workloads:
-        return
-    source = open_source(str(bench.traces / str(YARDSTICKS["claude-code"].file)), Cuts(context=LONG_CONTEXT))
-    workload = source.workload(UNCUT_LOAD, 1, UNCUT_SPAN_S)
-    profile, rows = PROFILE.model_copy(update={"context": LONG_CONTEXT}), []
-    for policy, count in (("aggregate", 0), ("aggregate", 1), ("sticky", 0), ("cache-aware", 0), ("lmetric", 0)):
-        result = score(sample(simulate(workload, Deployment(policy, profile, 8, count)), Limits()))
-        rows.append([f"`{policy}`", count, *(FIGURES[name](result) for name in SHOWN)])
-    title = f"Uncut Claude Code, {UNCUT_LOAD} sessions/s for {UNCUT_SPAN_S:,} s: {workload.requests:,} requests"
-    print_table(" ".join([title + ".", *source.notes]), ["Policy", "Aggregators", *SHOWN], rows)
 
 
 def add_flood(simulation: Simulation, prompts: Trace, clients: int, until_s: float) -> list[Record]:
@@ -60,7 +42,7 @@ def add_flood(simulation: Simulation, prompts: Trace, clients: int, until_s: flo
 
 def flood(bench: Bench) -> None:
     rows = []
-    for workload in bench.workloads:
+    for workload in bench.usual_workloads:
         with bench.on(workload) as runner:
             best = ours(runner, workload)[0]
             assert best.capacity

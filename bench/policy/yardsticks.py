@@ -1,8 +1,10 @@
-"""The three workloads behind every published comparison. They are fixed, so that no policy is helped by moving them."""
+"""The workloads behind every published comparison. They are fixed, so that no policy is helped by moving them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
+from loadgen.runs.simulated.deployment import Deployment
 from loadgen.traces import agentic
 from loadgen.traces.cuts import Cuts
 from loadgen.traces.workload import Source, open_source
@@ -15,9 +17,17 @@ class Yardstick:
     file: str | None  # in the folder of public traces
     span_s: float
     cuts: Cuts
+    context: int = agentic.CONTEXT
 
     def open(self, folder: Path) -> Source:
-        return open_source(str(folder / self.file) if self.file else agentic.NAME, self.cuts)
+        return _open(str(folder / self.file) if self.file else agentic.NAME, self.cuts)
+
+    def fit(self, deployment: Deployment) -> Deployment:
+        """With engines that have this workload's context."""
+        return replace(deployment, profile=deployment.profile.model_copy(update={"context": self.context}))
+
+
+_open = cache(open_source)  # a forked process inherits what has been read
 
 
 YARDSTICKS = {
@@ -26,6 +36,12 @@ YARDSTICKS = {
         "claude_code_traces.tar.xz",
         6_000,
         Cuts(main_only=True, max_turns=30, context=agentic.CONTEXT, max_think_s=60, min_output=2, max_output=4_000),
+    ),
+    "claude-code-whole": Yardstick(
+        "claude_code_traces.tar.xz",
+        15_000,
+        Cuts(context=262_144, max_think_s=300, min_output=2, max_output=4_000),
+        262_144,
     ),
     "mooncake": Yardstick("mooncake_conversation_trace.jsonl.gz", 2_400, Cuts()),
 }

@@ -103,6 +103,16 @@ OVERVIEW: Rows = {
               {"open": "sum(router_open_requests)",
                "held, {{priority}}": "sum by (priority) (router_queued_requests)"}),
     ],
+    "Is there room?": [
+        chart("Saturation", "none", "The fleet that the demand needs, over the one that there is. Over 1 is bad.",
+              {"{{model}}": "avg by (model) (router_saturation)"}),
+        chart("New sessions", "cpm", "Refusals that go on are bad: add workers. Running sessions are still served.",
+              {"{{key}} {{result}}": per_minute("router_admissions_total", "key, result")}),
+        chart("Sessions waiting to start", "none", "Batch work may wait for long. Bad is a line that only grows.",
+              {"{{key}}": "sum by (key) (router_waiting_sessions)"}, stacked=True),
+        chart("GPUs in use, by key", "none", "An estimate. Under overload, shares that defy the keys' weights are bad.",
+              {"{{key}}": rate("router_gpu_seconds_total", "key")}, stacked=True),
+    ],
     "Is it healthy?": [
         chart("Requests by outcome", "reqps", "error, cut and overloaded are bad; bad_request is the client's fault.",
               by_label("outcome", rate("router_requests_total", "outcome")), stacked=True),

@@ -43,7 +43,7 @@ groups:
         annotations:
           summary: Over 2% of requests fail
           description: >-
-            See the outcomes on the Overview dashboard. `overloaded` means a full queue, a key's limit or no worker:
+            See the outcomes on the Overview dashboard. `overloaded` means a full fleet or queue, a key's limit or no worker:
             add workers or cut traffic. `error` and `cut` come from engines: the access log names the worker of each,
             so drain and restart the one that keeps appearing.
 
@@ -124,6 +124,19 @@ groups:
             Later turns miss on over half of their prompts. If predicted hits fell too, the live sessions do not fit
             in KV: add workers, give the engines host memory for KV, or admit fewer sessions. If only real hits fell,
             prefix caching is off or the chat template rewrites history, and `router check` says which.
+
+      - alert: RouterRefusingSessions
+        expr: >-
+          sum by (namespace, job, key) (rate(router_admissions_total{result="refused"}[5m]))
+          / sum by (namespace, job, key) (rate(router_admissions_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 10% of a key's new sessions are refused
+          description: >-
+            The fleet is full, and the router keeps new sessions out so that the running ones stay on time.
+            `router_saturation` says how many times larger the fleet would have to be. Add workers or host memory for
+            KV, raise this key's `weight`, or give bulk clients `on_overload: wait`.
 
       - alert: RouterQueueGrowing
         expr: >-

@@ -32,7 +32,7 @@ from loadgen.runs.progress import Progress
 from loadgen.runs.results.folder import Search, Setup, new_folder, save_profile, save_search
 from loadgen.runs.results.score import Limits
 from loadgen.runs.simulated import advice
-from loadgen.runs.simulated.capacity import Ladder, climb_all, mean_pauses_s, size_up
+from loadgen.runs.simulated.capacity import Ladder, climb_all, mean_pauses_s, measure_goodput, size_up
 from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.trials import Traffic, Trials
 from loadgen.traces.workload import Source
@@ -70,7 +70,7 @@ def capacity(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the highest load that each policy and layout carries on a trace, and recommend one."""
-    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit)
+    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
     shares = [count for count in (0, max(1, workers // 8), workers // 4) if count < workers]
     deployments = [
         Deployment(name, engines, workers, count, settings)
@@ -90,6 +90,7 @@ def capacity(
     with Trials(Traffic(source.resample, span_s, limits, seeds)) as trials, Progress() as progress:
         progress.watch(lambda: _progress(ladders))
         ranked = climb_all(ladders, trials)
+        measure_goodput(ranked, trials)
 
     shown = {"workers": str(workers), "span": f"{span_s:,.0f} s", "seeds": ", ".join(map(str, seeds))}
     shown |= shown_settings(settings)
@@ -137,6 +138,8 @@ def _span_warnings(source: Source, load: float, span_s: float) -> list[str]:
 def _progress(ladders: list[Ladder]) -> str:
     tried = sum(len(ladder.trials) for ladder in ladders)
     done = sum(ladder.done for ladder in ladders)
+    if done == len(ladders):
+        return "The searches are done; trying loads past the capacity"
     return f"{done} of {len(ladders)} searches done; {tried} loads tried, of about {7 * len(ladders)}"
 
 

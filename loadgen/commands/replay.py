@@ -16,8 +16,17 @@ from loadgen.commands.options import (
     TpotOption,
     TtftOption,
 )
+from loadgen.commands.overload_options import (
+    CrowdOption,
+    Demand,
+    RetriesOption,
+    SurgeAtOption,
+    SurgeForOption,
+    SurgeOption,
+)
 from loadgen.commands.trace_options import LoadOption, SpanOption, print_notes, takes_trace
 from loadgen.report.show import finish
+from loadgen.runs.clients import SDK_RETRIES
 from loadgen.runs.live.client import Target, find_model
 from loadgen.runs.live.replay import replay as replay_workload
 from loadgen.runs.progress import Progress
@@ -44,6 +53,11 @@ def replay(
     span: SpanOption = None,
     speed: SpeedOption = 1.0,
     seed: SeedOption = 1,
+    surge: SurgeOption = None,
+    surge_at: SurgeAtOption = None,
+    surge_for: SurgeForOption = None,
+    crowd: CrowdOption = None,
+    retries: RetriesOption = SDK_RETRIES,
     salt: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Change it to miss what earlier runs cached.")] = 0,
     timeout: Annotated[
         float | None,
@@ -57,14 +71,13 @@ def replay(
     as_json: JsonFlag = False,
 ) -> None:
     """Send a trace to a live URL on its own schedule, and score the replies."""
-    workload = source.workload(load, seed, span)
+    demand = Demand.of(Demand(source, load, span, seed, retries, crowd), surge, surge_at, surge_for)
+    workload = demand.workload()
     print_notes(workload.notes, after=source)
     target = Target(url, model, api_key, prompts is PromptForm.chat, timeout)
     target = replace(target, model=run_async(find_model(target)))
     settings = {
-        "load": f"{source.checked_load(load):g} {source.load_unit}",
-        "span": "the whole trace" if span is None and source.recording else f"{span or source.default_span_s:,.0f} s",
-        "seed": str(seed),
+        **demand.shown(),
         "salt": str(salt),
         "url": str(target.root),
         "model": str(target.model),
@@ -83,5 +96,5 @@ def replay(
     folder = new_folder(out, "replay")
     writer = RunWriter(folder, setup)
     with suppress(KeyboardInterrupt), Progress() as progress:
-        run_async(replay_workload(workload, target, writer, speed, salt, progress))
-    finish(folder, [writer.run], as_json=as_json)
+        run_async(replay_workload(workload, target, writer, speed, salt, progress, demand.clients()))
+    finish(folder, [writer.run], as_json=as_json, may_refuse=demand.overloads)

@@ -13,9 +13,18 @@ from loadgen.commands.options import (
     TpotOption,
     TtftOption,
 )
+from loadgen.commands.overload_options import (
+    CrowdOption,
+    Demand,
+    RetriesOption,
+    SurgeAtOption,
+    SurgeForOption,
+    SurgeOption,
+)
 from loadgen.commands.trace_options import LoadOption, SpanOption, takes_trace
 from loadgen.report.show import finish
 from loadgen.runs import peers
+from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.progress import Progress
 from loadgen.runs.results.folder import Setup, new_folder, save_run
 from loadgen.runs.results.records import Record
@@ -52,6 +61,17 @@ def simulate(
     load: LoadOption = None,
     span: SpanOption = None,
     seed: SeedOption = 1,
+    surge: SurgeOption = None,
+    surge_at: SurgeAtOption = None,
+    surge_for: SurgeForOption = None,
+    crowd: CrowdOption = None,
+    retries: RetriesOption = SDK_RETRIES,
+    admission: Annotated[
+        bool | None,
+        typer.Option(
+            help="Admit only the sessions that fit.", show_default="under aggregate", rich_help_panel="Overload"
+        ),
+    ] = None,
     heavy_threshold: HeavyOption = DEFAULT_SETTINGS.heavy_threshold,
     max_wait: MaxWaitOption = DEFAULT_SETTINGS.max_wait_s,
     ttft_limit: TtftOption = DEFAULT_LIMITS.ttft_s,
@@ -61,24 +81,22 @@ def simulate(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a trace through the router's scheduler and an engine model, in virtual time."""
-    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit)
+    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
+    settings = settings.model_copy(update={"admission": admission})
     deployments = [
         Deployment(name, engines, workers, count, settings)
         for name in peers.policy_names(policy or [DEFAULT_POLICY])
         for count in layouts(name, workers, [] if aggregators is None else [aggregators])
     ]
     source, notes = within_context(source, engines)
-    workload = source.workload(load, seed, span)
+    demand = Demand.of(Demand(source, load, span, seed, retries, crowd), surge, surge_at, surge_for)
+    workload = demand.workload()
     folder, runs = new_folder(out, "simulate"), []
     for deployment in deployments:
         shown = {
-            "load": f"{source.checked_load(load):g} {source.load_unit}",
-            "seed": str(seed),
+            **demand.shown(),
             "workers": str(workers),
             "aggregators": str(deployment.aggregators),
-            "span": "the whole trace"
-            if span is None and source.recording
-            else f"{span or source.default_span_s:,.0f} s",
             **shown_settings(settings),
             "trace notes": " ".join(workload.notes) or "none",
         }
@@ -92,17 +110,23 @@ def simulate(
             settings=shown,
             notes=notes,
         )
-        runs.append(save_run(folder / name, setup, _run(workload, deployment)))
-    finish(folder, runs, as_json=as_json)
+        runs.append(save_run(folder / name, setup, _run(workload, deployment, demand.clients())))
+    finish(folder, runs, as_json=as_json, may_refuse=demand.overloads)
 
 
-def settings_from(heavy_threshold: int, max_wait_s: float, ttft_limit_s: float) -> SchedulerSettings:
+def settings_from(
+    heavy_threshold: int, max_wait_s: float, ttft_limit_s: float, tpot_limit_ms: float
+) -> SchedulerSettings:
     with validated(SchedulerSettings, "options"):
-        return SchedulerSettings(heavy_threshold=heavy_threshold, max_wait_s=max_wait_s, ttft_target_s=ttft_limit_s)
+        targets = {"ttft_target_s": ttft_limit_s, "tpot_target_s": tpot_limit_ms / 1e3}
+        return SchedulerSettings.model_validate(
+            {"heavy_threshold": heavy_threshold, "max_wait_s": max_wait_s} | targets
+        )
 
 
 def shown_settings(settings: SchedulerSettings) -> dict[str, str]:
-    return {"heavy threshold": f"{settings.heavy_threshold:,} tokens", "longest wait": f"{settings.max_wait_s:g} s"}
+    shown = {"heavy threshold": f"{settings.heavy_threshold:,} tokens", "longest wait": f"{settings.max_wait_s:g} s"}
+    return shown if settings.admission is None else shown | {"admission": "on" if settings.admission else "off"}
 
 
 def layouts(policy: str, workers: int, asked: list[int]) -> list[int]:
@@ -123,11 +147,11 @@ def within_context(source: Source, profile: Profile) -> tuple[Source, list[str]]
     return cut, notes
 
 
-def _run(workload: Trace, deployment: Deployment) -> list[Record]:
+def _run(workload: Trace, deployment: Deployment, clients: Clients) -> list[Record]:
     records: list[Record] = []
-    total = workload.requests
+    total = "" if clients.crowd else f" of {workload.requests:,}"
     with Progress() as progress:
-        progress.watch(lambda: f"{deployment.policy}: {len(records):,} of {total:,} requests")
-        for record in Simulation(workload, deployment).records():
+        progress.watch(lambda: f"{deployment.policy}: {len(records):,}{total} requests")
+        for record in Simulation(workload, deployment, clients).records():
             records.append(record)
     return records

@@ -43,6 +43,7 @@ class Options(msgspec.Struct):
     cache_salt: str | None = None
     extra_key: str | None = None
     session_id: str | None = None
+    priority: int | None = None
     routed_dp_rank: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
     vllm_xargs: dict[str, Any] | None = None

@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from loadgen.fleet.cache import BlockCache, Blocks, Tier
@@ -50,6 +51,7 @@ class Job:
     lease_s: float = 0
     source: "Job | None" = None
     cross_node: bool = False
+    priority: float = 0  # the lower leaves the waiting queue first
 
     # Written by the engine.
     outcome: Outcome | None = field(default=None, init=False)
@@ -153,7 +155,7 @@ class Engine:
         if self._blocks_needed(job) > self.cache.capacity:
             self._end(job, "too_large")
             return
-        self.waiting.append(job)
+        insort(self.waiting, job, key=attrgetter("priority"))
         self._wake()
 
     def abort(self, job: Job) -> None:

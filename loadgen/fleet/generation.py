@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -85,6 +86,10 @@ class Generation:
         self.rank = _pick_rank(worker, in_header or (None if in_body is None else str(in_body)))
         session = options.session_id or (headers.get("x-session-id") if settings.engine == "vllm" else None)
         self.job = LiveJob(self.ask, settings, worker.profile.block_size, session)
+        if settings.priority_scheduling and settings.engine == "vllm":
+            self.job.priority = options.priority or int(headers.get("x-vllm-priority", 0))
+        elif settings.priority_scheduling:  # SGLang serves the higher first, and those with none last
+            self.job.priority = math.inf if options.priority is None or path == "/v1/messages" else -options.priority
         self.job.lease_s = handoff.lease_s(self.ask)
         request_id = None if path == Responses.path else headers.get("x-request-id")
         self.reply = REPLIES[path](self.ask, self.job, settings, request_id)

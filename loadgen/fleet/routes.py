@@ -189,6 +189,7 @@ def _server_info(worker: Worker) -> Json:
         "max_total_num_tokens": profile.kv_tokens // profile.block_size * profile.block_size,
         "disable_radix_cache": not settings.prefix_caching,
         "enable_metrics": True,
+        "enable_priority_scheduling": settings.priority_scheduling,
         "enable_cache_report": settings.usage_details,
         "enable_hierarchical_cache": settings.connector == "store" or profile.host_kv_tokens > 0,
         "hicache_storage_backend": "mooncake" if settings.connector == "store" else None,

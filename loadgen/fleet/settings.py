@@ -27,6 +27,7 @@ class Settings(BaseModel):
     prefix_caching: bool = True
     usage_details: bool = True
     hoist_system: bool = False
+    priority_scheduling: bool = False
     response_store: bool = False
     kv_events: Literal["map", "array"] | None = None
 

@@ -74,7 +74,7 @@ def data_uri(figure: Figure) -> str:
 @styled
 def latency_chart(runs: Sequence[Run]) -> Figure:
     """The distributions of TTFT, TPOT and latency, with the tails stretched, since policies differ there."""
-    figure, (ttft, tpot, latency) = _figure([run.setup.name for run in runs], panels=3, height_in=2.2)
+    figure, (ttft, tpot, latency) = new_figure([run.setup.name for run in runs], panels=3, height_in=2.2)
     _distributions(ttft, [run.sample.ttft_s for run in runs], "Time to first token (s)")
     _distributions(tpot, [run.sample.tpot_s * 1e3 for run in runs], "Time per output token (ms)")
     _distributions(latency, [run.sample.latency_s for run in runs], "Latency (s)")
@@ -88,7 +88,7 @@ def latency_chart(runs: Sequence[Run]) -> Figure:
 @styled
 def load_chart(search: Search) -> Figure:
     """On-time share against load, a line for each policy and layout."""
-    figure, (axes,) = _figure([contender.name for contender in search.contenders], panels=1, height_in=3.6)
+    figure, (axes,) = new_figure([contender.name for contender in search.contenders], panels=1, height_in=3.6)
     for contender, (colour, dashes) in zip(search.contenders, itertools.cycle(LINES)):
         points = sorted(contender.curve, key=lambda point: point.load)
         loads, shares = [point.load for point in points], [point.on_time_share for point in points]
@@ -111,16 +111,18 @@ def load_chart(search: Search) -> Figure:
     return figure
 
 
-def _figure(names: list[str], panels: int, height_in: float) -> tuple[Figure, list[Axes]]:
+def new_figure(names: list[str], panels: int, height_in: float, share_y: bool = True) -> tuple[Figure, list[Axes]]:
     """Margins are fixed, since automatic layout would draw everything twice."""
     legend_in = 0.12 + LEGEND_ROW_IN * -(-len(names) // LEGEND_COLUMNS)
     total_in = legend_in + height_in + 0.55
     figure = Figure(figsize=(WIDTH_IN, total_in))
-    figure.subplots_adjust(left=0.065, right=0.985, bottom=0.55 / total_in, top=1 - legend_in / total_in, wspace=0.08)
+    figure.subplots_adjust(
+        left=0.065, right=0.985, bottom=0.55 / total_in, top=1 - legend_in / total_in, wspace=0.08 if share_y else 0.25
+    )
     keys = [Line2D([], [], color=c, linestyle=dashes, lw=2) for _, (c, dashes) in zip(names, itertools.cycle(LINES))]
     # The space keeps a name that starts with an underscore, which matplotlib would hide.
     figure.legend(keys, [f" {label(name)}" for name in names], loc="upper center", ncols=LEGEND_COLUMNS, borderpad=0)
-    row = list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
+    row = list(figure.subplots(1, panels, sharey=share_y, squeeze=False)[0])
     for axes in row:
         axes.grid()
     return figure, row

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from loadgen.report import charts, tables, timeline, verdict
+from loadgen.report import charts, series, tables, timeline, verdict
 from loadgen.runs.results.folder import Run, Search
 
 
@@ -20,6 +20,7 @@ def write_page(path: Path, runs: Sequence[Run], searches: Sequence[Search]) -> N
         setups=[result.setup for result in searches] + [run.setup for run in runs],
         tables=tables,
         charts=charts,
+        series=series,
         timeline=timeline,
         verdict=verdict,
     )

@@ -7,6 +7,7 @@ from loadgen.report import tables
 from loadgen.report.text import say
 from loadgen.report.verdict import provenance, verdict, warnings
 from loadgen.runs.results.folder import Run, Search, as_builtins
+from loadgen.runs.results.records import CUT_OFF
 from router.console import print_json, stdout
 
 
@@ -27,11 +28,12 @@ def show(page: Path, runs: Sequence[Run] = (), searches: Sequence[Search] = (), 
     say(*warnings(runs, searches), provenance(runs, searches), "", *endings, f"Report: {page}")
 
 
-def finish(folder: Path, runs: Sequence[Run], *, as_json: bool) -> None:
-    """Shows the runs, and exits as a shell expects: 130 after Ctrl-C, 1 if a request failed."""
+def finish(folder: Path, runs: Sequence[Run], *, as_json: bool, may_refuse: bool = False) -> None:
+    """Shows the runs, and exits with 130 after Ctrl-C, or 1 if a request failed other than by an intended overload."""
     if runs:
         show(folder / "report.html", runs, as_json=as_json)
     if not runs or not all(run.complete for run in runs):
         raise SystemExit(130)
-    if any(run.score.failed for run in runs):
+    failed = (record for run in runs for record in run.records if record.error is not None)
+    if any(not (may_refuse and (each.refused or each.unsent or each.error == CUT_OFF)) for each in failed):
         raise SystemExit(1)

@@ -19,7 +19,8 @@ def _time(metric: str, statistic: str) -> Callable[[Score], str]:
 
 FIGURES: dict[str, Callable[[Score], str]] = {
     "Requests": lambda score: f"{score.requests:,}",
-    "Failed": lambda score: f"{score.failed:,}",
+    "Failed": lambda score: f"{score.failed - score.refused:,}",
+    "Refused": lambda score: f"{score.refused:,}",
     "On time": lambda score: percent(score.on_time_share),
     "Slowdown": lambda score: number(score.slowdown, "{:.2f}×"),
     "TTFT mean": _time("ttft_s", "mean"),
@@ -41,7 +42,7 @@ def figures(runs: Sequence[Run], names: Iterable[str] = FIGURES) -> Grid:
 def comparison(runs: Sequence[Run]) -> Grid:
     """For a terminal: a column for each run or, where they would not fit, only the main figures."""
     if len(runs) > 4:
-        return figures(runs, ["Failed", "On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits"])
+        return figures(runs, ["Failed", "Refused", "On time", "Slowdown", "TTFT p99", "TPOT p99", "Cache hits"])
     grid = figures(runs)
     header, *rows = map(list, zip(grid.header, *grid.rows, strict=True))
     return Grid(header, rows)
@@ -80,7 +81,7 @@ def worker_order(name: str) -> str:
 
 def workers(run: Run) -> Grid:
     decoded: dict[str, list[Record]] = defaultdict(list)
-    for record in run.records:
+    for record in run.reached:
         decoded[worker_name(record.worker)].append(record)
     sent = Counter(worker_name(r.prefill_worker) for r in run.records if r.prefill_worker and r.error is None)
 

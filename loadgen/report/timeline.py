@@ -105,9 +105,9 @@ def shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str, 
 
 @styled
 def timeline_chart(run: Run, window: Span) -> Figure:
-    seen = (record for record in run.records if record.end_s > window.start_s and record.due_s < window.end_s)
+    seen = (record for record in run.reached if record.end_s > window.start_s and record.due_s < window.end_s)
     records = sorted(seen, key=lambda record: record.due_s)[: 3 * MOST_REQUESTS]
-    uses = Counter(worker_name(record.worker) for record in run.records)
+    uses = Counter(worker_name(record.worker) for record in run.reached)
     senders = Counter(worker_name(record.prefill_worker) for record in run.records if record.prefill_worker)
     busiest = (name for name, _ in (uses + senders).most_common(MOST_LANES))
     names = sorted(busiest, key=lambda name: (name not in senders, worker_order(name)))

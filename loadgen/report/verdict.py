@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from loadgen.report.tables import BAR, FIGURES
 from loadgen.report.text import percent, seconds
 from loadgen.runs.results.folder import Run, Search
+from loadgen.runs.results.score import per_second
 
 LAG_S = 0.25  # an eighth of the default TTFT limit
 LAG_SHARE, SPOILT_SHARE = 0.02, 0.25  # of requests sent later than that: worth a warning, and past judging
@@ -26,6 +27,13 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
         return "No request succeeded." if any(run.records for run in runs) else "No request ended."
     if any(len(_lags_s(run)) > SPOILT_SHARE * len(run.records) for run in runs):
         return "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle."
+    if all(_is_crowd(run) for run in runs):
+        rates = sorted(((_turns_per_s(run), run.setup.name) for run in runs), reverse=True)
+        return (
+            f"With {best.setup.settings['load']}, turns served a second: "
+            + ", ".join(f"{rate:.2f} for {name}" for rate, name in rates)
+            + "."
+        )
     share, slowdown = percent(top.on_time_share), FIGURES["Slowdown"](top)
     if not others:
         outcome = "meets" if top.meets_bar else "misses"
@@ -41,7 +49,7 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
 def warnings(runs: Sequence[Run], searches: Sequence[Search] = ()) -> list[str]:
     """What a reader must know before trusting the figures. One that holds for every run is given once."""
     lines = [note for search in searches for note in search.setup.notes]
-    sizes = {len(run.records) for run in runs if run.complete}
+    sizes = {len(run.records) for run in runs if run.complete and not _is_crowd(run)}
     if len({(run.setup.traffic, run.setup.limits) for run in runs}) > 1 or len(sizes) > 1:
         lines.append("These runs differ in trace, cut, load, seed or limits, so they are not like for like.")
     found = [_warnings(run) for run in runs]
@@ -53,6 +61,16 @@ def warnings(runs: Sequence[Run], searches: Sequence[Search] = ()) -> list[str]:
 def provenance(runs: Sequence[Run], searches: Sequence[Search]) -> str:
     made = [search.setup for search in searches] + [run.setup for run in runs]
     return "Figures from " + "; and from ".join(dict.fromkeys(SOURCES[setup.source] for setup in made)) + "."
+
+
+def _is_crowd(run: Run) -> bool:
+    return run.setup.settings.get("load", "").startswith("a crowd")
+
+
+def _turns_per_s(run: Run) -> float:
+    span_s = max((record.due_s for record in run.records if not record.turn), default=0)
+    served = [record for record in run.records if record.error is None]
+    return per_second(served, span_s) if span_s else len(served) / max((each.end_s for each in served), default=1)
 
 
 def _lags_s(run: Run) -> list[float]:
@@ -73,8 +91,13 @@ def _warnings(run: Run) -> list[str]:
             f"{named.count(False):,} of the replies named no worker, as happens when the router holds a request past "
             "its first heartbeat. Their handoffs are not counted here; the router's access log has them."
         )
+    if refusals := [record.error for record in run.records if record.refused and not record.unsent]:
+        lines.append(
+            f"{len(refusals):,} sessions left after a refusal like this: {str(refusals[0]).rstrip('.')}. "
+            f"The {run.score.refused - len(refusals):,} turns that they never sent count as refused, and late."
+        )
     kinds: dict[str, list[str]] = {}
-    for error in filter(None, (record.error for record in run.records)):
+    for error in filter(None, (record.error for record in run.records if not record.refused)):
         kinds.setdefault(error[:8] + re.sub(r"\d+", "", error[8:]), []).append(error)  # alike but for token counts
     errors = sorted(kinds.values(), key=len, reverse=True)
     lines += [f"{len(alike):,} failed like this: {alike[0]}" for alike in errors[:3]]

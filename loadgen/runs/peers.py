@@ -66,6 +66,7 @@ _RULES: dict[str, Policy] = {
     "warm-first": warm_first,
     "lmetric": lmetric,
     "disaggregated": disaggregated,
+    "concur": lmetric,  # behind the admission rule of concur.py
 }
 PEERS = ("cache-aware", *_RULES)
 POLICY_NAMES = (*POLICIES, *PEERS)

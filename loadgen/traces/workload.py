@@ -27,8 +27,26 @@ AGENTIC_LOAD = 0.4
 CONVERSATION_LOAD = 0.02
 CONVERSATION_SPAN_S = 6_000.0  # long conversations need longer to reach a steady state
 MAX_SESSIONS = 500_000
+DRAWN_AT_ONCE = 200
 TRUSTED_SESSIONS = 100
 TRUSTED_DURATION_S = 300.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Surge:
+    """For a while, sessions start at a multiple of the load."""
+
+    factor: float
+    start_s: float
+    length_s: float
+
+    def unhurried_s(self, at_s: float) -> float:
+        """How long the load alone would take to start the sessions that have started by `at_s`."""
+        return at_s + (self.factor - 1) * min(self.length_s, max(0.0, at_s - self.start_s))
+
+    def hurried_s(self, at_s: float) -> float:
+        """The inverse."""
+        return at_s - (1 - 1 / self.factor) * min(self.length_s * self.factor, max(0.0, at_s - self.start_s))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +145,23 @@ class Source:
         draws = (group for _ in count() for group in rng.sample(self._marked, len(self._marked)))
         sessions = _started(draws, rate, span_s, rng, fresh=True)
         return self._workload(_apart(sessions) if self._sendable.inferred else sessions)
+
+    def endless(self, seed: int) -> Iterator[list[Session]]:
+        """Conversations for a crowd, each with blocks of its own."""
+        span_s = DRAWN_AT_ONCE / self.sessions_per_s(1)
+        for draw in count(seed << 20):
+            yield from self.resample(1, draw, span_s).conversations()
+
+    def surging(self, load: float | None, seed: int, span_s: float | None, surge: Surge) -> Trace:
+        """The workload, with the sessions of a longer stretch of it starting within the surge."""
+        usual = self.default_span_s if self.recording is None else None
+        span_s = usual if span_s is None else span_s
+        workload = self.workload(load, seed, span_s and surge.unhurried_s(span_s))
+        sessions: list[Session] = []
+        for group in [[each] for each in workload.sessions] if workload.inferred else workload.conversations():
+            sooner_s = group[0].start_s - surge.hurried_s(group[0].start_s)
+            sessions += (replace(each, start_s=each.start_s - sooner_s) for each in group)
+        return replace(workload, sessions=tuple(sorted(sessions, key=lambda each: each.start_s)))
 
     def _workload(self, sessions: Iterable[Session]) -> Trace:
         return replace(self._sendable, sessions=tuple(sorted(sessions, key=lambda s: s.start_s)), has_clock=True)

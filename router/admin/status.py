@@ -37,6 +37,8 @@ class Traffic(msgspec.Struct):
     mean_ttft_s: float | None
     hit_ratio: float | None
     predicted_hit_ratio: float | None
+    admitted: dict[str, int]  # new sessions, by key
+    refused: dict[str, int]
 
 
 class Status(msgspec.Struct):
@@ -45,6 +47,8 @@ class Status(msgspec.Struct):
     barred: list[tuple[str, str]]  # pairs of aggregator and home that get no handoffs
     queued_requests: int
     traffic: Traffic
+    saturation: float | None  # of the fullest model
+    waiting_sessions: dict[str, int]
 
 
 class Scrape:
@@ -58,9 +62,9 @@ class Scrape:
     def total(self, name: str, **labels: str) -> float:
         return sum(sample.value for sample in self.samples[name] if labels.items() <= sample.labels.items())
 
-    def by(self, name: str, label: str) -> Counter[str]:
+    def by(self, name: str, label: str, **labels: str) -> Counter[str]:
         values = {sample.labels[label] for sample in self.samples[name]}
-        return Counter({value: round(self.total(name, **{label: value})) for value in values})
+        return Counter({value: round(self.total(name, **labels, **{label: value})) for value in values})
 
 
 async def show_status(url: str, as_json: bool) -> bool:
@@ -110,8 +114,8 @@ async def _scrape(client: EngineClient, url: str) -> Scrape:
 def read_status(now: Scrape, before: Scrape) -> Status:
     """Traffic is what has ended since `before`."""
 
-    def rise(name: str, label: str) -> dict[str, int]:
-        return dict((now.by(name, label) - before.by(name, label)).most_common())
+    def rise(name: str, label: str, **labels: str) -> dict[str, int]:
+        return dict((now.by(name, label, **labels) - before.by(name, label, **labels)).most_common())
 
     def ratio(part: str, whole: str) -> float | None:
         total = now.total(whole) - before.total(whole)
@@ -120,11 +124,19 @@ def read_status(now: Scrape, before: Scrape) -> Status:
     workers = sorted((_read_worker(now, up) for up in now.samples["worker_up"]), key=lambda w: (w.role, w.worker))
     barred = [(s.labels["aggregator"], s.labels["worker"]) for s in now.samples["handoff_barred"] if s.value]
     counts = rise("requests_total", "outcome"), rise("handoffs_total", "outcome"), rise("transfers_total", "result")
-    hits = (ratio(f"{kind}_cached_tokens_total", "checked_prompt_tokens_total") for kind in ("reported", "predicted"))
-    traffic = Traffic(*counts, ratio("ttft_seconds_sum", "ttft_seconds_count"), *hits)
+    traffic = Traffic(
+        *counts,
+        mean_ttft_s=ratio("ttft_seconds_sum", "ttft_seconds_count"),
+        hit_ratio=ratio("reported_cached_tokens_total", "checked_prompt_tokens_total"),
+        predicted_hit_ratio=ratio("predicted_cached_tokens_total", "checked_prompt_tokens_total"),
+        admitted=rise("admissions_total", "key", result="admitted"),
+        refused=rise("admissions_total", "key", result="refused"),
+    )
+    saturation = max((sample.value for sample in now.samples["saturation"]), default=None)
+    waiting = dict(+now.by("waiting_sessions", "key"))
     serving = any(worker.role == "combined" for worker in workers)
     healthy = serving and not barred and all(worker.state != "down" for worker in workers)
-    return Status(healthy, workers, barred, round(now.total("queued_requests")), traffic)
+    return Status(healthy, workers, barred, round(now.total("queued_requests")), traffic, saturation, waiting)
 
 
 def _read_worker(scrape: Scrape, up: Sample) -> WorkerStatus:
@@ -153,7 +165,18 @@ def _draw(status: Status, period: str) -> Group:
         table.add_row(worker.worker, worker.role, state, *load, *memory, str(worker.sessions))
     barred = [Text(f"No handoffs from {a} to {home}: run `router check`.", "bold red") for a, home in status.barred]
     held = f"Held in the router: {status.queued_requests}"
-    return Group(table, *barred, "", held, "", Text(period, "bold"), _traffic_table(status.traffic))
+    full = [] if status.saturation is None else [_saturation(status.saturation, status.waiting_sessions)]
+    return Group(table, *barred, "", held, *full, "", Text(period, "bold"), _traffic_table(status.traffic))
+
+
+def _saturation(saturation: float, waiting: dict[str, int]) -> Text:
+    line = f"Saturation: {saturation:.2f}{', so there is more demand than room' * (saturation > 1)}"
+    return Text(line + (f"; waiting to start: {_by_key(waiting)}" if waiting else ""), "yellow" * (saturation > 1))
+
+
+def _by_key(counts: dict[str, int]) -> str:
+    keys = ", ".join(f"{key} {count:,}" for key, count in counts.items())
+    return f"{sum(counts.values()):,}" + (f" ({keys})" if counts.keys() - {"none"} else "")
 
 
 def _traffic_table(traffic: Traffic) -> Table:
@@ -161,6 +184,8 @@ def _traffic_table(traffic: Traffic) -> Table:
     for name, counts in ("requests", traffic.requests), ("handoffs", traffic.handoffs), ("their KV", traffic.transfers):
         if counts or name == "requests":
             table.add_row(name, ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in counts.items()) or "none")
+    if traffic.admitted or traffic.refused:
+        table.add_row("new sessions", f"admitted {_by_key(traffic.admitted)}, refused {_by_key(traffic.refused)}")
     if traffic.mean_ttft_s is not None:
         table.add_row("first token", f"{traffic.mean_ttft_s:.2f} s on average")
     if traffic.hit_ratio is not None:

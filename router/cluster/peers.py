@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from router.cluster.updates import SessionChange, SessionRecord, Update
-from router.core import NO_LOAD, PRESUMED_MARGIN, InFlight, Job, Load, Phase, Scheduler, Session, Turn
+from router.cluster.updates import AdmissionState, SessionChange, SessionRecord, Update
+from router.core import NO_LOAD, PRESUMED_MARGIN, InFlight, Job, Load, Phase, Place, Scheduler, Session, Turn
 
 
 @dataclass
 class _Peer:
     updated_at: float = 0.0
     loads: dict[str, Load] = field(default_factory=dict)
+    held_s: dict[str, float] = field(default_factory=dict)
     open: dict[str, tuple[Session, Turn]] = field(default_factory=dict)
 
 
@@ -27,6 +28,11 @@ class Peers:
     def apply(self, update: Update, now: float) -> None:
         peer = self._peers.setdefault(update.replica, _Peer())
         peer.updated_at, peer.loads = now, update.loads
+        peer.held_s = {model: state.held_s for model, state in update.admission.items()}
+        for model in update.admission.keys() & self._fleet.models.keys():
+            places = self._scheduler.admission(self._fleet.models[model]).line.places
+            for request, waited_s in update.admission[model].places:
+                places.put(request, Place(now - waited_s, now))
         if update.republished:
             self._close(peer, peer.open)  # their ends may have been lost
         for change in (fact for fact in update.facts if isinstance(fact, SessionChange)):
@@ -58,6 +64,16 @@ class Peers:
     def own_loads(self, now: float) -> dict[str, Load]:
         return {worker.id: worker.own_load(now) for worker in self._fleet.workers.values() if worker.jobs}
 
+    def own_admission(self, now: float) -> dict[str, AdmissionState]:
+        """Each place is given once."""
+        states = {}
+        for model, statistics in self._fleet.models.items():
+            unpublished = self._scheduler.admission(statistics).line.unpublished
+            places = [(request, now - since) for request, since in unpublished]
+            unpublished.clear()
+            states[model] = AdmissionState(self._scheduler.queue.prefill_s(statistics, batch=False), places)
+        return states
+
     def is_newer(self, told: Session, ties: bool = False) -> bool:
         """Times cannot order two close events, and replicas that were cut off have each counted their own turns."""
         own, turns = self._fleet.sessions.get(told.id), told.served.number
@@ -73,6 +89,10 @@ class Peers:
                 self._fleet.close_elsewhere(*opened)
 
     def _add_up(self) -> None:
+        held_s = {
+            model: sum(peer.held_s.get(model, 0) for peer in self._peers.values()) for model in self._fleet.models
+        }
+        self._scheduler.set_replica_admission(1 + len(self._peers), held_s)
         for worker in self._fleet.workers.values():
             loads = [peer.loads[worker.id] for peer in self._peers.values() if worker.id in peer.loads]
             self._scheduler.set_replica_load(worker, Load._make(map(sum, zip(NO_LOAD, *loads, strict=True))))

@@ -8,7 +8,7 @@ from functools import partial
 
 from router.cluster.peers import Peers
 from router.cluster.settings import ValkeySettings
-from router.cluster.updates import Fact, Owner, SessionChange, SessionRecord, TokenCount, Update
+from router.cluster.updates import AdmissionState, Fact, Owner, SessionChange, SessionRecord, TokenCount, Update
 from router.cluster.valkey_link import HEARTBEAT_S, PAGE, TIMEOUT_S, ValkeyLink
 from router.core import Job, Load, Plan, Policy, Scheduler, View, Wait, rendezvous
 from router.runtime import Clock
@@ -40,13 +40,16 @@ class Replica(Observer):
             self.link.publish(Owner(stored_id, job.plan.home.id))
 
     def ended(self, record: Record, job: Job | None) -> None:
-        if job and job.request.generates:
+        if job and job.admitted and job.request.generates:
             self.link.publish(self.peers.change(job, self._clock.now()))
             if (blocks := job.request.blocks) and (known := job.statistics.tokens.known.get(blocks[-1])):
                 self.link.publish(TokenCount(job.request.model, blocks[-1], known))
 
     def loads(self) -> dict[str, Load]:
         return self.peers.own_loads(self._clock.now())
+
+    def admission(self) -> dict[str, AdmissionState]:
+        return self.peers.own_admission(self._clock.now())
 
     def known(self, within_s: float) -> list[Fact]:
         """Owners have no age, and so are republished only to a wiped server. A replica can ask the workers instead."""

@@ -25,6 +25,7 @@ class SessionRecord(msgspec.Struct):
     turns: Count
     idle_s: Annotated[float, msgspec.Meta(ge=0)]
     cached_blocks: Count = 2**32  # that its home holds; a record that does not say means all
+    batch: bool = False
 
     def __post_init__(self) -> None:
         if len(self.blocks) % 8:
@@ -35,7 +36,7 @@ class SessionRecord(msgspec.Struct):
     @classmethod
     def of(cls, s: Session, turn: Turn, cached_blocks: int, now: float) -> Self:
         prompt = array("Q", turn.blocks).tobytes(), turn.tokens, s.shared, s.first_blocks, turn.length
-        return cls(s.id, s.name, turn.home, *prompt, turn.number, max(0, now - s.last_seen), cached_blocks)
+        return cls(s.id, s.name, turn.home, *prompt, turn.number, max(0, now - s.last_seen), cached_blocks, s.batch)
 
     @classmethod
     def served(cls, session: Session, fleet: Fleet, now: float) -> Self:
@@ -44,7 +45,7 @@ class SessionRecord(msgspec.Struct):
     def session(self, now: float) -> Session:
         blocks = array("Q", self.blocks)
         turn = Turn(self.turns, blocks, self.tokens, self.length, self.home, min(self.cached_blocks, len(blocks)))
-        return Session(self.id, self.name, turn, self.shared, self.first_blocks, now - self.idle_s)
+        return Session(self.id, self.name, turn, self.shared, self.first_blocks, now - self.idle_s, self.batch)
 
 
 class SessionChange(msgspec.Struct, tag="Turn"):
@@ -79,11 +80,22 @@ class TokenCount(msgspec.Struct, tag=True):
 Fact = SessionChange | Owner | TokenCount
 
 
+class AdmissionState(msgspec.Struct):
+    """Of one model."""
+
+    held_s: float  # prefill of the jobs that the sender has admitted, and holds
+    places: list[tuple[int, float]]  # of requests that it has just refused: fingerprints, and the time waited so far
+
+    def __post_init__(self) -> None:
+        _check(self.held_s, *(waited_s for _, waited_s in self.places))
+
+
 class Update(msgspec.Struct):
     replica: str
     loads: dict[str, Load] = {}  # all that the sender has on each worker now
     facts: list[Fact] = []
     republished: bool = msgspec.field(default=False, name="retold")  # the history has gained all that the sender knows
+    admission: dict[str, AdmissionState] = {}
 
     def __post_init__(self) -> None:
         for load in self.loads.values():

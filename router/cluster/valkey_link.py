@@ -18,7 +18,7 @@ from valkey.asyncio import Valkey
 from valkey.asyncio.client import Pipeline, PubSub
 
 from router.cluster.settings import ValkeySettings
-from router.cluster.updates import VERSION, Fact, SessionChange, Update
+from router.cluster.updates import VERSION, AdmissionState, Fact, SessionChange, Update
 from router.core import Load
 
 TIMEOUT_S = 2.0  # a slower server counts as down: its updates would be too old to route by
@@ -37,6 +37,7 @@ _UPDATE, _FACT = msgspec.msgpack.Decoder(Update), msgspec.msgpack.Decoder(Fact)
 
 class Replica(Protocol):
     def loads(self) -> dict[str, Load]: ...
+    def admission(self) -> dict[str, AdmissionState]: ...
     def known(self, within_s: float) -> Sequence[Fact]: ...
     def apply(self, update: Update) -> None: ...
     async def catch_up(self, history: Sequence[tuple[Fact, float]]) -> None: ...
@@ -116,7 +117,7 @@ class ValkeyLink:
             await asyncio.sleep(GATHER_S)
 
     async def _send(self, client: Valkey) -> None:
-        update = Update(self.id, self._replica.loads(), self._outbox, self._has_republished)
+        update = Update(self.id, self._replica.loads(), self._outbox, self._has_republished, self._replica.admission())
         self._outbox, self._has_republished = [], False
         self._wake_sender.clear()
         batch = client.pipeline(transaction=False)

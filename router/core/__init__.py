@@ -1,5 +1,7 @@
 """Routing decisions, with no I/O, protocol, clock or global randomness."""
 
+from router.core.admission.controller import Admission
+from router.core.admission.line import Place
 from router.core.cache.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_seed, chain_tokens
 from router.core.cache.event_index import Key, KvEventIndex, Medium
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight

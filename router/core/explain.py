@@ -17,9 +17,10 @@ def explain(scheduler: Scheduler, request: Request, now: float) -> dict[str, Any
     fleet = scheduler.fleet
     session, first_turn, _ = fleet.sessions.find(request)
     turn = Turn(session.turns + 1, request.blocks, request.tokens, request.length)
+    idle_s = now - session.last_seen if session.turns and not session.active else 0.0
     session = replace(session, pending=[*session.pending, turn], active=session.active + 1)
     session.refresh()
-    job = Job(request, session, first_turn, now, turn, fleet.statistics(request.model))
+    job = Job(request, session, first_turn, now, turn, fleet.statistics(request.model), idle_s, now)
     steps = scheduler.decide(job, now)
     plan = steps.decision if isinstance(steps.decision, Plan) else None
     priced = Scorer(job, steps.admission).candidates() if isinstance(steps.admission, View) else []

@@ -69,7 +69,7 @@ class Fleet:
         self.leave_idle(session)
         self.sessions.discard(session)
         session.name, session.served, session.last_seen = told.name, told.served, told.last_seen
-        session.shared, session.first_blocks = told.shared, told.first_blocks
+        session.shared, session.first_blocks, session.batch = told.shared, told.first_blocks, told.batch
         self.sessions.add(session)
         self._index(session)
         if any(worker.models for worker in self.workers.values()):  # else the fleet's capacity is still unknown
@@ -96,7 +96,8 @@ class Fleet:
         self.enter_idle(session)
 
     def enter_idle(self, session: Session) -> None:
-        if not session.active and session.turns and (home := self.workers.get(session.home or "")):
+        home = self.workers.get(session.home or "")
+        if home and session.turns and not (session.active or session.batch):
             home.idle.add(session.id, session.last_seen, session.turns, session.tokens)
 
     def leave_idle(self, session: Session) -> None:

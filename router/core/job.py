@@ -8,6 +8,7 @@ from typing import NamedTuple
 from router.core.cost.model import ModelStatistics
 from router.core.request import Request
 from router.core.sessions.session import Session, Turn
+from router.core.sessions.table import Match
 from router.core.worker import Worker
 
 
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
 class Wait(StrEnum):
     """Why a job is held. docs/routing.md explains each."""
 
+    ADMISSION = auto()
     PREFIX = auto()
     BUSY = auto()
     NEW_REPLY = auto()
@@ -47,6 +49,7 @@ class Refusal(StrEnum):
     UNKNOWN_MODEL = auto()
     NO_WORKER = auto()
     TRIED_ALL = auto()
+    OVERLOADED = auto()
     QUEUE_FULL = auto()
     WAITED_TOO_LONG = auto()
     POLICY_FAILED = auto()
@@ -82,6 +85,17 @@ class Job:
     arrived_at: float
     turn: Turn
     statistics: ModelStatistics
+    idle_s: float = 0.0  # since its session's last reply
+    queued_at: float = 0.0  # when it arrived or, if it was willing to wait for that, was admitted
+    match: Match | None = None  # of its session on arrival, until it is admitted or has to wait
+    added_tokens: int = 0  # to its session's last served turn, or to the prefix that the fleet had seen
+    running: bool = False  # whether its session needs no admitting
+    is_new: bool = False  # whether it starts an interactive session that is no running one's kin
+    admitted: bool = False
+    admitted_at: float = 0.0
+    gpu_s: float = 0.0  # that its key has been charged for it
+    charged_steps: float = 0.0  # of that, the reply's, until its length is known
+    retry_after_s: float | None = None  # after a refusal, when there may be room
     phase: Phase = Phase.WAITING
     plan: Plan | None = None
     refusal: Refusal | None = None
@@ -100,6 +114,11 @@ class Job:
     decode_start: DecodeStart = NOT_STARTED
 
     undisturbed = property(attrgetter("uncontended"))  # a released name
+
+    @property
+    def may_be_refused(self) -> bool:
+        """For want of room. A client must then get a real status, so nothing may be sent to it yet."""
+        return not self.plan and not self.failed_on and (self.request.batch or not self.admitted)
 
     def reason_for(self, home: Worker) -> Reason:
         """For a plan with no handoff."""

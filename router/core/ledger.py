@@ -7,10 +7,12 @@ an index or to a session's served turn, so a failure has nothing to undo.
 import math
 
 from router.core import cost_updates
+from router.core.cache.blocks import common_blocks
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
 from router.core.fleet import Fleet
 from router.core.job import NOT_STARTED, DecodeStart, Job, Phase, Plan, Reason
 from router.core.request import Request, Usage
+from router.core.sessions.session import Turn
 from router.core.settings import SchedulerSettings
 from router.core.worker import Prefill, Worker
 
@@ -21,19 +23,28 @@ class Ledger:
         self._settings = settings
 
     def arrived(self, request: Request, now: float) -> Job:
-        fleet, statistics = self._fleet, self._fleet.statistics(request.model)
-        match, shared = fleet.sessions.find(request), 0
-        session = match.session
+        """Changes nothing, so a job that is kept out leaves no mark on any session."""
+        session, first_turn, _ = match = self._fleet.sessions.find(request)
+        turn = Turn(session.turns + 1, request.blocks, request.tokens, request.length)
+        idle_s = now - session.last_seen if session.turns and not session.active else 0.0
+        return Job(request, session, first_turn, now, turn, self._fleet.statistics(request.model), idle_s, now, match)
+
+    def admitted(self, job: Job, now: float) -> None:
+        fleet, request, statistics = self._fleet, job.request, job.statistics
+        match, shared = job.match or fleet.sessions.find(request), 0
+        session = job.session = match.session
         if session.turns:
             fleet.leave_idle(session)
-            if not session.active and not request.batch:
-                statistics.cost.pauses(session.turns).returned(now - session.last_seen)
+            if not session.active:
+                statistics.pauses(session).returned(job.idle_s)
+                statistics.saw_turn(request.tokens, request.tokens - session.tokens)
         elif request.blocks:
             caches = [worker.cache for worker in fleet.workers.values() if not worker.aggregator]
             shared = max([cache.lookup(request, now).blocks for cache in caches], default=0)
-        turn = fleet.sessions.record(match, request, shared, now)
+        job.added_tokens = request.tokens - request.tokens_in(shared or common_blocks(session.blocks, request.blocks))
+        job.first_turn, job.turn = match.first_turn, fleet.sessions.record(match, request, shared, now)
+        job.admitted, job.admitted_at, job.match = True, now, None
         fleet.trim_sessions(now)
-        return Job(request, session, match.first_turn, now, turn, statistics)
 
     def dispatched(self, job: Job, plan: Plan, now: float) -> None:
         request, session, (home, aggregator, _) = job.request, job.session, plan
@@ -116,13 +127,15 @@ class Ledger:
         for worker in list(job.held_blocks):
             _release(job, worker, now)
         job.phase = Phase.DONE
+        if not job.admitted:
+            return
         session.active -= 1
         if job.turn in session.pending:
             session.pending.remove(job.turn)
             self._fleet.sessions.add(session)
         self._fleet.sessions.touch(session, now, session.home)
-        if not session.active and session.turns and not request.batch:
-            job.statistics.cost.pauses(session.turns).replied()
+        if not session.active and session.turns:
+            job.statistics.pauses(session).replied()
             self._fleet.enter_idle(session)
 
     def _start_prefill(self, job: Job, worker: Worker, now: float) -> None:

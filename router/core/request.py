@@ -19,6 +19,10 @@ class Request:
     generates: bool = True
     batch: bool = False
     pinned_to: str | None = None  # the id of the only worker that can serve it
+    patient: bool = False  # whether a new session would rather wait for room than be refused
+    key: str = ""  # the name of its API key
+    weight: float = 1.0  # of that key
+    parent_name: str | None = None  # of the session whose sub-agent this is
 
     def tokens_in(self, blocks: int) -> int:
         """Tokens in the first `blocks` blocks. Exact for token prompts; text is spread evenly over its blocks."""

@@ -7,16 +7,19 @@ at, it sets the driver's `alarm`, and the driver then calls `poll` for the held 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from router.core.admission.controller import Admission
 from router.core.admission.eligibility import Eligible, eligible
 from router.core.admission.queue import Queues
-from router.core.admission.rules import admit, has_room
+from router.core.admission.rules import has_room, narrow
+from router.core.cost.model import ModelStatistics
 from router.core.cost.profile import Profile
 from router.core.fleet import Fleet
 from router.core.job import Decision, Job, Phase, Plan, Refusal, Wait
 from router.core.ledger import Ledger
+from router.core.policies.aggregate import aggregate
 from router.core.request import Request, Usage
 from router.core.retry import Failure, Retry, retry_for
 from router.core.settings import SchedulerSettings
@@ -31,7 +34,7 @@ class Steps(NamedTuple):
     """What each step returned. None for one that was not reached."""
 
     eligible: Eligible | Plan | Refusal
-    admission: View | Wait | None
+    admission: View | Wait | Refusal | None
     policy: Decision | None
     decision: Decision
 
@@ -44,6 +47,8 @@ class Scheduler:
         self.queue = Queues(settings)
         self.alarm: Callable[[float], None] = lambda moment: None
         """Set by the driver. Asks for a `poll` at this moment, in place of any later one that was asked for."""
+        self.admits = policy is aggregate if settings.admission is None else settings.admission
+        self.admissions: dict[ModelStatistics, Admission] = {}
         self._ledger = Ledger(self.fleet, settings)
         self._unseen: dict[Job, float] = {}  # replies that are not streamed, and when their first token is due
         self._displaced: list[Job] = []
@@ -54,6 +59,7 @@ class Scheduler:
     def arrive(self, request: Request, now: float) -> Job:
         """The job has a plan, has a refusal, or is held. In every case, `finish` must follow."""
         job = self._ledger.arrived(request, now)
+        self.admission(job.statistics).arrived(job, now)
         self._place(job, now)
         return job
 
@@ -88,6 +94,10 @@ class Scheduler:
         self._catch_up(now)
         self.queue.discard(job)
         self._unseen.pop(job, None)
+        if job in (admission := self.admission(job.statistics)).line:
+            admission.line.keep_place(job, now)
+        elif job.plan and job.request.generates:
+            admission.finished(job, usage, now)
         self._ledger.finished(job, now, usage)
         self._changed()
 
@@ -126,6 +136,12 @@ class Scheduler:
         worker.replicas = load
         self._changed()
 
+    def set_replica_admission(self, replicas: int, held_s: Mapping[str, float]) -> None:
+        """How many routers there are, and the prefill that the others hold for each model."""
+        for model, statistics in self.fleet.models.items():
+            admission = self.admission(statistics)
+            admission.replicas, admission.held_elsewhere_s = replicas, held_s.get(model, 0.0)
+
     def cache_lost(self, worker: Worker) -> None:
         worker.clear_cache()
         self._changed()
@@ -136,8 +152,13 @@ class Scheduler:
         self._catch_up(now)
         decided, self._displaced = self._displaced, []
         if now >= self._recheck_at:
+            for admission in self.admissions.values():
+                admission.advance(now)
             decided += self.queue.offer(now, lambda job: self._commit(job, now))
-            self._recheck_at = now + RECHECK_S if self.queue else math.inf
+            for admission in self.admissions.values():
+                left = admission.offer(now, lambda job: self._readmit(job, now))
+                decided += (job for job in left if job.plan or job.refusal)
+            self._recheck_at = now + RECHECK_S if self.queue or self.waiting() else math.inf
         self._alarm_at = math.inf
         self._wake_by(min([self._recheck_at, *self._unseen.values()]))
         return [job for job in decided if job.phase is not Phase.DONE]
@@ -147,7 +168,10 @@ class Scheduler:
         workers = eligible(job, self.fleet.workers.values(), self.settings, now)
         if not isinstance(workers, Eligible):
             return Steps(workers, None, None, workers)
-        admitted = admit(job, workers, self.queue, self.settings, now)
+        admission = self.admission(job.statistics)
+        if outside := admission.check(job, now):
+            return Steps(workers, outside, None, outside)
+        admitted = narrow(job, workers, self.queue, self.settings, admission.shares.batch_is_owed, now)
         if isinstance(admitted, Wait):
             return Steps(workers, admitted, None, self.queue.limit(job, admitted, now))
         view = self._view(job, admitted, now)
@@ -158,9 +182,18 @@ class Scheduler:
             decision = self.queue.limit(job, decision, now)
         return Steps(workers, view, choice, decision)
 
+    def admission(self, statistics: ModelStatistics) -> Admission:
+        if statistics not in self.admissions:
+            self.admissions[statistics] = Admission(statistics, self.fleet, self.queue, self.settings, self.admits)
+        return self.admissions[statistics]
+
+    def waiting(self) -> int:
+        """Sessions that wait to be admitted."""
+        return sum([len(admission.line) for admission in self.admissions.values()])
+
     def _view(self, job: Job, workers: Eligible, now: float) -> View:
         queue, statistics = self.queue, job.statistics
-        may_wait = queue.may_wait(job, now) and not job.request.batch  # admission is all the waiting that batch does
+        may_wait = queue.may_wait(job, now) and now - job.queued_at < self.settings.max_wait_s
         shared = self.fleet.sessions, statistics.cost, self.settings, statistics.plans
         return View(
             now, workers.homes, workers.aggregators, *shared, may_wait, queue.others_wait(job), queue.is_full(job)
@@ -182,9 +215,18 @@ class Scheduler:
 
     def _commit(self, job: Job, now: float) -> Decision:
         """Step 4."""
+        admission = self.admission(job.statistics)
+        # A job with nothing to choose or to wait for, such as a pinned one, never reaches the second step.
+        if not job.admitted and not (admission.check(job, now) and self.decide(job, now).admission):
+            self._ledger.admitted(job, now)
+            admission.admitted(job, now)
         decision = self.decide(job, now).decision
+        if decision is Refusal.OVERLOADED:
+            admission.refuse(job, now)
         if isinstance(decision, Plan):
             self._ledger.dispatched(job, decision, now)
+            if job.request.generates:
+                admission.dispatched(job)
             self._leg_started(job)
         elif isinstance(decision, Refusal):
             job.refusal = decision
@@ -192,8 +234,22 @@ class Scheduler:
 
     def _place(self, job: Job, now: float) -> None:
         self._catch_up(now)
-        if not isinstance(self._commit(job, now), Wait):
+        if (decision := self._commit(job, now)) is Wait.ADMISSION:
+            self.admission(job.statistics).hold(job)
+        elif isinstance(decision, Wait):
+            self._enqueue(job, now)
+        else:
             return
+        self._recheck_at = min(self._recheck_at, now + RECHECK_S)
+        self._wake_by(self._recheck_at)
+
+    def _readmit(self, job: Job, now: float) -> bool:
+        """Whether a job has left the line for admission."""
+        if isinstance(decision := self._commit(job, now), Wait) and decision is not Wait.ADMISSION:
+            self._enqueue(job, now)
+        return decision is not Wait.ADMISSION
+
+    def _enqueue(self, job: Job, now: float) -> None:
         if displaced := self.queue.displaced_by(job):
             displaced.refusal = Refusal.QUEUE_FULL
             self.queue.discard(displaced)
@@ -201,8 +257,6 @@ class Scheduler:
             self._wake_by(now)
         cached = max(worker.cache.lookup(job.request, now).coming_tokens for worker in self.fleet.workers.values())
         self.queue.add(job, job.statistics.cost.prefill_s(job.request.tokens - cached, cached))
-        self._recheck_at = min(self._recheck_at, now + RECHECK_S)
-        self._wake_by(self._recheck_at)
 
     # Time
 

@@ -10,16 +10,26 @@ from router.dialects.json_text import as_dict, try_loads
 _AGENTS = "x-claude-code-session-id", "thread-id", "session-id", "x-session-affinity", "x-opencode-session"
 SESSION_HEADERS = ("x-session-id", *_AGENTS, "x-sgl-routing-key", "x-smg-routing-key")
 AGENT_HEADER = "x-claude-code-agent-id"  # Claude Code's sub-agents share its session id, but not its conversation
+PARENT_HEADERS = ("x-codex-parent-thread-id", "x-parent-session-id")  # of Codex and OpenCode
 
 
-def session_name(model: str, headers: Mapping[str, str], names: Sequence[str], body: Body) -> tuple[str | None, str]:
-    """The name, hashed so that it is short and safe to log, and where it was found: `header`, `body` or `prompt`."""
+def session_name(
+    model: str, headers: Mapping[str, str], names: Sequence[str], body: Body
+) -> tuple[str | None, str | None, str]:
+    """The name, that of a sub-agent's main session, and where they were found: `header`, `body` or `prompt`."""
     name, source = next(filter(None, map(headers.get, names)), None), "header"
     if not name:
         name, source = body.text("session_id") or body.text("prompt_cache_key") or _in_metadata(body), "body"
     if not name:
-        return None, "prompt"
-    return xxh3_64_hexdigest(ascii((model, name, headers.get(AGENT_HEADER))).encode()), source
+        return None, None, "prompt"
+    agent = headers.get(AGENT_HEADER)
+    parent = name if agent else next(filter(None, map(headers.get, PARENT_HEADERS)), None)
+    return _hashed(model, name, agent), parent and _hashed(model, parent, None), source
+
+
+def _hashed(model: str, name: str, agent: str | None) -> str:
+    """So that it is short, and safe to log."""
+    return xxh3_64_hexdigest(ascii((model, name, agent)).encode())
 
 
 def _in_metadata(body: Body) -> str | None:

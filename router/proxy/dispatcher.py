@@ -9,8 +9,17 @@ from router.runtime import Clock, logs
 _REFUSALS = {
     Refusal.UNKNOWN_MODEL: (503, "no_worker", "No worker that serves this model is up."),
     Refusal.NO_WORKER: (503, "no_worker", "No worker that can serve this request is up."),
+    Refusal.OVERLOADED: (
+        429,
+        "fleet_full",
+        "The fleet has no room for a new session. A retry keeps its place in line.",
+    ),
     Refusal.QUEUE_FULL: (429, "queue_full", "The fleet is busy, and the router's queue is full (max_queue)."),
-    Refusal.WAITED_TOO_LONG: (429, "fleet_busy", "The fleet had no room for this request in time (max_wait_s)."),
+    Refusal.WAITED_TOO_LONG: (
+        429,
+        "fleet_busy",
+        "The fleet had no room for this request in time (max_wait_s, or batch_max_wait_s).",
+    ),
     Refusal.POLICY_FAILED: (500, "router_error", "The routing policy failed; the router's log has the cause."),
 }
 

@@ -14,7 +14,7 @@ from router.proxy import headers, relay
 from router.proxy.context import Context
 from router.proxy.dispatcher import Dispatcher, refusal_error
 from router.proxy.handoff import Handoffs
-from router.proxy.limiter import Limiter, Permit
+from router.proxy.limiter import Limiter, Permit, apply_key
 from router.proxy.parser import ParsedRequest, Parser
 from router.proxy.reply import ClientLeft, Reply
 from router.proxy.upstream import LegFailed, Upstream
@@ -56,7 +56,7 @@ class Proxy:
             except (ClientLeft, ConnectionError):
                 pass  # aiohttp usually cancels this task first
             except Exception as error:
-                _fail(ctx, error)
+                _fail(ctx, error, self.clock.speed)
             finally:
                 self._end(ctx)
             return await reply.finish(close=self.stopping)
@@ -96,9 +96,11 @@ class Proxy:
         ctx.parsed, request = parsed, parsed.request
         if parsed.previous_response:
             request.pinned_to = await self.responses.owner(parsed.previous_response, ctx.headers)
-        request.batch = priority == "batch"
+        apply_key(request, key, priority)
         ctx.job = job = self.scheduler.arrive(request, self.clock.now())
         record.overhead_s = time.perf_counter() - began
+        if not job.admitted and not job.refusal:
+            self.limiter.check_room_to_yield()
         if request.streams:
             ctx.heartbeat = ctx.dialect.heartbeat(record.request_id, request.model)
         return job
@@ -184,7 +186,7 @@ class Proxy:
             observer.ended(record, job)
 
 
-def _fail(ctx: Context, raised: Exception) -> None:
+def _fail(ctx: Context, raised: Exception, speed: float) -> None:
     record = ctx.record
     if ctx.complete:
         return
@@ -200,7 +202,10 @@ def _fail(ctx: Context, raised: Exception) -> None:
         log.exception("request %s failed inside the router", record.request_id)
         error = ApiError(500, "router_error", "The router failed; its log has the cause.")
     record.outcome, record.error = Outcome.CUT if ctx.started else Outcome.of_status(error.status), error.code
-    if ctx.leg and ctx.leg.retry_after.isdecimal():
+    if ctx.job and ctx.job.retry_after_s:
+        wait_s = ctx.job.retry_after_s / speed
+        ctx.reply.headers |= {"Retry-After": str(max(1, round(wait_s))), "Retry-After-Ms": str(round(wait_s * 1e3))}
+    elif ctx.leg and ctx.leg.retry_after.isdecimal():
         ctx.reply.headers["Retry-After"] = ctx.leg.retry_after
     ctx.reply.fail(error, (ctx.started and ctx.reader and ctx.reader.response_id) or f"resp_{record.request_id}")
 

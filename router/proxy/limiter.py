@@ -7,11 +7,12 @@ from ipaddress import IPv4Network, IPv6Network, ip_address
 
 from aiohttp import web
 
+from router.core import Request
 from router.dialects import ApiError
 from router.proxy.settings import ApiKey, Limits, Priority
 
 PRIORITY_HEADER = "x-router-priority"
-BATCH_SHARE = 0.75  # batch requests are let in while the router is less full than this
+YIELD_AT = 0.75  # of the limits; past it, the router takes no batch request, and no session that must wait to start
 
 
 def offered_keys(request: web.BaseRequest) -> list[str]:
@@ -26,6 +27,12 @@ def fingerprint(key: str) -> bytes:
     return sha256(key.encode(errors="surrogateescape")).digest()
 
 
+def apply_key(request: Request, key: ApiKey | None, priority: Priority) -> None:
+    request.batch = priority == "batch"
+    if key:
+        request.key, request.weight, request.patient = key.name, key.weight, key.on_overload == "wait"
+
+
 class Limiter:
     def __init__(self, keys: Sequence[ApiKey], gateways: Sequence[IPv4Network | IPv6Network], limits: Limits) -> None:
         self.limits = limits
@@ -36,9 +43,12 @@ class Limiter:
         self._keys = {fingerprint(key.key.get_secret_value()): key for key in keys}
         self._gateways = gateways
 
-    @property
-    def fullness(self) -> float:
-        return max(self.open_requests / self.limits.max_open_requests, self.buffered_bytes / self.limits.max_held_bytes)
+    def check_room_to_yield(self) -> None:
+        limits = self.limits
+        if max(self.open_requests / limits.max_open_requests, self.buffered_bytes / limits.max_held_bytes) >= YIELD_AT:
+            raise ApiError(
+                429, "batch_yields", "The router keeps the rest of its room for running interactive sessions."
+            )
 
     def identify(self, request: web.BaseRequest) -> ApiKey | None:
         if not self._keys:
@@ -72,8 +82,8 @@ class Permit:
             raise ApiError(503, "shutting_down", "The router is shutting down.")
         if limiter.open_requests >= (most := limits.max_open_requests):
             raise ApiError(429, "too_many_requests", f"{most} requests are open (limits.max_open_requests).")
-        if priority == "batch" and limiter.fullness >= BATCH_SHARE:
-            raise ApiError(429, "batch_yields", "The router keeps the rest of its room for interactive requests.")
+        if priority == "batch":
+            limiter.check_room_to_yield()
         if key and key.max_concurrency and limiter.open_by_key[name] >= key.max_concurrency:
             raise ApiError(429, "key_concurrency", f"This key may have {key.max_concurrency} requests open at once.")
         limiter.open_requests += 1

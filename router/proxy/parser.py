@@ -128,7 +128,7 @@ class Parser:
 
         seed = chain_seed(model, *map(body.get, ("cache_salt", "extra_key", "lora_path", "chat_template")))
         prompt = dialect.prompt(body, seed, self._reader)
-        name, named_by = session_name(model, http.headers, self._session_headers, body)
+        name, parent_name, named_by = session_name(model, http.headers, self._session_headers, body)
         streams = dialect.generates and body.flag("stream")
         request = Request(
             model=listed,
@@ -140,6 +140,7 @@ class Parser:
             may_hand_off=prompt.single and dialect.may_hand_off(body),
             streams=streams,
             generates=dialect.generates,
+            parent_name=parent_name,
         )
         parsed = ParsedRequest(request, body, edits, dialect.ask_for_usage(body) if streams else {}, prompt)
         parsed.named_by, parsed.computes = named_by, dialect.computes

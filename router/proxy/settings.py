@@ -18,7 +18,11 @@ def usable_key(key: SecretStr) -> SecretStr:
 class ApiKey(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     name: str = Field(min_length=1, description="Stands for the key in logs and metrics")
     key: SecretStr = Field(description="What the client sends, as a Bearer token or in `x-api-key`")
-    priority: Priority = Field("interactive", description="`batch` uses what is idle, and yields first")
+    priority: Priority = Field("interactive", description="`batch` has what is idle, and `batch_share`")
+    weight: float = Field(1, ge=1e-6, le=1e6, description="Its share of the GPUs under overload, against other keys'")
+    on_overload: Literal["refuse", "wait"] = Field(
+        "refuse", description="What its new sessions do when there is no room"
+    )
     max_concurrency: PositiveInt | None = Field(None, description="Most open requests with this key")
     gateway: bool = Field(False, description="Trust the `x-router-priority` header of requests with this key")
 

@@ -13,7 +13,7 @@ from yarl import URL
 
 from router.core import Cause
 from router.dialects import ApiError, Edits
-from router.engines import Engine, EngineClient, StaleConnection, TransportError, events, is_out_of_sockets
+from router.engines import Engine, EngineClient, StaleConnection, TransportError, events, is_out_of_sockets, priorities
 from router.proxy.context import Context
 from router.runtime import Clock
 from router.workers import Leg, Member, Pool, State
@@ -38,6 +38,7 @@ class Upstream:
     client: EngineClient
     pool: Pool
     clock: Clock
+    _has_batch: bool = False  # until there is batch work, no request needs marking
 
     async def send(
         self, ctx: Context, member: Member, edits: Edits, read: Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
@@ -48,10 +49,13 @@ class Upstream:
             raise LegFailed(Cause.CONNECT)
         url, response = _url(member.endpoint.url + ctx.http.rel_url.raw_path_qs), None
         fresh, ctx.reconnect = ctx.reconnect, False
+        self._has_batch |= ctx.parsed.request.batch
         member.legs.add(leg)
         try:
             async with leg.deadline:
-                response = await self.client.send(ctx.http.method, url, *_for_worker(ctx, member, edits), fresh)
+                response = await self.client.send(
+                    ctx.http.method, url, *_for_worker(ctx, member, edits, self._has_batch), fresh
+                )
                 if response.status != 200:
                     leg.answered, leg.retry_after = True, response.headers.get("Retry-After", "")
                 await read(response, leg)
@@ -90,7 +94,7 @@ class Upstream:
         return False
 
 
-def _for_worker(ctx: Context, member: Member, edits: Edits) -> tuple[CIMultiDict[str], bytes | None]:
+def _for_worker(ctx: Context, member: Member, edits: Edits, marks: bool) -> tuple[CIMultiDict[str], bytes | None]:
     """The headers and the body."""
     body, headers, rank, added = ctx.parsed.body, ctx.headers, member.endpoint.rank, member.endpoint.headers
     if body and member.engine is Engine.SGLANG:
@@ -98,8 +102,19 @@ def _for_worker(ctx: Context, member: Member, edits: Edits) -> tuple[CIMultiDict
         if rank is not None and ctx.http.path == "/generate":  # which ignores the rank's header
             edits = {**edits, "routed_dp_rank": rank}
     if body and member.tags_sessions and ctx.job and ctx.job.request.generates:
-        tag, fields = events.tagging(member.engine, ctx.job.session.id, body.fields)
-        added, edits = added | tag, {**edits, **fields}
+        tag, tagged = events.tagging(member.engine, ctx.job.session.id, body.fields)
+        added, edits = added | tag, {**edits, **tagged}
+    if (
+        marks
+        and body
+        and ctx.job
+        and ctx.job.request.generates
+        and (ctx.job.request.batch or member.interactive_priority)
+    ):
+        header, fields = priorities.marked(
+            member.engine, ctx.job.request.batch, member.interactive_priority, body.fields
+        )
+        added, edits = added | header, {**edits, **({} if ctx.dialect.name == "messages" else fields)}
     if added:
         headers = headers.copy()
         headers.update(added)

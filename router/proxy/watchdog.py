@@ -22,6 +22,7 @@ class Watchdog:
     client_stall_s: float
     clock: Clock
     tasks: Tasks
+    holds_status: bool  # whether a job that may yet be refused for want of room goes without heartbeats
     _failing_since: float | None = None
 
     @property
@@ -47,6 +48,8 @@ class Watchdog:
             if (now - ctx.wrote_at) / self.clock.speed > self.client_stall_s:
                 ctx.reply.abort()
         elif ctx.heartbeat and now - ctx.wrote_at >= self.failures.heartbeat_s:
+            if self.holds_status and ctx.job and ctx.job.may_be_refused:
+                return
             ctx.wrote_at = now
             self.tasks.spawn(_beat(ctx))
 

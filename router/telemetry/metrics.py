@@ -1,14 +1,14 @@
 """Prometheus metrics. No label takes a value that a client chose."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.core import Job, Reason, Scheduler, Worker
+from router.core import Admission, Job, Reason, Scheduler, Worker
 from router.telemetry.observer import Observer, Outcome, Record
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
@@ -150,8 +150,9 @@ class Metrics(Observer, Collector):
             return lambda w: getattr(w.models and fleet.statistics_of(w).tuner.advise(w.kv_tokens), field, None)
 
         def held() -> Values:
-            batch = sum(job.request.batch for job in scheduler.queue)
-            return {("interactive",): len(scheduler.queue) - batch, ("batch",): batch}
+            jobs = [*scheduler.queue, *(job for each in scheduler.admissions.values() for job in each.line)]
+            batch = sum(job.request.batch for job in jobs)
+            return {("interactive",): len(jobs) - batch, ("batch",): batch}
 
         def served() -> Values:
             """A series ends with its worker, since pods come and go."""
@@ -179,3 +180,37 @@ class Metrics(Observer, Collector):
         self.watch("sessions", "Sessions remembered", lambda: len(fleet.sessions))
         self.watch("queued_requests", "Requests held in the router", held, "priority")
         self.watch("handoff_barred", "Whether the pair gets no handoffs", barred, "aggregator", "worker")
+
+    def watch_admission(self, scheduler: Scheduler, keys: Collection[str], now: Callable[[], float]) -> None:
+        """`keys` are the names of the API keys."""
+
+        def by_key(read: Callable[[Admission, str], float]) -> Values:
+            return {
+                (key or "none",): sum(read(each, key) for each in scheduler.admissions.values()) for key in keys or [""]
+            }
+
+        def decided() -> Values:
+            results = {result: by_key(partial(_decided, result)) for result in ("admitted", "refused")}
+            return {(*key, result): count for result, counts in results.items() for key, count in counts.items()}
+
+        def saturation() -> Values:
+            fleet = scheduler.fleet
+            served = {fleet.statistics_of(worker) for worker in fleet.workers.values() if worker.models}
+            return {
+                (model,): scheduler.admission(its).saturation(now())
+                for model, its in fleet.models.items()
+                if its in served
+            }
+
+        self.watch("admissions_total", "New sessions that were admitted or refused", decided, "key", "result")
+        self.watch("waiting_sessions", "Sessions that wait to be admitted", lambda: by_key(_waiting), "key")
+        self.watch("gpu_seconds_total", "Estimated GPU time", lambda: by_key(lambda each, key: each.gpu_s[key]), "key")
+        self.watch("saturation", "The fleet that the demand needs, over the fleet that there is", saturation, "model")
+
+
+def _decided(result: str, admission: Admission, key: str) -> float:
+    return admission.counts[key, result]
+
+
+def _waiting(admission: Admission, key: str) -> float:
+    return sum(job.request.key == key for job in admission.line)

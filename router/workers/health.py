@@ -1,12 +1,13 @@
 """Probes one worker for as long as it is in the fleet: takes it in, notices restarts and hangs, and takes it back."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
 
 from router.core import Observation, Scheduler
-from router.engines import EngineClient, EngineMetrics, TransportError, is_out_of_sockets, probe
+from router.engines import EngineClient, EngineMetrics, TransportError, is_out_of_sockets, priorities, probe
 from router.runtime import Clock, logs
 from router.workers.member import Member, State
 from router.workers.pool import Pool
@@ -49,6 +50,7 @@ class HealthChecker:
                 if member.problem != UNREADABLE:
                     log.exception("%s: %s", member.endpoint.id, UNREADABLE)
                 self._miss(probe.Unhealthy(UNREADABLE), began)
+            await self._ask_for_priority()
             self._probes += 1
             self._check_for_hang()
             await self.clock.sleep(self.clock.real(self.failures.probe_interval_s, at_least=0.25))
@@ -77,6 +79,14 @@ class HealthChecker:
                 await probe.generate_a_token(client, endpoint, next(iter(identity.models)))
         return self.pool.set_state(member, State.UP)
 
+    async def _ask_for_priority(self) -> None:
+        """Apart from the probe, since SGLang answers this only between steps."""
+        member = self.member
+        if member.engine is probe.Engine.SGLANG and member.state is State.UP and member.interactive_priority is None:
+            with suppress(*TransportError):
+                async with asyncio.timeout(self.failures.probe_interval_s):
+                    member.interactive_priority = await priorities.interactive_priority(self.client, member.endpoint)
+
     def _observe(self, identity: probe.Identity, metrics: EngineMetrics) -> None:
         member, before, now = self.member, self.member.metrics, self.clock.now()
         member.metrics = metrics
@@ -87,6 +97,7 @@ class HealthChecker:
             log.warning("%s has restarted with an empty cache", member.endpoint.id)
             self.scheduler.cache_lost(member.worker)
             self.audit.reset_breakers(member)
+            member.interactive_priority = None
             if member.state is State.UP:
                 self.scheduler.returned(member.worker, now)
         # A long prefill moves no token counter until it ends, but it takes more memory with each chunk.

@@ -48,6 +48,7 @@ class Member:
     legs: set[Leg] = field(default_factory=set)
     tasks: list[asyncio.Task[None]] = field(default_factory=list)  # that follow it while it is in the fleet
     tags_sessions: bool = False  # whether requests carry their session's id, for its KV events
+    interactive_priority: int | None = None  # for an SGLang server; None until it has said
     by_admin: bool = False  # so only the state file can bring it back after a restart
 
     @property

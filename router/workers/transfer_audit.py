@@ -63,6 +63,7 @@ class TransferAudit(Observer):
             if home.metrics.received_tokens is None:
                 self._account(home).failures.pop(sender, None)
             else:
+                self._account(home).computed -= home.metrics.block_size or 0  # no cache holds a prompt's last block
                 self._account(home).transfers.append(_Transfer(job, sender, job.request.tokens - job.predicted_cached))
 
     def record_failure(self, sender: str, home: Member) -> None:

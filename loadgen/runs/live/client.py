@@ -1,6 +1,7 @@
 """One streamed request to an OpenAI-compatible server, and what its reply shows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -71,6 +72,8 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 @dataclass
 class Reply:
     headers: dict[str, str] = field(default_factory=dict)  # the router's, without their prefix
+    status: int | None = None
+    retry_after_s: float | None = None
     first_token_s: float | None = None
     token_chunks: int = 0
     finish_reason: str | None = None
@@ -166,7 +169,9 @@ async def send(
             for name in ("worker", "prefill-worker", "reason"):
                 if value := response.headers.get(f"x-router-{name}"):
                     reply.headers[name] = value.encode(errors="replace").decode()
+            reply.status = response.status
             if response.status != 200:
+                reply.retry_after_s = _retry_after_s(response.headers)
                 reply.error = f"HTTP {response.status}: {_message(await response.read())}"
             elif response.content_type == "application/json":
                 reply.error = f"HTTP 200 without a stream: {_message(await response.read())}"
@@ -177,6 +182,13 @@ async def send(
     except (aiohttp.ClientError, OSError) as error:
         reply.error = reply.error or _cause(error)
     return reply
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float | None:
+    for name, unit_s in ("retry-after-ms", 1e-3), ("retry-after", 1):
+        with suppress(KeyError, ValueError):
+            return float(headers[name]) * unit_s
+    return None
 
 
 def _cause(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""The demo: one workload over HTTP under three policies, each with the real router and a simulated fleet of its own.
+"""The demo: a surge over HTTP under three policies, each with the real router and a simulated fleet of its own.
 
 The policies run at once, a process each. Each then has the whole minute, so its clock can run slower, which matters
 because a fast clock multiplies this machine's own delays too.
@@ -14,6 +14,7 @@ from multiprocessing import Pool
 from pathlib import Path
 
 from loadgen.fleet import Fleet
+from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.live.client import Target
 from loadgen.runs.live.replay import replay
 from loadgen.runs.peers import new_policy, usual_aggregators
@@ -26,8 +27,10 @@ from router.profiles import load_profile
 
 POLICIES = ("aggregate", "threshold", "cache-aware")
 WORKERS = 8
-LOAD = 0.45  # sessions a second: about the capacity of the best of the peers' rules
-SPAN_S, MAX_TURNS, SPEED = 200.0, 12, 8.5  # the slowest policy drains in about 470 simulated seconds
+LOAD = 0.35  # sessions a second, which the best of the peers' rules carry well
+SPAN_S, MAX_TURNS, SPEED = 330.0, 12, 7.0
+SURGE, SURGE_SHARES = 8, (0.25, 0.25)  # its factor, and its start and length as shares of the span
+DRAIN_S = 120  # after the span; a swamped fleet would take many minutes
 STAGGER_S = 0.3  # or each request would fall due in all three processes in the same instant
 # No worker fails here, and probing each one every simulated second would take more CPU than the traffic does.
 FAILURES = {"probe_interval_s": 60}
@@ -38,6 +41,7 @@ class Demo:
     workload: Trace
     folder: Path
     speed: float
+    until_s: float
     settings: dict[str, str]
 
     def run(self) -> list[Run]:
@@ -75,4 +79,11 @@ class Demo:
             async with serve(Config.model_validate(urls | rehearsal), policy=new_policy(policy)) as router:
                 await asyncio.sleep(POLICIES.index(policy) * STAGGER_S)
                 writer = RunWriter(self.folder / policy, setup)
-                await replay(self.workload, Target(router.url, fleet.model), writer, self.speed)
+                await replay(
+                    self.workload,
+                    Target(router.url, fleet.model),
+                    writer,
+                    self.speed,
+                    clients=Clients(SDK_RETRIES),
+                    until_s=self.until_s,
+                )

@@ -50,6 +50,11 @@ class Run:
     complete: bool = True
 
     @cached_property
+    def reached(self) -> list[Record]:
+        """The requests that were sent, and not refused."""
+        return [record for record in self.records if not (record.refused or record.unsent)]
+
+    @cached_property
     def sample(self) -> Sample:
         return sample(self.records, self.setup.limits)
 
@@ -65,6 +70,11 @@ class LoadPoint(msgspec.Struct):
     stopped_early: bool = False  # the share covers only the requests up to then
 
 
+class GoodputPoint(msgspec.Struct):
+    load: float
+    on_time_per_s: float
+
+
 class Contender(msgspec.Struct, kw_only=True):
     """One policy on one layout."""
 
@@ -74,6 +84,7 @@ class Contender(msgspec.Struct, kw_only=True):
     concurrent_sessions: float | None
     score: Score | None  # at its capacity, or else at the lowest load tried
     curve: list[LoadPoint]
+    goodput: list[GoodputPoint] = []  # up to well past the capacity, for each policy's best layout
 
     @property
     def name(self) -> str:

@@ -2,6 +2,9 @@
 
 import msgspec
 
+UNSENT = "not sent"  # begins the error of a turn whose session had left
+CUT_OFF = "it was still open when the run ended"
+
 
 class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """Times are the trace's seconds since the run began, whatever the clock's speed. None is unknown, never zero."""
@@ -22,6 +25,12 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     prefill_worker: str | None = None  # only after a handoff
     reason: str | None = None
     error: str | None = None
+    retries: int = 0  # after a refusal
+    refused: bool = False  # in the end; or never sent, because its session had been
+
+    @property
+    def unsent(self) -> bool:
+        return bool(self.error and self.error.startswith(UNSENT))
 
     @property
     def ttft_s(self) -> float | None:

@@ -78,6 +78,7 @@ class Sample:
     hit_tokens: int
     reported_tokens: int  # input tokens of the requests whose cache hits are known
     handoffs: int
+    refused: int
 
 
 def sample(records: Sequence[Record], limits: Limits) -> Sample:
@@ -93,6 +94,7 @@ def sample(records: Sequence[Record], limits: Limits) -> Sample:
         hit_tokens=sum(record.hit_tokens or 0 for record in reported),
         reported_tokens=sum(record.input_tokens for record in reported),
         handoffs=sum(record.prefill_worker is not None for record in served),
+        refused=sum(record.refused for record in records),
     )
 
 
@@ -113,6 +115,7 @@ class Score(msgspec.Struct, frozen=True):
     latency_s: Spread | None
     hit_ratio: float | None
     handoffs: int
+    refused: int = 0  # of the failed: requests that were refused, and the turns that would have followed
 
     @property
     def meets_bar(self) -> bool:
@@ -135,7 +138,13 @@ def score(*samples: Sample) -> Score:
         latency_s=_spread(latency_s),
         hit_ratio=_ratio(sum(part.hit_tokens for part in samples), sum(part.reported_tokens for part in samples)),
         handoffs=sum(part.handoffs for part in samples),
+        refused=sum(part.refused for part in samples),
     )
+
+
+def per_second(records: Iterable[Record], span_s: float) -> float:
+    """Those that ended in the last two thirds of the span, by when a fleet has filled."""
+    return sum(span_s / 3 <= record.end_s < span_s for record in records) / (span_s * 2 / 3)
 
 
 def percentiles(values: NDArray[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from loadgen.runs.results.folder import Contender, LoadPoint
+from loadgen.runs.results.folder import Contender, GoodputPoint, LoadPoint
 from loadgen.runs.results.score import IdealWorker
 from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.trials import Trial, Trials
@@ -17,6 +17,7 @@ RESOLUTION = 1.02
 """Loads are tried on a ladder whose rungs are this far apart."""
 IDLE_RUNG = -150
 """A twentieth of the first load tried. A fleet that misses the bar there would miss it when idle."""
+GOODPUT_AT = (0.5, 1, 1.5, 3)  # times the best capacity
 LONGEST_STRIDE = 32
 REQUESTS_PER_WORKER = 1_000
 LIVES_IN_A_SPAN = 20
@@ -34,6 +35,7 @@ class Ladder:
     trials: dict[float, Trial] = field(default_factory=dict)
     capacity: float | None = None
     done: bool = False
+    goodput: list[GoodputPoint] = field(default_factory=list)
 
     def climb(self, run: Callable[[Deployment, float, bool], Trial]) -> None:
         """Takes ever longer strides until the answer changes, and then bisects."""
@@ -72,6 +74,7 @@ class Ladder:
                 LoadPoint(load, trial.score.on_time_share or 0, trial.score.slowdown, trial.stopped_early)
                 for load, trial in sorted(self.trials.items())
             ],
+            goodput=self.goodput,
         )
 
     def _load(self, rung: int) -> float:
@@ -87,6 +90,15 @@ def climb_all(ladders: Sequence[Ladder], trials: Trials) -> list[Ladder]:
     finally:
         threads.shutdown(wait=False)  # after an error or Ctrl-C, closing `trials` ends the others
     return sorted(ladders, key=_rank)
+
+
+def measure_goodput(ranked: Sequence[Ladder], trials: Trials) -> None:
+    """Of each policy's best layout, at the same loads."""
+    best = {ladder.deployment.policy + ladder.label: ladder for ladder in reversed(ranked)}.values()
+    loads = [times * capacity for times in GOODPUT_AT if (capacity := ranked[0].capacity)]
+    runs = [(ladder, load, trials.goodput(ladder.deployment, load)) for ladder in best for load in loads]
+    for ladder, load, rate in runs:
+        ladder.goodput.append(GoodputPoint(load, rate.result()))
 
 
 def _rank(ladder: Ladder) -> tuple[float, float, float]:

@@ -10,12 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from loadgen.fleet import engine
 from loadgen.fleet.timeline import Timeline
+from loadgen.runs.concur import Concur
 from loadgen.runs.peers import new_policy
-from loadgen.runs.results.records import Record
+from loadgen.runs.results.records import CUT_OFF, Record
 from loadgen.runs.simulated.deployment import Deployment
-from router.core.job import Job, Phase
+from router.core.job import Job, Phase, Refusal
 from router.core.request import Request, Usage
 from router.core.retry import Cause, Failure, Retry
 from router.core.scheduler import Scheduler
@@ -25,6 +28,9 @@ from router.workers.settings import Failures
 MODEL = "simulated"
 LEASE_S = 30.0
 MAX_ATTEMPTS = Failures().max_attempts
+BUSY = (Refusal.OVERLOADED, Refusal.QUEUE_FULL, Refusal.WAITED_TOO_LONG)
+
+OnEnd = Callable[[float | None], None]  # called with any Retry-After
 
 
 @dataclass(slots=True)
@@ -32,7 +38,7 @@ class _Open:
     """A request on its way."""
 
     record: Record
-    on_end: Callable[[Record], None]
+    on_end: OnEnd
     leg: engine.Job | None = None
     pinned: engine.Job | None = None  # an ended prefill leg
     error: str | None = None  # of the last leg that failed
@@ -62,14 +68,21 @@ class SimulatedProxy:
             worker = self.scheduler.add_worker(name, aggregator, label)
             self.scheduler.observed(worker, seen)
             self.scheduler.set_up(worker, True)
+        if deployment.policy == "concur":
+            scheduler, statistics = self.scheduler, self.scheduler.fleet.statistics(MODEL)
+            scheduler.admissions[statistics] = Concur(statistics, scheduler.fleet, scheduler.queue, settings, True)
 
-    def serve(self, request: Request, record: Record, on_end: Callable[[Record], None]) -> None:
+    def serve(self, request: Request, record: Record, on_end: OnEnd) -> None:
         job = self.scheduler.arrive(request, self._timeline.now_s)
         self._open[job] = _Open(record, on_end)
         if self._happens(self._faults.aborts):
             after_s = self._random.uniform(0, record.ideal_latency_s)
             self._timeline.at(self._timeline.now_s + after_s, self._client_left, job)
         self._proceed(job)
+
+    def open_records(self) -> list[Record]:
+        """For a run that is stopped early."""
+        return [replace(state.record, error=CUT_OFF) for state in self._open.values()]
 
     def set_alarm(self, moment: float) -> None:
         self._alarms += 1
@@ -155,8 +168,9 @@ class SimulatedProxy:
     def _finish(self, job: Job, usage: Usage | None, error: str | None) -> None:
         state = self._open.pop(job)
         state.record.end_s, state.record.error = self._timeline.now_s, error
+        state.record.refused = job.refusal in BUSY
         self.scheduler.finish(job, self._timeline.now_s, usage)
-        state.on_end(state.record)
+        state.on_end(job.retry_after_s)
 
     def _crash(self, name: str) -> None:
         if name not in self._down:

@@ -4,15 +4,17 @@ import multiprocessing
 import signal
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from loadgen.runs.results.records import Record
-from loadgen.runs.results.score import ON_TIME_BAR, Limits, Sample, Score, sample, score
+from loadgen.runs.results.score import ON_TIME_BAR, Limits, Sample, Score, per_second, sample, score
 from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.trace import Trace
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,7 @@ class Trials:
         self._pool.shutdown(cancel_futures=True)
 
     def run(self, deployment: Deployment, load: float, may_stop: bool = True) -> Trial:
-        # A process starts here and inherits the mask, so Ctrl-C cannot reach it while it is still importing.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            futures = [self._pool.submit(_run, deployment, load, seed, may_stop) for seed in self.traffic.seeds]
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        futures = [self._submit(_run, deployment, load, seed, may_stop) for seed in self.traffic.seeds]
         runs: list[_Run] = []
         for future in futures:
             if runs and runs[-1].stopped_early:
@@ -76,6 +73,18 @@ class Trials:
             sum(run.concurrent_sessions for run in runs) / len(runs),
             sum((run.causes for run in runs), Counter()),
         )
+
+    def goodput(self, deployment: Deployment, load: float) -> Future[float]:
+        """Requests on time in a second, on the first seed."""
+        return self._submit(_goodput, deployment, load)
+
+    def _submit(self, work: Callable[..., T], *arguments: object) -> Future[T]:
+        # A process starts here and inherits the mask, so Ctrl-C cannot reach it while it is still importing.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            return self._pool.submit(work, *arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 _traffic: Traffic  # in each process of the pool, so that a large trace is sent once
@@ -103,7 +112,15 @@ def _run(deployment: Deployment, load: float, seed: int, may_stop: bool) -> _Run
     return _Run(sample(records, limits), len(records) < workload.requests, at_once, causes)
 
 
+def _goodput(deployment: Deployment, load: float) -> float:
+    span_s = _traffic.span_s
+    records = Simulation(_traffic.workload(load, _traffic.seeds[0], span_s), deployment).records(span_s)
+    return per_second(filter(_traffic.limits.on_time, records), span_s)
+
+
 def _cause(record: Record, limits: Limits, deployment: Deployment) -> str:
+    if record.refused:
+        return "were refused, or would have followed one that was"
     if record.error is not None:
         return f"failed ({record.error})"
     allowed_s, cached = limits.allowed_ttft_s(record.ideal_prefill_s), record.cached_tokens or 0

@@ -5,10 +5,12 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from router.core.cost.model import ModelStatistics
 from router.core.job import Decision, Job, Refusal, Wait
 from router.core.settings import SchedulerSettings
 
 AGEING = 0.03  # shortest first keeps the mean wait low; each second of waiting counts as this much less prefill
+HEAVIEST_S = 30.0  # a longer prefill counts for no more toward the fleet's load, since it takes only one worker
 TRIES = 4  # a pass skips a kind of job once this many must wait, so that its cost does not grow with the queue
 
 
@@ -16,6 +18,7 @@ class Queues:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._ranks: dict[Job, tuple[bool, float]] = {}  # in the order of arrival
+        self._prefill_s: dict[Job, float] = {}
         self._by_model: dict[str, list[Job]] = {}  # by rank, so interactive jobs come first
 
     def __len__(self) -> int:
@@ -33,7 +36,19 @@ class Queues:
         return bool(queue and any(other is not job and not other.request.batch for other in queue[:2]))
 
     def may_wait(self, job: Job, now: float) -> bool:
-        return now - job.arrived_at < self._settings.max_wait_s
+        if job.request.batch:
+            return now - job.arrived_at < self._settings.patience_s
+        return now - job.queued_at < self._settings.max_wait_s
+
+    def prefill_s(self, statistics: ModelStatistics, batch: bool) -> float:
+        """Of one model's jobs, with or without batch work."""
+        held = self._prefill_s.items()
+        return sum(
+            [min(each, HEAVIEST_S) for job, each in held if job.statistics is statistics and job.request.batch <= batch]
+        )
+
+    def holds_batch(self, statistics: ModelStatistics) -> bool:
+        return any(jobs[-1].request.batch and jobs[-1].statistics is statistics for jobs in self._by_model.values())
 
     def is_full(self, job: Job) -> bool:
         return len(self._by_model.get(job.request.model, ())) >= self._settings.max_queue and job not in self._ranks
@@ -51,11 +66,13 @@ class Queues:
         return Refusal.QUEUE_FULL if self.is_full(job) and not self.displaced_by(job) else wait
 
     def add(self, job: Job, prefill_s: float) -> None:
-        self._ranks[job] = job.request.batch, prefill_s + AGEING * job.arrived_at
+        self._ranks[job] = job.request.batch, prefill_s + AGEING * job.queued_at
+        self._prefill_s[job] = prefill_s
         insort(self._by_model.setdefault(job.request.model, []), job, key=self._ranks.__getitem__)
 
     def discard(self, job: Job) -> None:
         if self._ranks.pop(job, None):
+            del self._prefill_s[job]
             self._by_model[job.request.model].remove(job)
             if not self._by_model[job.request.model]:
                 del self._by_model[job.request.model]

@@ -1,4 +1,4 @@
-"""Step 2: whether a job may start now, and on which of its eligible workers. These rules hold under any policy."""
+"""Which of its eligible workers an admitted job may use now: room for batch work, and `max_active`."""
 
 import math
 
@@ -9,14 +9,19 @@ from router.core.settings import SchedulerSettings
 from router.core.worker import Worker
 
 SPARE_SESSIONS = 0.25  # a worker is spare while fewer interactive sessions than this are expected back soon
+WARM = 0.75  # of a prompt; batch work queues for a worker that has this much, rather than compute it again
 SPARE_BACKLOG_S = 0.25  # batch work queues at an engine only this deep, since nothing can overtake it there
 
 
-def admit(job: Job, workers: Eligible, queues: Queues, settings: SchedulerSettings, now: float) -> Eligible | Wait:
+def narrow(
+    job: Job, workers: Eligible, queues: Queues, settings: SchedulerSettings, owed: bool, now: float
+) -> Eligible | Wait:
+    """`owed` is whether batch work has had less than its guaranteed share."""
     if job.request.batch:
-        workers = _spare(job, workers, queues.interactive_models(), now)
-        if not workers.homes:
+        spare = _spare(job, workers, queues.interactive_models(), now)
+        if not spare.homes and not owed:
             return Wait.NO_SPARE
+        workers = spare if spare.homes else workers
     if settings.max_active:
         own = job.session.home if queues.may_wait(job, now) else None  # it waits for room rather than leave its cache
         workers = workers._replace(homes=[w for w in workers.homes if w.id == own or has_room(job, w, settings)])
@@ -39,6 +44,7 @@ def _spare(job: Job, workers: Eligible, wanted_models: set[str], now: float) -> 
     if shared and len(ready) <= len(workers.homes) // 4:
         ready = []  # the next interactive request must not find a batch prefill in its way
     ready = [worker for worker in ready if not worker.active or worker.active_tokens + tokens <= worker.kv_tokens / 2]
+    ready += [w for w in unused if w not in ready and w.cache.lookup(job.request, now).coming_tokens > WARM * tokens]
     if not ready and job.statistics.cost.prefill_s(tokens, 0) <= SPARE_BACKLOG_S:
         ready = [worker for worker in homes if not worker.active]  # one small job at a time delays nobody
     return Eligible(ready, [] if shared else workers.aggregators)

@@ -7,6 +7,7 @@ from router.core.cost.curve import Curve
 from router.core.cost.profile import Profile
 from router.core.cost.tokens import TokenEstimator
 from router.core.cost.tuner import BatchTuner
+from router.core.sessions.session import Session
 from router.core.sessions.think_times import Outlook, ThinkTimes
 
 Amounts = tuple[float, ...]
@@ -84,7 +85,7 @@ class CostModel:
         return 1 - math.pow(1 - self.profile.step_expert_share, batch)
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelStatistics:
     """All that is learnt about one model. Its LoRA adapters share its weights and tokenizer, and so its statistics."""
 
@@ -92,3 +93,16 @@ class ModelStatistics:
     tuner: BatchTuner
     tokens: TokenEstimator = field(default_factory=TokenEstimator)
     plans: int = 0  # made so far, for rotating ties
+    turn_tokens: float = 0.0  # that a later turn adds to its session: a moving mean
+    session_tokens: float = 0.0  # that it then has
+    _turns: int = 0
+    _batch_pauses: tuple[ThinkTimes, ThinkTimes] = field(default_factory=lambda: (ThinkTimes(), ThinkTimes()))
+
+    def pauses(self, session: Session) -> ThinkTimes:
+        """Batch work keeps its own, or a flood of single requests would teach that people never come back."""
+        return self._batch_pauses[session.turns > 1] if session.batch else self.cost.pauses(session.turns)
+
+    def saw_turn(self, tokens: int, added_tokens: int) -> None:
+        self._turns = min(REPLY_MEMORY, self._turns + 1)
+        self.session_tokens += (tokens - self.session_tokens) / max(16, self._turns)
+        self.turn_tokens += (max(0, added_tokens) - self.turn_tokens) / max(16, self._turns)

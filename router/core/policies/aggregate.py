@@ -42,7 +42,7 @@ def _choose(job: Job, view: View, scorer: Scorer, weights: Weights) -> Candidate
     if job.first_turn and (handoffs := [plan for plan in plans if plan.aggregator and plan.aggregator.is_free]):
         plans = handoffs
     elif cold and view.may_wait:
-        harm_s = weights.ageing * (view.now - job.arrived_at)
+        harm_s = weights.ageing * (view.now - job.queued_at)
         on_time_s = harm_s + weights.on_time_s
         plans = [p for p in plans if p.stall_s + p.memory_s <= (on_time_s if p.ttft_s <= scorer.slack_s else harm_s)]
     best = min(plans, key=attrgetter("price_s"), default=None)

@@ -22,6 +22,7 @@ class Session:
     shared: int = 0  # leading blocks that other sessions have too, such as a system prompt, and so are no evidence
     first_blocks: int = 0  # of its first prompt, all of which may be shared until another session shows how much is
     last_seen: float = 0.0
+    batch: bool = False
     active: int = 0
     pending: list[Turn] = field(default_factory=list)
 

@@ -121,7 +121,7 @@ class SessionTable:
         else:
             session.shared, session.first_blocks = shared, len(request.blocks)
             self._started += 1
-        session.name, session.last_seen = session.name or request.session_name, now
+        session.name, session.last_seen, session.batch = session.name or request.session_name, now, request.batch
         session.pending.append(turn := Turn(session.turns + 1, request.blocks, request.tokens, request.length))
         session.active += 1
         self.add(session)

@@ -39,7 +39,7 @@ def test_users_text_stays_text(page):
     html = page.read_text()
     assert "<script" not in html
     charts = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)', html)]
-    assert len(charts) == 3
+    assert len(charts) == 4
     assert all(ODD[:-1] in "".join(chart.itertext()) for chart in charts)
 
 

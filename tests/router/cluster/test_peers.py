@@ -8,6 +8,7 @@ import pytest
 from router.cluster.peers import Peers
 from router.cluster.replica import route_alone
 from router.cluster.updates import Update
+from router.core.job import Refusal
 from router.core.policies import DEFAULT_POLICY, POLICIES
 from router.core.request import Request, Usage
 from router.core.scheduler import Scheduler
@@ -40,6 +41,7 @@ class Replica:
 
     def update(self, job, now):
         update = Update(self.name, self.peers.own_loads(now), [self.peers.change(job, now)])
+        update.admission = self.peers.own_admission(now)
         return msgspec.msgpack.decode(msgspec.msgpack.encode(update), type=Update)
 
 
@@ -51,6 +53,21 @@ def test_a_later_turn_finds_its_home_and_its_cache_on_another_replica(named):
     b.peers.apply(a.end(first, 1), 1)
     second = b.ask(1, 2, 5, named)
     assert (second.plan.home.id, second.first_turn, second.predicted_cached) == (first.plan.home.id, False, 4096)
+
+
+def test_replicas_admit_by_each_others_sessions_and_keep_each_others_places():
+    a, b = Replica("a"), Replica("b")
+    for talk in range(1, 10):  # 100,000 tokens each, and 840,000 may be filled
+        job = a.ask(talk, 25, talk)
+        a.scheduler.first_token(job, talk)
+        b.peers.apply(a.update(job, talk), talk)
+    refused = b.ask(20, 1, 10)
+    assert refused.refusal is Refusal.OVERLOADED
+    b.scheduler.finish(refused, 10)
+    a.peers.apply(b.update(refused, 10), 10)
+    retry = a.ask(20, 1, 11)
+    admission = a.scheduler.admission(retry.statistics)
+    assert (admission.line.since(retry), admission.replicas) == (10, 2)
 
 
 def test_loads_add_up_and_a_silent_replicas_expires_with_its_open_requests():

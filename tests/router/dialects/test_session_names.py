@@ -7,7 +7,20 @@ from router.dialects.session_names import SESSION_HEADERS, session_name
 
 
 def name(headers=None, model="m", **fields):
-    return session_name(model, headers or {}, SESSION_HEADERS, Body(json.dumps(fields).encode()))
+    return session_name(model, headers or {}, SESSION_HEADERS, Body(json.dumps(fields).encode()))[::2]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"x-claude-code-session-id": "main", "x-claude-code-agent-id": "sub"},
+        {"thread-id": "sub", "x-codex-parent-thread-id": "main"},
+        {"x-session-id": "sub", "x-parent-session-id": "main"},
+    ],
+)
+def test_a_sub_agent_names_its_main_session(headers):
+    own, parent, _ = session_name("m", headers, SESSION_HEADERS, Body(b"{}"))
+    assert own != parent == name({"x-session-id": "main"})[0]
 
 
 @pytest.mark.parametrize(

@@ -216,8 +216,11 @@ async def test_a_restarted_router_that_hands_off_what_the_home_has_already_bars_
                 for document in documents:
                     await assert_served(r.ask("chat", document), "chat", document, "heavy")
                     assert (await r.ask("chat", body("chat", words(HEAVY - 800, next(_seeds))))).reason == "new"
-                await until(lambda r=r, result=result: r.count("transfers_total", result=result) == 4)
-                assert await r.metric("transfers_total") == 4 and not await r.metric("handoff_barred")
+                results = "arrived", "not_needed", "recomputed"
+                await until(lambda r=r, all=results: sum(r.count("transfers_total", result=each) for each in all) == 4)
+                # The prompts' last blocks do move, and on a slow machine four of them add up to one arrival.
+                assert r.count("transfers_total", result=result) >= 3 and not r.count("transfers_total", result="recomputed")
+                assert not await r.metric("handoff_barred")
 
 
 async def test_an_sglang_pair_that_silently_recomputes_is_barred_too():

@@ -11,6 +11,7 @@ from router.proxy.routes import Routes
 from tests import client_shapes
 from tests.rig import until, words
 from tests.router.proxy.test_clients import busy
+from tests.router.proxy.test_overload import crowded
 from tests.suites.clients.programs import Codex, OpenCode, nginx
 from tests.suites.clients.watch import assert_stays_home, first_token_after, received, turns, watched
 
@@ -59,6 +60,18 @@ async def test_heartbeats_count_as_activity(agent, heartbeat_s, tmp_path):
         await agent(tmp_path, r.url, idle_s=5).say("Hello.")
         await until(lambda: turns(r))
         assert turns(r)[0].outcome == ("ok" if heartbeat_s == 1 else "client_left")
+
+
+@both
+async def test_a_session_that_was_refused_gets_in_later(agent, tmp_path):
+    async with crowded(watched, speed=10) as r:
+        client = agent(tmp_path, r.url, **({"stream_max_retries": 5} if agent is Codex else {}))  # its default
+        saying = asyncio.create_task(client.say("Hello."))
+        await until(lambda: turns(r) or saying.done(), timeout=None)
+        r.leave()
+        said = await saying
+        records = [record for record in turns(r) if record.estimated_tokens < 40_000]
+        assert (records[0].status, records[-1].status) == (429, 200) and last_reply(r) in said, said
 
 
 async def test_opencode_compacts_when_told_that_the_context_is_full(tmp_path):

@@ -223,7 +223,7 @@ async def test_a_router_starts_and_serves_before_its_store_does(site, valkey):
 
 
 async def test_the_link_ends_at_whatever_moment_it_is_cancelled(valkey):
-    replica = Mock(loads=lambda: {"worker": Load(1)}, known=lambda within_s: [], catch_up=AsyncMock())
+    replica = Mock(loads=lambda: {"worker": Load(1)}, admission=dict, known=lambda within_s: [], catch_up=AsyncMock())
     for loop_turns in range(120):
         link = asyncio.create_task(ValkeyLink(ValkeySettings(url=valkey.url), replica, load_interval_s=0).run())
         for _ in range(loop_turns):

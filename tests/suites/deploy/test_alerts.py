@@ -67,6 +67,7 @@ FIRING = {
     "RouterKvNotArriving": {"within two minutes": [series("transfers_total", "0x23 1 2x6", result="recomputed")]},
     "RouterHandoffsBarred": {"with trials between bars": barred("1 0 " * 15)},
     "RouterCacheThrash": {"60% missed": counts("later_turn_tokens_total", "cache", hit=400_000, miss=600_000)},
+    "RouterRefusingSessions": {"a third": counts("admissions_total", "result", admitted=20, refused=10)},
     "RouterQueueGrowing": {
         "rising": queue("0+2x30"),
         "stuck, on two replicas": queue("4x30") + queue("4x30", instance="b"),
@@ -99,6 +100,7 @@ QUIET = {
         "next to no traffic": counts("later_turn_tokens_total", "cache", hit=0, miss=1000),
     },
     "RouterQueueGrowing": {"draining": queue("100-2x30"), "batch work": queue("0+2x30", "batch") + queue("1x30")},
+    "RouterRefusingSessions": {"5%": counts("admissions_total", "result", admitted=19, refused=1)},
     "RouterKvEventsLost": {"other causes": counts("kv_index_drops_total", "cause", gap=0, reset=1, restart=1)},
     "RouterValkeyDown": {"a restart": [series("valkey_up", "1x22 0 0 0 1x5")]},
     "RouterDiscoveryDown": {"a restart": [series("kubernetes_up", "1x22 0 0 0 1x5")]},

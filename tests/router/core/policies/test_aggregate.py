@@ -210,7 +210,7 @@ def test_batch_work_has_a_whole_fleet_that_nobody_else_uses():
 
 
 def test_batch_work_keeps_off_workers_that_people_use_and_leaves_them_a_free_one():
-    made = fleet("abcd")
+    made = fleet("abcd", batch_share=0)
     decoding(made, "a", 1)
     for turn in range(9):
         served(made, prompt(9, 12 + turn, pinned_to="b"), now=5 * (turn - 8))
@@ -219,11 +219,18 @@ def test_batch_work_keeps_off_workers_that_people_use_and_leaves_them_a_free_one
 
 
 def test_small_batch_jobs_use_the_gaps_between_a_persons_turns_one_at_a_time():
-    made = fleet("a")
+    made = fleet("a", batch_share=0)
     for turn in range(9):
         served(made, prompt(9, 12 + turn), now=5 * (turn - 8))
     large, small, next_small = (made.arrive(prompt(n, size, batch=True), 1) for n, size in enumerate((12, 1, 1)))
     assert small.plan and not large.plan and not next_small.plan
+
+
+def test_a_warm_batch_turn_queues_at_its_home_rather_than_start_afresh():
+    made = fleet(max_wait_s=0)
+    home = served(made, prompt(1, 60, batch=True)).plan.home.id
+    made.arrive(prompt(2, 12, batch=True, pinned_to=home), 1)
+    assert where(made.arrive(prompt(1, 61, batch=True), 1)) == (home, None, "home")
 
 
 def test_a_prompt_over_every_context_goes_at_once_to_get_its_error():
@@ -235,7 +242,7 @@ def test_a_prompt_over_every_context_goes_at_once_to_get_its_error():
 
 
 def test_overdue_batch_work_is_refused_and_not_let_through():
-    made = fleet("a")
+    made = fleet("a", batch_share=0, batch_max_wait_s=120)
     decoding(made, "a", 1)
     job = made.arrive(prompt(1, 4, batch=True), 0)
     assert made.poll(119) == [] and made.poll(120) == [job] and job.refusal is Refusal.WAITED_TOO_LONG

@@ -1,0 +1,41 @@
+"""How each engine is told that batch work yields. Without priority scheduling, an engine ignores it."""
+
+from collections.abc import Container
+
+import msgspec
+
+from router.engines.client import EngineClient
+from router.engines.endpoint import Endpoint
+from router.engines.probe import Engine
+
+
+class _Flags(msgspec.Struct):
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    default_priority_value: int | None = None
+
+
+async def interactive_priority(client: EngineClient, endpoint: Endpoint) -> int:
+    """What puts a request ahead of those with no priority on an SGLang server, or 0 if it does not schedule by that."""
+    _, body = await client.call(endpoint.url + "/server_info")
+    try:
+        flags = msgspec.json.decode(body, type=_Flags)
+    except (msgspec.DecodeError, ValueError):
+        return 0
+    step = -1 if flags.schedule_low_priority_values_first else 1
+    return ((flags.default_priority_value or 0) + step or step) if flags.enable_priority_scheduling else 0
+
+
+def marked(
+    engine: Engine, batch: bool, ahead: int | None, fields: Container[str]
+) -> tuple[dict[str, str], dict[str, object]]:
+    """The headers and the edits for a request whose body has `fields`. Batch work may not choose for itself.
+
+    SGLang ranks a request with no priority last, and its `/v1/messages` takes none. So there it is people who are
+    marked: marked batch work would overtake Claude Code.
+    """
+    if not batch:
+        return {}, {} if "priority" in fields else {"priority": ahead}
+    if engine is Engine.VLLM:  # the lower goes first, and the default is 0
+        return {"X-Vllm-Priority": "1"}, {"priority": 1} if "priority" in fields else {}
+    return {}, {"priority": msgspec.UNSET} if ahead else {}
