@@ -25,7 +25,7 @@ from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.workload import Surge
 from router.core.settings import SchedulerSettings
 
-CROWDS = {"agentic": (32, 64, 256), "claude-code": (24, 48, 192), "claude-code-whole": (12, 24, 96)}
+CROWDS = {"agentic": (32, 64, 256), "claude-code": (24, 48, 192), "claude-code-whole": (24, 48, 192)}
 """The first is about what fits."""
 BIG_TOKENS = 48_000
 BACKGROUND, SURGE, SURGE_S, RECOVERY_S, AFTER_S = 0.8, 6, 200, 120, 600
@@ -145,11 +145,14 @@ def surges(bench: Bench) -> None:
 
 
 def crowds(bench: Bench) -> None:
+    """The best rate may be that of a crowd that fits and is all let in."""
     rows = []
     for workload in (name for name in bench.workloads if name in CROWDS):
         sizes = CROWDS[workload]
         ours = _pooled(bench, [Case(workload, crowd=size, retries=10**9) for size in sizes])
-        best = max(ours, key=lambda counts: counts["turns"])
+        best = max(
+            *ours, *_pooled(bench, [Case(workload, deployment=OFF, crowd=sizes[0])]), key=lambda counts: counts["turns"]
+        )
         for size, own in zip(sizes, ours, strict=True):
             plain = Case(workload, crowd=size, retries=10**9)
             others = [replace(plain, batch=True), replace(plain, deployment=CONCUR), replace(plain, deployment=OFF)]
