@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from bench.policy.bench import PROFILE, Bench, print_table
+from bench.policy.capacity import HOST_KV_TOKENS
 from bench.policy.yardsticks import YARDSTICKS
 from loadgen.report.tables import FIGURES
 from loadgen.runs.results.score import Limits, Sample, Score, sample, score
@@ -31,11 +32,13 @@ class Case(NamedTuple):
     workload: str
     load: float  # near capacity
     aggregators: int = 0
+    host_kv_tokens: int = 0
 
 
 CASES = [
     Case("agentic", 0.56, 1),
     Case("claude-code", 0.032),
+    Case("claude-code", 0.048, host_kv_tokens=HOST_KV_TOKENS),
     Case("mooncake", 0.82),
     Case("fan-out", 0.5, 1),
     Case("one-prefix", 0.5),
@@ -54,8 +57,8 @@ def ablation(bench: Bench) -> None:
         rows = [["None", *map(shown, scores(Weights()))]]
         for weight in fields(Weights):
             rows.append([f"`{weight.name}`", *map(shown, scores(replace(Weights(), **{weight.name: 0})))])
-    header = ["Set to zero", *(f"{case.workload} at {case.load}" for case in cases)]
-    print_table("On time, slowdown and TPOT p99", header, rows)
+    names = [f"{case.workload} at {case.load}" + ", host KV" * bool(case.host_kv_tokens) for case in cases]
+    print_table("On time, slowdown and TPOT p99", ["Set to zero", *names], rows)
 
 
 def shown(result: Score) -> str:
@@ -67,8 +70,9 @@ def run(traces: Path, case: Case, weights: Weights, seed: int) -> Sample:
         trace = YARDSTICKS[case.workload].open(traces).workload(case.load, seed, YARDSTICKS[case.workload].span_s)
     else:
         trace = {"fan-out": _fan_out, "one-prefix": _one_prefix}[case.workload](case.load, seed)
+    profile = PROFILE.model_copy(update={"host_kv_tokens": case.host_kv_tokens})
     simulation = Simulation(
-        trace, Deployment("aggregate", PROFILE, 8, case.aggregators, SchedulerSettings(admission=False))
+        trace, Deployment("aggregate", profile, 8, case.aggregators, SchedulerSettings(admission=False))
     )
     simulation.proxy.scheduler.policy = partial(aggregate, weights=weights)
     return sample(list(simulation.records()), Limits())

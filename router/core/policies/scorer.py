@@ -63,9 +63,12 @@ class Scorer:
             excess = fill - max(weights.safe_fill, tokens / home.kv_tokens)  # a prompt cannot crowd itself out
             memory_s = weights.eviction * excess**2 * own_s if excess > 0 else 0.0
             decode_s = alone_s / (1 + (home.active + returning) / 2)
+            stalled: float = home.active - home.batch_jobs
+            if home.cache.capacity_tokens > home.kv_tokens:  # then `fill` no longer keeps prefills from idle sessions
+                stalled += weights.returning * returning
             ways: list[tuple[float, float, float, Worker | None]] = []
             if backlog_s <= most_backlog_s:
-                ways.append((ready_s + own_s, own_s, weights.stall * own_s * (home.active - home.batch_jobs), None))
+                ways.append((ready_s + own_s, own_s, weights.stall * own_s * stalled, None))
             if sender:
                 done_s = sender.backlog_s(view.now) + sent_s[sender] + cost.transfer_s(new, sender.is_far_from(home))
                 ways.append((max(ready_s, done_s), sent_s[sender], 0.0, sender))

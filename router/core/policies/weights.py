@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Weights:
     work: float = 6  # for each second of GPU time
     stall: float = 1.5  # for each second that a running reply stands still
+    returning: float = 0.1  # of that, for an idle session that is due back on a worker with a host tier
     safe_fill: float = 0.6  # of a worker's KV, past which live sessions are evicted
     eviction: float = 18  # for each second of prefill, times the square of the fill past that
     packing: float = 2  # for decoding alone on a busy fleet

@@ -219,7 +219,9 @@ async def test_a_restarted_router_that_hands_off_what_the_home_has_already_bars_
                 results = "arrived", "not_needed", "recomputed"
                 await until(lambda r=r, all=results: sum(r.count("transfers_total", result=each) for each in all) == 4)
                 # The prompts' last blocks do move, and on a slow machine four of them add up to one arrival.
-                assert r.count("transfers_total", result=result) >= 3 and not r.count("transfers_total", result="recomputed")
+                assert r.count("transfers_total", result=result) >= 3 and not r.count(
+                    "transfers_total", result="recomputed"
+                )
                 assert not await r.metric("handoff_barred")
 
 

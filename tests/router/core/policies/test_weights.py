@@ -18,9 +18,11 @@ def opening(story, shared, own, **fields):
     return request
 
 
-def state(homes="ab", cached=(), replies=None, prefilling=(), began_at=-100):
+def state(homes="ab", cached=(), replies=None, prefilling=(), began_at=-100, host_tokens=0):
     """`cached` and `prefilling` are prompts on `a`. A count of `replies` is of small ones, and a list gives sizes."""
     made = fleet(homes)
+    for worker in made.fleet.workers.values():
+        worker.host_index.capacity_tokens = host_tokens
     for request in cached:
         served(made, replace(request, pinned_to="a"), now=-5)
     for name, sizes in (replies or {}).items():
@@ -33,10 +35,13 @@ def state(homes="ab", cached=(), replies=None, prefilling=(), began_at=-100):
     return made
 
 
+IDLE = [opening(story, 1, 4) for story in (2, 3, 4)]
+
 # The weight, the state, the request, how long it has waited, and the choice.
 TABLE = [
     ("work", {"cached": [opening(2, 8, 1)], "replies": {"a": 2}}, opening(1, 8, 4), 0, "a"),
     ("stall", {"replies": {"a": 2, "b": 1}}, prompt(1, 19), 0, "b"),
+    ("returning", {"cached": IDLE, "host_tokens": 10**6}, opening(1, 1, 60), 0, "b"),
     ("safe_fill", {"homes": "a", "replies": {"a": [140]}}, prompt(1, 19), 0, "a"),
     ("eviction", {"replies": {"a": [250], "b": 2}}, prompt(1, 19), 0, "b"),
     ("packing", {"replies": {"a": 1, "b": 3}}, prompt(1, 2), 0, "b"),
