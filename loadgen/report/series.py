@@ -44,10 +44,11 @@ def series_chart(runs: Sequence[Run]) -> Figure:
         sessions.stairs(own["started"], edges_s, color=INK, baseline=None, linewidth=0.8)
         for axes, name in (sessions, "refused"), (goodput, "on time"), (ttft, "ttft"):
             axes.stairs(own[name], edges_s, color=colour, linestyle=dashes, baseline=None, linewidth=1.6)
-    titles = "Sessions refused a second", "Requests on time a second", "Median time to first token (s)"
+    titles = "New sessions a second", "Requests on time a second", "Median time to first token (s)"
     for axes, title in zip((sessions, goodput, ttft), titles, strict=True):
         axes.set(xlabel="Seconds into the run", ylabel=title, xlim=(0, last_s), ylim=(0, None))
-    sessions.legend([Line2D([], [], color=INK, linewidth=0.8)], ["all that ask"], loc="upper right")
+    keys = [Line2D([], [], color=INK, linewidth=0.8), Line2D([], [], color=LINES[0][0], linewidth=1.6)]
+    sessions.legend(keys, ["all", "refused"], loc="upper right")
     return figure
 
 
