@@ -59,7 +59,7 @@ def test_chromium_shows_the_verdict_first_and_every_chart_with_nothing_fetched(p
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
     shown = subprocess.check_output(["chromium", *flags, "--dump-dom", (tmp_path / "probe.html").as_uri()], text=True)
     found = json.loads(re.search(r"<body>(.*)</body>", shown)[1])
-    assert found == {"first": "Use it.", "drawn": [True] * 3, "outside": 0, "overflows": False}
+    assert found == {"first": "Use it.", "drawn": [True] * 4, "outside": 0, "overflows": False}
 
 
 def test_the_page_stays_small_for_a_long_run(tmp_path):
