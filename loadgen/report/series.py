@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from loadgen.report.charts import INK, LINES, label, new_figure, styled
 from loadgen.runs.results.folder import Run, Search
@@ -47,8 +46,7 @@ def series_chart(runs: Sequence[Run]) -> Figure:
     titles = "New sessions a second", "Requests on time a second", "Median time to first token (s)"
     for axes, title in zip((sessions, goodput, ttft), titles, strict=True):
         axes.set(xlabel="Seconds into the run", ylabel=title, xlim=(0, last_s), ylim=(0, None))
-    keys = [Line2D([], [], color=INK, linewidth=0.8), Line2D([], [], color=LINES[0][0], linewidth=1.6)]
-    sessions.legend(keys, ["all", "refused"], loc="upper right")
+    sessions.legend(sessions.patches[:2], ["all", "refused"], loc="upper right")
     return figure
 
 
