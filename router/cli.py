@@ -22,13 +22,16 @@ cli = new_cli("Routes long, many-turn agent traffic to a vLLM or SGLang fleet.")
 log = logging.getLogger("router")
 Urls = list[str] | None
 _POLICIES, _HEAVY = ", ".join(POLICIES), "New tokens that make a prefill heavy. Default: 20000."
+_HANDOFF = "How KV leaves an aggregator. Default: nixl, or store with a pool."
+_KV_POOL = "The workers share a KV pool: its size, or the URL of its metrics."
 
 
 def _config(
     file: Annotated[Path | None, Option("--config", metavar="FILE", help="A YAML file; flags override it.")] = None,
     workers: Annotated[Urls, Option("--worker", metavar="URL", help="A combined worker; repeat it.")] = None,
     aggregators: Annotated[Urls, Option("--aggregator", metavar="URL", help="An aggregator; repeat it.")] = None,
-    handoff: Annotated[str | None, Option(metavar="|".join(HANDOFFS), help="How KV moves. Default: nixl.")] = None,
+    handoff: Annotated[str | None, Option(metavar="|".join(HANDOFFS), help=_HANDOFF)] = None,
+    kv_pool: Annotated[str | None, Option(metavar="TOKENS|URL", help=_KV_POOL)] = None,
     policy: Annotated[str | None, Option(metavar="NAME", help=f"One of {_POLICIES}; default: the first.")] = None,
     heavy_threshold: Annotated[int | None, Option(metavar="TOKENS", help=_HEAVY)] = None,
     profile: Annotated[str | None, Option(metavar="NAME|FILE", help="First guess at what work costs.")] = None,

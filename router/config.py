@@ -61,7 +61,6 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one")
     workers: Listed[Endpoint] = Field([], description="Combined workers")
     aggregators: Listed[Endpoint] = Field([], description="Workers for heavy cold prefills, listed as `workers` are")
-    handoff: str = Field("nixl", description="How KV moves: `nixl`, `mooncake` or `store`")
     policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
     profile: str = Field(DEFAULT_PROFILE, description="First guess at costs: a shipped profile's name, or a file")
     speed: float = Field(1, gt=0, description="Runs the clock faster, for rehearsals with `loadgen fleet`")

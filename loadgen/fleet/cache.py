@@ -7,11 +7,17 @@ Blocks = Sequence[Hashable]
 
 
 class Tier:
-    """Blocks kept outside the GPU, in host memory or a shared store: least recently used go first, tails first."""
+    """Blocks kept outside the GPU, in host memory or a pool: least recently used go first, tails first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.blocks: OrderedDict[Hashable, None] = OrderedDict()
+        self.alive = True
+
+    def kill(self) -> None:
+        """It holds nothing, and takes nothing until it is `alive` again."""
+        self.alive = False
+        self.blocks.clear()
 
     def match(self, blocks: Blocks, start: int, stop: int) -> int:
         """Where the run of held blocks that begins at `start` ends."""
@@ -22,7 +28,7 @@ class Tier:
     def write(self, blocks: Blocks) -> list[Hashable]:
         """Returns the blocks that had to go."""
         held = self.blocks
-        for block in reversed(blocks):
+        for block in reversed(blocks) if self.alive else ():
             held[block] = None
             held.move_to_end(block)
         return [held.popitem(last=False)[0] for _ in range(len(held) - self.capacity)]

@@ -10,6 +10,9 @@ Engines share a `Timeline`. A driver submits jobs, runs the timeline, and is cal
 A handoff is two jobs. The prefill leg has a `lease_s`, and pins its blocks when it ends. The decode leg names it as
 `source`, takes memory on its own engine, and pulls what it lacks in its turn on the sender's link.
 
+Host memory and a pool get a prompt's blocks a moment after its prefill, and its reply's a moment after that ends. An
+engine loads for one job at a time, which holds its memory meanwhile and stalls nobody.
+
 Callbacks may submit and abort. Steps that only decode are advanced many at once, in closed form.
 """
 
@@ -48,6 +51,7 @@ class Job:
     blocks: Blocks  # chained hashes of the prompt's whole blocks, then of the reply's if a later turn may reuse them
     on_first_token: "Callable[[Job], None] | None" = None
     on_end: "Callable[[Job], None] | None" = None  # called once, whatever the outcome
+    on_written: "Callable[[Job], None] | None" = None  # when the pool should have its prompt
     lease_s: float = 0
     source: "Job | None" = None
     cross_node: bool = False
@@ -58,7 +62,8 @@ class Job:
     first_token_s: float | None = field(default=None, init=False)
     cached_tokens: int = field(default=0, init=False)  # found on the GPU at admission
     reloaded_tokens: int = field(default=0, init=False)  # from host memory
-    pulled_tokens: int = field(default=0, init=False)  # from a prefill leg or the shared store
+    pulled_tokens: int = field(default=0, init=False)  # from a prefill leg or the pool
+    lost_tokens: int = field(default=0, init=False)  # that were to be pulled, and were computed when that failed
     state: State = field(default=State.WAITING, init=False)
     engine: "Engine" = field(init=False, repr=False)
     _order: int = field(default=0, init=False)
@@ -96,6 +101,8 @@ class Counters:
     cached_tokens: int = 0
     reloaded_tokens: int = 0
     pulled_tokens: int = 0
+    lost_tokens: int = 0  # of the computed ones
+    written_tokens: int = 0  # that were new to the pool
     generated_tokens: int = 0
     transfers: int = 0
     failed_transfers: int = 0
@@ -105,17 +112,19 @@ class Counters:
 
 
 class Engine:
-    def __init__(self, profile: Profile, timeline: Timeline, store: Tier | None = None) -> None:
+    def __init__(self, profile: Profile, timeline: Timeline, pool: Tier | None = None) -> None:
         self.profile = profile
         self.timeline = timeline
         self.cache = BlockCache(profile.kv_tokens // profile.block_size)
         self.host = Tier(profile.host_kv_tokens // profile.block_size) if profile.host_kv_tokens else None
-        self.store = store
+        self.pool = pool
         self.counters = Counters()
         self.steps = 0
 
         self.recompute_failed_transfers = True
         self.transfers_to_lose = 0
+        self.longest_chunk = profile.step_budget  # vLLM's --long-prefill-token-threshold
+        self.shortest_first = False  # SGLang's --schedule-policy shortest-prefill-first
         self.slowdown = 1.0
         self.longest_run_s = math.inf  # lower it to see tokens as they come
         self.on_step: Callable[[Step], None] | None = None
@@ -129,7 +138,7 @@ class Engine:
         self._prefilling: list[Job] = []
         self._decoding: list[tuple[int, int, Job]] = []  # a heap, by last step
         self._held_at_step_zero = 0  # decoding jobs hold this + steps × their number, in tokens
-        self._link_free_s = self._host_free_s = 0.0
+        self._link_free_s = self._loads_free_s = 0.0
         self._busy = self._frozen = False
         self._step: Step | None = None
         self._pace = (0.0, 0.0)  # the first step's length, and how much longer each next one is
@@ -228,10 +237,12 @@ class Engine:
             self._busy = False
             return
         budget, prefill_s, chunks = profile.step_budget - batch, 0.0, []
+        if self.shortest_first:
+            self._prefilling.sort(key=lambda job: job.prompt_tokens - job._computed)
         for job in self._prefilling:
             if budget <= 0:
                 break
-            tokens = min(budget, job.prompt_tokens - job._computed)
+            tokens = min(budget, self.longest_chunk, job.prompt_tokens - job._computed)
             chunks.append((job, tokens))
             prefill_s += profile.prefill_s(tokens, job._computed)
             budget -= tokens
@@ -279,17 +290,15 @@ class Engine:
         ready_s = now_s = self.timeline.now_s
         if self.host and (on_host := self.host.match(prefix, hits, len(prefix))) > hits:
             job.reloaded_tokens, hits = (on_host - hits) * size, on_host
-            ready_s = self._host_free_s = max(now_s, self._host_free_s) + self.profile.reload_s(job.reloaded_tokens)
+            ready_s = self._load(self.profile.reload_s(job.reloaded_tokens))
         if job.source:
-            lacking = job.prompt_tokens - hits * size
-            job.pulled_tokens = lacking if lacking > 1 else 0
-        elif self.store:
-            job.pulled_tokens = (self.store.match(prefix, hits, len(prefix)) - hits) * size
-        if job.pulled_tokens:
-            link = job.source.engine if job.source else self
-            transfer_s = self.profile.transfer_s(job.pulled_tokens, job.cross_node)
-            link._link_free_s = max(now_s, link._link_free_s) + transfer_s
-            ready_s = max(ready_s, link._link_free_s)
+            if (lacking := job.prompt_tokens - hits * size) > 1:
+                job.pulled_tokens, link = lacking, job.source.engine
+                link._link_free_s = max(now_s, link._link_free_s) + self.profile.transfer_s(lacking, job.cross_node)
+                ready_s = max(ready_s, link._link_free_s)
+        elif self.pool and (pooled := self.pool.match(prefix, hits, len(prefix))) > hits:
+            job.pulled_tokens = (pooled - hits) * size
+            ready_s = self._load(self.profile.pool_load_s(job.pulled_tokens))
         job.state = State.LOADING
         self.loading.append(job)
         if ready_s > now_s:
@@ -298,15 +307,21 @@ class Engine:
             self._loaded(job)
         return True
 
+    def _load(self, seconds: float) -> float:
+        """Returns when it will be done."""
+        self._loads_free_s = max(self.timeline.now_s, self._loads_free_s) + seconds
+        return self._loads_free_s
+
     def _loaded(self, job: Job) -> None:
         if job.state is not State.LOADING:
             return
         self.loading.remove(job)
         self._wake()
         if job.pulled_tokens:
-            if self.transfers_to_lose or (job.source and job.source.state is not State.CLAIMED):
+            gone = job.source.state is not State.CLAIMED if job.source else self.pool and not self.pool.alive
+            if self.transfers_to_lose or gone:
                 self.transfers_to_lose = max(0, self.transfers_to_lose - 1)
-                job.pulled_tokens = 0
+                job.lost_tokens, job.pulled_tokens = job.pulled_tokens, 0
                 if not self._survives_failed_transfer(job):
                     return
             else:
@@ -325,8 +340,7 @@ class Engine:
     def _start_decoding(self, job: Job) -> None:
         self._prefilling.remove(job)
         self._share(job, job.prompt_tokens)
-        if self.store:
-            self.store.write(job.blocks[: job._shared])
+        self._write_through(job, job.on_written)
         job.state, job.first_token_s = State.DECODING, self.timeline.now_s
         job._last_step = self.steps + job.output_tokens - 1
         heapq.heappush(self._decoding, (job._last_step, job._order, job))
@@ -336,6 +350,7 @@ class Engine:
         counters.cached_tokens += job.cached_tokens
         counters.reloaded_tokens += job.reloaded_tokens
         counters.pulled_tokens += job.pulled_tokens
+        counters.lost_tokens += job.lost_tokens
         counters.computed_tokens += job.prompt_tokens - job.cached_tokens - job.reloaded_tokens - job.pulled_tokens
         counters.generated_tokens += 1
         if job.on_first_token:
@@ -352,7 +367,10 @@ class Engine:
     def _end(self, job: Job, outcome: Outcome) -> None:
         job.outcome = outcome
         self._release_source(job)
+        prompt_blocks = job._shared
         self._share(job, job._computed + job._generated)
+        if job._shared > prompt_blocks:
+            self._write_through(job, None)
         if outcome == "finished" and job.lease_s:
             job.state = State.PINNED
             self.pinned.append(job)
@@ -373,12 +391,23 @@ class Engine:
 
     def _release(self, job: Job) -> None:
         job.state = State.DONE
-        blocks = job.blocks[: job._shared]
-        self.cache.release(blocks, job._private)
-        if self.host:  # written through, as vLLM's offloading and SGLang's HiCache do by default
-            if self.on_stored and (held := self.host.match(blocks, 0, len(blocks))) < len(blocks):
-                self.on_stored(job, held, len(blocks), "host")
+        self.cache.release(job.blocks[: job._shared], job._private)
+
+    def _write_through(self, job: Job, done: Callable[[Job], None] | None) -> None:
+        if self.host or self.pool:
+            self.timeline.at(self.timeline.now_s + self.profile.write_s, self._written, job, job._shared, done)
+
+    def _written(self, job: Job, count: int, done: Callable[[Job], None] | None) -> None:
+        blocks = job.blocks[:count]
+        if self.host:
+            if self.on_stored and (held := self.host.match(blocks, 0, count)) < count:
+                self.on_stored(job, held, count, "host")
             self._removed(self.host.write(blocks), "host")
+        if self.pool and self.pool.alive:
+            self.counters.written_tokens += (count - self.pool.match(blocks, 0, count)) * self.profile.block_size
+            self.pool.write(blocks)
+        if done:
+            done(job)
 
     def _removed(self, blocks: list[Hashable], medium: Medium) -> None:
         if blocks and self.on_removed:

@@ -113,7 +113,7 @@ def _sglang(worker: Worker, engine: Engine) -> Iterator[Sample]:
         "page_size": size,
         "num_pages": engine.cache.capacity,
     }
-    if engine.store:
+    if engine.pool:
         plain["prefetched_tokens_total"] = counters.pulled_tokens
         plain["backuped_tokens_total"] = counters.computed_tokens
     if engine.host:

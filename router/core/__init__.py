@@ -4,6 +4,7 @@ from router.core.admission.controller import Admission
 from router.core.admission.line import Place
 from router.core.cache.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_seed, chain_tokens
 from router.core.cache.event_index import Key, KvEventIndex, Medium
+from router.core.cache.pool import KvPool
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
 from router.core.cost.profile import Profile
 from router.core.cost.tokens import Estimate, Known, TextFeatures, TokenEstimator
@@ -17,6 +18,6 @@ from router.core.request import Request, Usage
 from router.core.retry import Cause, Failure, Retry
 from router.core.scheduler import Scheduler
 from router.core.sessions.session import Session, Turn
-from router.core.settings import SchedulerSettings
+from router.core.settings import KvPoolSettings, SchedulerSettings
 from router.core.view import Policy, View
 from router.core.worker import NO_LOAD, Load, Observation, Worker

@@ -6,6 +6,7 @@ from router.core.request import Usage
 
 LEAST_PREFILL_TOKENS = 256
 LEAST_REPLY_TOKENS = 8  # below these, a timing is mostly the network and the engine's bookkeeping
+LEAST_LOAD = 0.25  # of its prediction; a quicker one most likely found the blocks on the GPU after all
 MOST_STALLED = 0.25  # a reply is timed if its worker had prefills outstanding for at most this share of it
 
 
@@ -19,7 +20,7 @@ def from_reply(job: Job, now: float, usage: Usage) -> None:
             job.statistics.tuner.observe(usage.prompt_tokens, usage.output_tokens)
     if job.request.streams and job.first_token_at is not None:
         took_s = job.first_token_at - job.leg_started_at
-        if job.uncontended and aggregator:
+        if job.uncontended and aggregator and job.receives:
             moved = (usage.prompt_tokens or job.request.tokens) - job.predicted_cached
             amounts = cost.transfer_amounts(max(0, moved), aggregator.is_far_from(home))
             cost.transfer.learn(amounts, took_s / (cost.transfer.seconds(amounts) + cost.step_s(1, 0)))
@@ -28,14 +29,22 @@ def from_reply(job: Job, now: float, usage: Usage) -> None:
         if decode := _decode_amounts(cost, job, usage, now, now - job.first_token_at):
             running_s = now - job.first_token_at - job.stalled_s(now)
             cost.decode.learn(decode, running_s / cost.decode.seconds(decode))
-    elif job.uncontended and not aggregator:
+    elif job.uncontended and not aggregator and not job.leg_load:
         _learn_whole(cost, job, usage, now)
 
 
 def from_prefill(job: Job, usage: Usage, took_s: float) -> None:
     amounts = _prefill_amounts(cost := job.statistics.cost, job, usage)
-    if amounts[0] >= LEAST_PREFILL_TOKENS:
-        cost.prefill.learn(amounts, took_s / cost.prefill.seconds(amounts))
+    prefill_s = cost.prefill.seconds(amounts)
+    if not (load := job.leg_load):
+        if amounts[0] >= LEAST_PREFILL_TOKENS:
+            cost.prefill.learn(amounts, took_s / prefill_s)
+    elif load.tier.load and amounts[0] < job.request.tokens - job.leg_cached + load.tokens / 2:  # else it missed
+        # The load is what the prefill leaves unexplained, so it counts for as much as it was of the whole.
+        predicted_s = load.tier.load_s(load.tokens)
+        load_s = max(took_s - prefill_s - load.nearer_s, predicted_s * LEAST_LOAD)
+        share = 1 - prefill_s / (prefill_s + max(load_s, predicted_s))
+        load.tier.load.learn((1, load.tokens), load_s / predicted_s, share)
 
 
 def _learn_whole(cost: CostModel, job: Job, usage: Usage, now: float) -> None:

@@ -1,9 +1,12 @@
 """The fleet as the router knows it: workers, sessions and each model's statistics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from router.core.cache.index import PrefixIndex
+from router.core.cache.pool import KvPool
 from router.core.cache.tiers import Cache, InFlight, Tier
+from router.core.cost.curve import Curve
 from router.core.cost.model import CostModel, ModelStatistics
 from router.core.cost.profile import Profile
 from router.core.lru import LruDict
@@ -19,6 +22,14 @@ DRAIN_QUIET_S = 60.0  # a session idle for this long does not hold up a drain; m
 KNOWN_ADAPTERS = 10_000
 
 
+def capacity_tokens(workers: Iterable[Worker]) -> int:
+    """A pool counts once, however many share it."""
+    own: Counter[Tier] = Counter()
+    for worker in workers:
+        own[worker.cache.largest] += worker.kv_tokens
+    return sum([max(tier.index.capacity_tokens, gpu_tokens) for tier, gpu_tokens in own.items()])
+
+
 class Fleet:
     def __init__(self, settings: SchedulerSettings, profile: Profile) -> None:
         self.workers: dict[str, Worker] = {}
@@ -27,6 +38,17 @@ class Fleet:
             lambda: ModelStatistics(CostModel(profile), settings.tuner.build())
         )
         self._profile = profile
+        self.kv_pools = [
+            KvPool(
+                PrefixIndex(each.tokens or 0),
+                self._load_curve(profile.pool_bytes_per_s),
+                name=each.name,
+                nodes=frozenset(each.nodes),
+                write_s=profile.write_s,
+            )
+            for each in settings.kv_pool
+        ]
+        self._host_load = self._load_curve(profile.host_bytes_per_s)  # loads are rare, so all workers learn as one
         self._base_models: LruDict[str, str] = LruDict(KNOWN_ADAPTERS)
         self._session_tokens = SESSION_MEMORY * profile.kv_tokens
 
@@ -47,9 +69,11 @@ class Fleet:
 
     def add_worker(self, worker_id: str, aggregator: bool, node: str | None) -> Worker:
         profile = self._profile
-        tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), profile.reload_s(1))]
+        tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
+        pools = [each for each in self.kv_pools if node in each.nodes] or [p for p in self.kv_pools if not p.nodes]
         idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
-        self.workers[worker_id] = worker = Worker(worker_id, aggregator, node, Cache(tiers), idle)
+        worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
+        self.workers[worker_id] = worker
         return worker
 
     def observe(self, worker: Worker, seen: Observation) -> None:
@@ -58,7 +82,7 @@ class Fleet:
         for adapter, base in seen.base_models.items():
             self._base_models.put(adapter, base)
         worker.idle.forecast = self.statistics_of(worker).cost.outlook
-        capacity = sum([each.cache.capacity_tokens for each in self.workers.values()])
+        capacity = capacity_tokens(self.workers.values())
         self._session_tokens = SESSION_MEMORY * max(capacity, self._profile.kv_tokens)
         for session in self.sessions.at(worker.id) if joins else ():
             self._index(session)
@@ -107,10 +131,14 @@ class Fleet:
     def trim_sessions(self, now: float) -> None:
         self.sessions.trim(now, self._session_tokens)
 
+    def _load_curve(self, bytes_per_s: float) -> Curve:
+        return Curve(self._profile.load_base_s, self._profile.kv_token_bytes / bytes_per_s)
+
     def _index(self, session: Session) -> None:
         """An adopted turn's blocks wait for their home to be observed, which gives the size of its cache."""
         turn = session.served
         if (home := self.workers.get(turn.home or "")) and home.models and turn.unindexed:
-            home.cache.store(turn.blocks[: turn.unindexed], round(turn.tokens * turn.unindexed / turn.length))
+            for tier in home.cache.tiers:
+                tier.index.store(turn.blocks[: turn.unindexed], round(turn.tokens * turn.unindexed / turn.length))
             turn.unindexed = 0
             self.enter_idle(session)

@@ -5,6 +5,7 @@ from enum import Enum, StrEnum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
+from router.core.cache.tiers import Tier
 from router.core.cost.model import ModelStatistics
 from router.core.request import Request
 from router.core.sessions.session import Session, Turn
@@ -77,6 +78,15 @@ class DecodeStart(NamedTuple):
 NOT_STARTED = DecodeStart()
 
 
+class TierLoad(NamedTuple):
+    """What a leg is expected to load from the farthest tier that it needs."""
+
+    tier: Tier
+    tokens: int
+    nearer_s: float  # for what it loads from a nearer tier
+    last_use: int  # of its last block, as that tier's index counts
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     request: Request
@@ -109,6 +119,8 @@ class Job:
     predicted_prefill_s: float = 0.0  # wait and prefill time of the current leg
     leg_started_at: float = 0.0
     leg_cached: int = 0  # tokens expected in the cache of the worker that prefills
+    leg_load: TierLoad | None = None
+    through_pool: bool = False  # whether its handoff is a write to a declared pool, and a load from it
     uncontended: bool = False  # whether the current leg had no other prefill in its way, so that it can be timed
     first_token_at: float | None = None
     decode_start: DecodeStart = NOT_STARTED
@@ -119,6 +131,11 @@ class Job:
     def may_be_refused(self) -> bool:
         """For want of room. A client must then get a real status, so nothing may be sent to it yet."""
         return not self.plan and not self.failed_on and (self.request.batch or not self.admitted)
+
+    @property
+    def receives(self) -> bool:
+        """Whether its home takes the KV by a transfer, and so neither prefills nor reports its own cache hits."""
+        return bool(self.plan and self.plan.aggregator) and not self.through_pool
 
     def reason_for(self, home: Worker) -> Reason:
         """For a plan with no handoff."""

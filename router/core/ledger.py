@@ -8,13 +8,17 @@ import math
 
 from router.core import cost_updates
 from router.core.cache.blocks import common_blocks
+from router.core.cache.pool import KvPool
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
 from router.core.fleet import Fleet
-from router.core.job import NOT_STARTED, DecodeStart, Job, Phase, Plan, Reason
+from router.core.job import NOT_STARTED, DecodeStart, Job, Phase, Plan, Reason, TierLoad
 from router.core.request import Request, Usage
 from router.core.sessions.session import Turn
 from router.core.settings import SchedulerSettings
+from router.core.view import through_pool
 from router.core.worker import Prefill, Worker
+
+WRITE_MEMORY = 8  # handoffs in the moving mean of a pool's write time
 
 
 class Ledger:
@@ -48,7 +52,7 @@ class Ledger:
 
     def dispatched(self, job: Job, plan: Plan, now: float) -> None:
         request, session, (home, aggregator, _) = job.request, job.session, plan
-        job.plan = plan
+        job.plan, job.through_pool = plan, bool(aggregator and through_pool(aggregator, home, self._settings))
         job.statistics.plans += request.generates
         for worker in (aggregator, home) if aggregator else (home,):
             worker.take(job)
@@ -67,17 +71,30 @@ class Ledger:
         self._fleet.sessions.touch(session, now, job.turn.home)
 
     def prefilled(self, job: Job, now: float, usage: Usage | None) -> None:
-        """The aggregator's leg is done, and the decode leg leaves for the home."""
+        """The aggregator's leg is done."""
         assert job.plan and job.plan.aggregator
         home, aggregator = job.plan.home, job.plan.aggregator
         if job.uncontended and usage:
             cost_updates.from_prefill(job, usage, now - job.leg_started_at)
-        self._correct_index(job, aggregator, usage)
-        _store(job, aggregator)
+        self._correct_index(job, aggregator, usage, now)
+        _store(job, aggregator, now)
         _release(job, aggregator, now)
         job.phase, job.leg_started_at, job.uncontended = Phase.PREFILLING, now, home.starts_at_once
         job.predicted_prefill_s = max(home.backlog_s(now), _transfer_s(job, aggregator, home))
+        job.leg_load = None
         _expect(job, home, now + job.predicted_prefill_s)
+
+    def written(self, job: Job, now: float) -> None:
+        """The pool should have the aggregator's KV by now, so the decode leg is a request that loads its prefix."""
+        assert job.plan
+        home, blocks = job.plan.home, job.request.blocks
+        if job.through_pool and (pool := home.kv_pool):
+            pool.write_s += (now - job.leg_started_at - pool.write_s) / WRITE_MEMORY
+            pool.index.store(blocks, job.request.tokens_in(len(blocks)))
+            home.cache.in_flight.pop(job, None)
+            predicted_cached = job.predicted_cached
+            self._start_prefill(job, home, now)
+            job.predicted_cached = predicted_cached
 
     def fell_back(self, job: Job, now: float) -> None:
         """The handoff is off, and the home prefills the plain request."""
@@ -86,7 +103,8 @@ class Ledger:
         if aggregator in job.held_blocks:
             _release(job, aggregator, now)
         home.cache.in_flight.pop(job, None)
-        job.plan = Plan(home, None, Reason.FALLBACK)
+        home.end_prefill(job, now)
+        job.plan, job.through_pool = Plan(home, None, Reason.FALLBACK), False
         self._start_prefill(job, home, now)
 
     def decoding(self, job: Job, now: float) -> None:
@@ -97,12 +115,12 @@ class Ledger:
         home.replying.add(job)
         home.reply_began_at, job.phase = now, Phase.DECODING
         job.decode_start = DecodeStart(home.decoding, home.active_tokens, home.prefill_clock_s(now))
-        job.uncontended &= not (job.plan.aggregator and home.prefills)
+        job.uncontended &= not (job.receives and home.prefills)
 
-    def served(self, job: Job) -> None:
+    def served(self, job: Job, now: float) -> None:
         """The home has shown that it has the prompt."""
         assert job.plan
-        _store(job, job.plan.home)
+        _store(job, job.plan.home, now)
         if job.turn in (session := job.session).pending:
             session.pending.remove(job.turn)
             if job.turn.number >= session.served.number:
@@ -121,9 +139,9 @@ class Ledger:
         session, request = job.session, job.request
         if job.plan and usage and request.generates:
             cost_updates.from_reply(job, now, usage)
-            if not job.plan.aggregator:  # else the count of cached tokens is not the home's
-                self._correct_index(job, job.plan.home, usage)
-            self.served(job)  # a stream's too: an engine frees blocks, and so ages them, when the request ends
+            if not job.receives:
+                self._correct_index(job, job.plan.home, usage, now)
+            self.served(job, now)  # a stream's too: an engine frees blocks, and so ages them, when the request ends
         for worker in list(job.held_blocks):
             _release(job, worker, now)
         job.phase = Phase.DONE
@@ -145,22 +163,38 @@ class Ledger:
         job.held_since = known and worker.index.last_use(blocks[known - 1])
         new = job.request.tokens - hit.queued_tokens
         prefill = Prefill(new, job.statistics.cost.prefill_s(new, hit.queued_tokens))
-        job.phase = Phase.AGGREGATING if job.plan.aggregator else Phase.PREFILLING
+        job.phase = Phase.PREFILLING if worker is job.plan.home else Phase.AGGREGATING
         job.predicted_prefill_s = max(worker.backlog_s(now), hit.load_s) + prefill.seconds
         job.leg_started_at, job.decode_start = now, NOT_STARTED
         job.leg_cached = job.predicted_cached = hit.queued_tokens
-        job.uncontended = worker.starts_at_once and not hit.load_s
+        job.uncontended, job.leg_load = worker.starts_at_once, None
+        if hit.tier and hit.queued_tokens == hit.tokens:
+            last_use = hit.tier.index.last_use(blocks[hit.tier.index.match(blocks) - 1])
+            job.leg_load = TierLoad(hit.tier, hit.load_tokens, hit.load_s - hit.tier.load_s(hit.load_tokens), last_use)
+        job.uncontended &= bool(job.leg_load) or not hit.load_s
         worker.start_prefill(job, prefill, now)
         _expect(job, worker, now + job.predicted_prefill_s)
 
-    def _correct_index(self, job: Job, worker: Worker, usage: Usage | None) -> None:
-        """Only a miss of known blocks says anything of the index."""
-        if not (job.held_since and usage and usage.prompt_tokens) or usage.cached_tokens is None:
+    def _correct_index(self, job: Job, worker: Worker, usage: Usage | None, now: float) -> None:
+        """Only a miss of known blocks says anything of an index."""
+        if not (usage and usage.prompt_tokens) or usage.cached_tokens is None:
             return
-        known = job.request.reusable(job.held_blocks[worker]) * usage.prompt_tokens / max(1, job.request.tokens)
-        # Text blocks are only estimates of the engine's, so a small shortfall proves nothing.
-        if usage.cached_tokens < 0.75 * known - self._settings.block_size:
+        cached = usage.cached_tokens * job.request.tokens / usage.prompt_tokens
+
+        def lacks(tokens: float) -> bool:
+            """Text blocks are only estimates of the engine's, so a small shortfall proves nothing."""
+            return cached < 0.75 * tokens - self._settings.block_size
+
+        if job.held_since and lacks(job.request.reusable(job.held_blocks[worker])):
             worker.index.evict_through(job.held_since)
+        if not (load := job.leg_load):
+            return
+        if isinstance(load.tier, KvPool) and lacks(job.leg_cached):
+            load.tier.missed(load.last_use, now)
+        elif isinstance(load.tier, KvPool) and load.tokens > job.leg_cached / 2:
+            load.tier.loaded()
+        elif lacks(job.leg_cached):
+            load.tier.index.evict_through(load.last_use)
 
 
 def _expect(job: Job, worker: Worker, ready_at: float) -> None:
@@ -175,13 +209,18 @@ def _expect(job: Job, worker: Worker, ready_at: float) -> None:
 
 
 def _transfer_s(job: Job, aggregator: Worker, home: Worker) -> float:
-    return job.statistics.cost.transfer_s(job.request.tokens - job.predicted_cached, aggregator.is_far_from(home))
+    request = job.request
+    if job.through_pool and (pool := home.kv_pool):
+        return pool.write_s + pool.load_s(request.tokens - request.tokens_in(job.held_blocks[home]))
+    return job.statistics.cost.transfer_s(request.tokens - job.predicted_cached, aggregator.is_far_from(home))
 
 
-def _store(job: Job, worker: Worker) -> None:
+def _store(job: Job, worker: Worker, now: float) -> None:
     if blocks := job.request.blocks:
         worker.cache.in_flight.pop(job, None)
-        worker.cache.store(blocks, job.request.tokens_in(len(blocks)))
+        worker.cache.store(blocks, tokens := job.request.tokens_in(len(blocks)))
+        if worker.kv_pool:
+            worker.kv_pool.write(blocks, tokens, now)
 
 
 def _release(job: Job, worker: Worker, now: float) -> None:

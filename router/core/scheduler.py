@@ -14,6 +14,7 @@ from router.core.admission.controller import Admission
 from router.core.admission.eligibility import Eligible, eligible
 from router.core.admission.queue import Queues
 from router.core.admission.rules import has_room, narrow
+from router.core.cache.pool import KvPool
 from router.core.cost.model import ModelStatistics
 from router.core.cost.profile import Profile
 from router.core.fleet import Fleet
@@ -64,16 +65,24 @@ class Scheduler:
         return job
 
     def prefilled(self, job: Job, now: float, usage: Usage | None = None) -> None:
+        """The aggregator's leg is done. After a `store` handoff's wait for the write, `written` must follow."""
         self._ledger.prefilled(job, now, usage)
-        self._leg_started(job)
+        if not job.through_pool:
+            self._leg_started(job)
         self._changed()
+
+    def written(self, job: Job, now: float) -> None:
+        if job.through_pool:
+            self._ledger.written(job, now)
+            self._leg_started(job)
+            self._changed()
 
     def first_token(self, job: Job, now: float, served: bool = True) -> None:
         """A stream has begun. One that begins by aborting has not `served` the prompt."""
         job.first_token_at = now
         self._ledger.decoding(job, now)
         if served:
-            self._ledger.served(job)
+            self._ledger.served(job, now)
         self._changed()
 
     def failed(self, job: Job, failure: Failure, max_attempts: int, now: float) -> Retry:
@@ -144,6 +153,23 @@ class Scheduler:
 
     def cache_lost(self, worker: Worker) -> None:
         worker.clear_cache()
+        self._changed()
+
+    # A pool's events
+
+    def pool_observed(self, pool: KvPool, answers: bool, tokens: int | None = None) -> None:
+        """What its own metrics say. Nothing is planned through a pool that does not answer."""
+        pool.observe(answers, tokens)
+        self._changed()
+
+    def pool_lost(self, pool: KvPool) -> None:
+        """It has restarted, and is empty."""
+        pool.clear()
+        self._changed()
+
+    def load_failed(self, pool: KvPool, now: float) -> None:
+        """By an engine's own counters, since its usage may count a failed load as cached."""
+        pool.missed(0, now)
         self._changed()
 
     # Decisions
@@ -270,6 +296,8 @@ class Scheduler:
 
     def _catch_up(self, now: float) -> None:
         """An alarm can be late, and no decision may rest on a backlog that is over."""
+        for pool in self.fleet.kv_pools:
+            pool.advance(now)
         if self._unseen and now >= self._alarm_at:
             for job in sorted((job for job, due in self._unseen.items() if due <= now), key=self._unseen.__getitem__):
                 self._ledger.decoding(job, self._unseen.pop(job))

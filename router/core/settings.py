@@ -1,9 +1,12 @@
 """The part of the configuration that the scheduler reads."""
 
+import json
+from collections import Counter
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic_settings import NoDecode
 
 from router.core.cost.tuner import DEFAULT_TABLE, DEFAULT_WINDOW, BatchTuner
 
@@ -25,8 +28,55 @@ class TunerSettings(BaseModel, extra="forbid"):
         return BatchTuner(self.window, self.table)
 
 
+class KvPoolSettings(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
+    tokens: PositiveInt | None = Field(None, description="Its size. A plain number can stand for the whole entry")
+    metrics_url: AnyHttpUrl | None = Field(
+        None, description="Mooncake's `/metrics` or LMCache's `/status`, for its size and health. So can a plain URL"
+    )
+    nodes: list[str] = Field([], description="The workers that share it, by `node`; by default, all the others")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_value(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return {"tokens": value} if isinstance(value, int | float) and value is not True else value
+        if ":" in value:
+            return {"metrics_url": value.strip() if "://" in value else f"http://{value.strip()}"}
+        if not (digits := "".join(value.replace(",", " ").replace("_", " ").split())).isdecimal():
+            raise ValueError("give the pool's size in tokens, as in 8000000, or the URL of its metrics")
+        return {"tokens": digits}
+
+    @model_validator(mode="after")
+    def _has_a_size(self) -> Self:
+        if not (self.tokens or self.metrics_url):
+            raise ValueError("a pool needs `tokens`, or a `metrics_url` to read its size from")
+        return self
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.nodes) or "default"
+
+
+def _one_or_more(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = json.loads(value)
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _disjoint(pools: list[KvPoolSettings]) -> list[KvPoolSettings]:
+    for node, count in Counter(node for pool in pools for node in set(pool.nodes) or [None]).items():
+        if count > 1:
+            raise ValueError(f"node {node!r} is in two pools" if node else "all pools but one must list their `nodes`")
+    return pools
+
+
+KvPools = Annotated[list[KvPoolSettings], NoDecode, BeforeValidator(_one_or_more), AfterValidator(_disjoint)]
+
+
 class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     heavy_threshold: PositiveInt = Field(20_000, description="New tokens that make a prefill heavy")
+    handoff: str = Field("nixl", description="How KV leaves an aggregator: `nixl`, `mooncake`, or with a pool `store`")
+    kv_pool: KvPools = Field([], description="The KV pool that workers share, or a list of them")
     block_size: PositiveInt = Field(512, description="Tokens in a block of the prefix index")
     max_wait_s: float = Field(120, ge=0, description="Longest that a request is held in the router; 0 never holds")
     admission: bool | None = Field(None, description="Admit only the sessions that fit; default: under `aggregate`")
@@ -47,6 +97,12 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     drain_moves_per_s: float = Field(0.2, gt=0, description="Sessions that leave a draining worker each second")
     warmup_s: float = Field(30, ge=0, description="Time over which a returning worker's share of requests grows")
     tuner: TunerSettings = TunerSettings()
+
+    @model_validator(mode="after")
+    def _hands_off_through_its_pool(self) -> Self:
+        if self.kv_pool and "handoff" not in self.model_fields_set:
+            self.handoff = "store"
+        return self
 
     @property
     def patience_s(self) -> float:

@@ -57,7 +57,15 @@ class View:
         return self.new_tokens(job, worker) >= self.settings.heavy_threshold
 
     def aggregators_for(self, home: Worker) -> list[Worker]:
-        return [aggregator for aggregator in self.aggregators if aggregator.id not in home.barred]
+        return [aggregator for aggregator in self.aggregators if self.can_hand_off(aggregator, home)]
+
+    def can_hand_off(self, sender: Worker, home: Worker) -> bool:
+        """An aggregator can, by the configured handoff. So can any worker that shares a working pool with the home."""
+        if sender is home or sender.id in home.barred:
+            return False
+        if sender.aggregator and not (self.settings.kv_pool and self.settings.handoff == "store"):
+            return True
+        return bool(home.kv_pool and home.kv_pool.usable and home.kv_pool is sender.kv_pool)
 
     def plan(self, job: Job, home: Worker, aggregator: Worker | None = None) -> Plan:
         """Adds the reason to a choice."""
@@ -65,6 +73,10 @@ class View:
             return Plan(home, aggregator, Reason.HEAVY if job.first_turn else Reason.COLD)
         overflows = job.first_turn and self.aggregators and self.is_heavy(job, home)
         return Plan(home, None, Reason.OVERFLOW if overflows else job.reason_for(home))
+
+
+def through_pool(sender: Worker, home: Worker, settings: SchedulerSettings) -> bool:
+    return sender.shares_pool_with(home) and (settings.handoff == "store" or not sender.aggregator)
 
 
 Policy = Callable[[Job, View], Plan | Wait | None]  # step 3: a plan, or a wait with a reason or with none

@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from router.core.cache.index import PrefixIndex
-from router.core.cache.tiers import Cache
+from router.core.cache.pool import KvPool
+from router.core.cache.tiers import OWN_TIERS, Cache
 from router.core.request import Request
 from router.core.sessions.idle import IdleSessions
 
@@ -54,13 +55,14 @@ class Worker:
     node: str | None
     cache: Cache
     idle: IdleSessions  # interactive ones only: nothing is kept free for batch work
+    kv_pool: KvPool | None = None  # the last of its cache's tiers
     context: float = math.inf
     models: frozenset[str] = frozenset()
     up: bool = False
     returned_at: float = -math.inf
     draining: bool = False
     next_move_at: float = -math.inf  # while it drains, when the next session may leave
-    barred: set[str] = field(default_factory=set)  # aggregators that may not hand off to it
+    barred: set[str] = field(default_factory=set)  # workers that may not hand off to it
 
     jobs: set[Work] = field(default_factory=set)
     replying: set[Work] = field(default_factory=set)
@@ -139,6 +141,9 @@ class Worker:
     def is_far_from(self, other: "Worker") -> bool:
         return self.node != other.node and None not in (self.node, other.node)
 
+    def shares_pool_with(self, other: "Worker") -> bool:
+        return self.kv_pool is not None and self.kv_pool is other.kv_pool
+
     def own_load(self, now: float) -> Load:
         backlog = self.backlog_tokens - self.replicas.backlog_tokens, self.backlog_s(now) - self.replicas.backlog_s
         return Load(len(self.jobs), self.own_tokens, len(self.replying), *backlog)
@@ -188,6 +193,6 @@ class Worker:
         self.peak = Load(len(self.jobs), self.own_tokens)
 
     def clear_cache(self) -> None:
-        for tier in self.cache.tiers:
+        for tier in self.cache.tiers[:OWN_TIERS]:
             tier.index.clear()
         self.idle.clear()

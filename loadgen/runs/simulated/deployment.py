@@ -14,6 +14,8 @@ class Faults:
     aborts: float = 0  # of requests, whose client leaves at some point
     crashes: float = 0  # of legs, whose engine dies a moment later and restarts with an empty cache
     restart_s: float = 20
+    lost_loads: float = 0  # of legs, whose engine's next load or transfer fails and is computed again
+    pool_dead_s: tuple[float, float] | None = None  # from when until when. The router is not told
     seed: int = 0
 
 
@@ -24,6 +26,10 @@ class Deployment:
     workers: int = 8
     aggregators: int = 0  # among the workers
     settings: SchedulerSettings = field(default_factory=SchedulerSettings)
+    pool_tokens: int = 0  # of a KV pool that all workers share
+    pool_declared: bool = True  # else the router takes it for host memory of each worker's own
+    longest_chunk: int | None = None  # the engines' own scheduling flags, as in `Engine`
+    shortest_first: bool = False
     router_profile: Profile | None = None  # what the router is told, where that is not the truth
     node_size: int | None = None  # workers on each node; the aggregators are spread over the nodes
     node_labels: bool = True  # whether the router knows each worker's node

@@ -7,12 +7,13 @@ failures, and each worker's KV capacity. Whether and where a failed leg is tried
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
 from loadgen.fleet import engine
+from loadgen.fleet.cache import Tier
 from loadgen.fleet.timeline import Timeline
 from loadgen.runs.concur import Concur
 from loadgen.runs.peers import new_policy
@@ -22,6 +23,7 @@ from router.core.job import Job, Phase, Refusal
 from router.core.request import Request, Usage
 from router.core.retry import Cause, Failure, Retry
 from router.core.scheduler import Scheduler
+from router.core.settings import KvPoolSettings
 from router.core.worker import Observation
 from router.workers.settings import Failures
 
@@ -41,6 +43,7 @@ class _Open:
     on_end: OnEnd
     leg: engine.Job | None = None
     pinned: engine.Job | None = None  # an ended prefill leg
+    prefill_usage: Usage = field(default_factory=Usage)
     error: str | None = None  # of the last leg that failed
 
 
@@ -48,6 +51,15 @@ class SimulatedProxy:
     def __init__(self, deployment: Deployment, timeline: Timeline) -> None:
         profile = self._profile = deployment.profile
         settings = deployment.settings.model_copy(update={"block_size": profile.block_size})
+        pool = Tier(deployment.pool_tokens // profile.block_size) if deployment.pool_tokens else None
+        host_tokens = profile.host_kv_tokens
+        if pool and deployment.pool_declared:
+            settings.kv_pool, settings.handoff = [KvPoolSettings(tokens=deployment.pool_tokens)], "store"
+        elif pool:
+            host_tokens += deployment.pool_tokens // deployment.workers
+        if pool and (dead_s := deployment.faults.pool_dead_s):
+            timeline.at(dead_s[0], pool.kill)
+            timeline.at(dead_s[1], setattr, pool, "alive", True)
         self.scheduler = Scheduler(settings, deployment.router_profile or profile, new_policy(deployment.policy))
         self.scheduler.alarm = self.set_alarm
         self.engines: dict[str, engine.Engine] = {}
@@ -59,11 +71,13 @@ class SimulatedProxy:
         self._alarms = 0
 
         nodes = math.ceil(deployment.workers / (deployment.node_size or deployment.workers))
-        seen = Observation(frozenset([MODEL]), profile.context, profile.kv_tokens, profile.host_kv_tokens)
+        seen = Observation(frozenset([MODEL]), profile.context, profile.kv_tokens, host_tokens)
         for number in range(deployment.workers):
             aggregator = number < deployment.aggregators
             name = f"{'aggregator' if aggregator else 'worker'}-{number}"
-            self.engines[name], self._nodes[name] = engine.Engine(profile, timeline), number % nodes
+            self.engines[name] = made = engine.Engine(profile, timeline, pool)
+            made.longest_chunk = deployment.longest_chunk or made.longest_chunk
+            made.shortest_first, self._nodes[name] = deployment.shortest_first, number % nodes
             label = f"node-{number % nodes}" if nodes > 1 and deployment.node_labels else None
             worker = self.scheduler.add_worker(name, aggregator, label)
             self.scheduler.observed(worker, seen)
@@ -118,7 +132,10 @@ class SimulatedProxy:
             self._timeline.at(self._timeline.now_s + self._random.random(), self._crash, name)
         leg = state.leg = engine.Job(record.input_tokens, output_tokens, job.request.blocks)
         leg.on_end = partial(self._leg_ended, job)
-        if prefills:
+        self.engines[name].transfers_to_lose += self._happens(self._faults.lost_loads)
+        if prefills and job.through_pool:
+            leg.on_written = partial(self._written, job)
+        elif prefills:
             leg.lease_s = LEASE_S
         else:
             leg.source, state.pinned = state.pinned, None
@@ -140,12 +157,19 @@ class SimulatedProxy:
         elif leg.outcome != "finished":
             self._failed(job, Failure(Cause.BROKEN, replied=job.first_token_at is not None), "its worker died")
         elif job.phase is Phase.AGGREGATING:
-            state.pinned = leg
-            self.scheduler.prefilled(job, self._timeline.now_s, _usage(leg))
-            self._send_leg(job)
+            state.pinned, state.prefill_usage = None if job.through_pool else leg, _usage(leg)
+            self.scheduler.prefilled(job, self._timeline.now_s, state.prefill_usage)
+            if not job.through_pool:
+                self._send_leg(job)
         else:
-            state.record.cached_tokens = _usage(leg.source or leg).cached_tokens
+            prefill_usage = state.prefill_usage if state.record.prefill_worker else _usage(leg)
+            state.record.cached_tokens = prefill_usage.cached_tokens
             self._finish(job, _usage(leg), None)
+
+    def _written(self, job: Job, _: engine.Job) -> None:
+        if job in self._open:
+            self.scheduler.written(job, self._timeline.now_s)
+            self._send_leg(job)
 
     def _failed(self, job: Job, failure: Failure, error: str) -> None:
         state = self._open[job]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from router.core.cost.model import ModelStatistics
+from router.core.fleet import capacity_tokens
 from router.core.job import Job
 from router.core.sessions.session import Session
 from router.core.sessions.table import SessionTable
@@ -46,7 +47,7 @@ class Memory:
         return now >= self._measure_at or (self._added > 0.05 and self.is_full)
 
     def measure(self, homes: Sequence[Worker], table: SessionTable, held: Iterable[Job], now: float) -> None:
-        self._homes, self._capacity_tokens = len(homes), sum([home.cache.capacity_tokens for home in homes])
+        self._homes, self._capacity_tokens = len(homes), capacity_tokens(homes)
         self.interactive = self.batch = self.sessions = 0.0
         reply_tokens = self.statistics.cost.reply_tokens
         for home in homes:

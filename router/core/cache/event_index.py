@@ -60,9 +60,6 @@ class _Index(PrefixIndex):
             held += 1
         return held
 
-    def last_use(self, block: int) -> int:
-        return super().last_use(block) if block in self._blocks else 0
-
     def clear(self) -> None:
         super().clear()
         self._cleared()
@@ -78,7 +75,7 @@ class KvEventIndex:
         self._marked: dict[int, _Block] = {}
         self._branches: dict[str | None, _Branch] = {}
         self._host_publishes = False
-        gpu, host = cache.tiers
+        gpu, host, *_ = cache.tiers
         self._gpu = gpu.index = _Index(gpu.index.capacity_tokens, self._is_on_gpu, self.forget)
         # A prompt may begin on the GPU and go on in host memory, so either will do.
         self._host = host.index = _Index(host.index.capacity_tokens, self._marked.__contains__, self.forget)

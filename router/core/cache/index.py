@@ -75,7 +75,8 @@ class PrefixIndex:
                 self._cut(run, run.blocks.index(block))
 
     def last_use(self, block: int) -> int:
-        return self._blocks[block].order
+        """0 for a block that is not held."""
+        return run.order if (run := self._blocks.get(block)) else 0
 
     def evict_through(self, order: int) -> None:
         """The engine lost a block last used at `order`, so it has lost every older one too."""

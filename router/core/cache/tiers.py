@@ -7,15 +7,21 @@ from typing import NamedTuple
 
 from router.core.cache.blocks import common_blocks
 from router.core.cache.index import PrefixIndex
+from router.core.cost.curve import Curve
 from router.core.request import Request
 
+OWN_TIERS = 2
 PRESUMED_MARGIN = 0.25  # with no first token to see, blocks count as ready this share of their prefill after time
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Tier:
     index: PrefixIndex
-    load_token_s: float = 0.0  # to bring one token to the GPU
+    load: Curve | None = None  # the time to bring KV to the GPU: fixed, and for each token
+    usable: bool = True
+
+    def load_s(self, tokens: int) -> float:
+        return self.load.rates[0] + self.load.rates[1] * tokens if self.load and tokens else 0.0
 
 
 class InFlight(NamedTuple):
@@ -37,31 +43,40 @@ class Hit(NamedTuple):
     coming_tokens: int = 0  # that it will have at `ready_at`, handoffs included
     ready_at: float = 0.0
     blocks: int = 0  # of `coming_tokens`
+    tier: Tier | None = None  # the farthest that it loads from
+    load_tokens: int = 0  # from that one
 
 
 @dataclass(slots=True)
 class Cache:
-    tiers: list[Tier]  # nearest first: the GPU, then host memory
+    tiers: list[Tier]  # nearest first: the GPU, private host memory, and any pool
     in_flight: dict[object, InFlight] = field(default_factory=dict)  # by job, or by another replica's turn
 
     @property
-    def capacity_tokens(self) -> int:
+    def largest(self) -> Tier:
         """Tiers are written through, so the largest holds all that the others do."""
-        return max([tier.index.capacity_tokens for tier in self.tiers])
+        return max(self.tiers, key=lambda tier: tier.usable * tier.index.capacity_tokens)
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self.largest.index.capacity_tokens
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many leading blocks are known to be in some tier."""
-        return max([tier.index.match(blocks) for tier in self.tiers if tier.index.capacity_tokens])
+        return max([tier.index.match(blocks) for tier in self.tiers if tier.usable and tier.index.capacity_tokens])
 
     def lookup(self, request: Request, now: float) -> Hit:
         if not (blocks := request.blocks):
             return Hit()
-        known, load_s = 0, 0.0
+        known, load_s, source, loaded = 0, 0.0, None, 0
         incoming = sum([other.new_tokens for other in self.in_flight.values()]) if self.in_flight else 0
         for tier in self.tiers:
-            if tier.index.capacity_tokens and (matched := tier.index.match_after(blocks, incoming)) > known:
-                if tier.load_token_s:
-                    load_s += tier.load_token_s * (request.tokens_in(matched) - request.tokens_in(known))
+            if not (tier.usable and tier.index.capacity_tokens):
+                continue
+            if (matched := tier.index.match_after(blocks, incoming)) > known:
+                if tier.load:
+                    source, loaded = tier, request.tokens_in(matched) - request.tokens_in(known)
+                    load_s += tier.load_s(loaded)
                 known = matched
         ready, queued, coming, ready_at = known, known, known, now
         for other in self.in_flight.values() if known < len(blocks) else ():
@@ -75,9 +90,11 @@ class Cache:
                     coming, ready_at = common, other.ready_at
         tokens = request.reusable(ready)
         if coming == ready:
-            return Hit(tokens, load_s, tokens, tokens, now, ready)
-        return Hit(tokens, load_s, request.reusable(max(ready, queued)), request.reusable(coming), ready_at, coming)
+            return Hit(tokens, load_s, tokens, tokens, now, ready, source, loaded)
+        queued_tokens = request.reusable(max(ready, queued))
+        return Hit(tokens, load_s, queued_tokens, request.reusable(coming), ready_at, coming, source, loaded)
 
     def store(self, blocks: Sequence[int], tokens: int) -> None:
-        for tier in self.tiers:
+        """In the worker's own tiers."""
+        for tier in self.tiers[:OWN_TIERS]:
             tier.index.store(blocks, tokens)

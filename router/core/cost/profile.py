@@ -21,6 +21,9 @@ class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     kv_tokens: int = Field(gt=0, description="KV capacity of a worker")
     host_kv_tokens: int = Field(0, ge=0, description="KV capacity of a worker's host memory; 0 for no offload")
     host_bytes_per_s: float = Field(25e9, gt=0, description="Reload speed from host memory (PCIe 4.0 x16)")
+    pool_bytes_per_s: float = Field(10e9, gt=0, description="Load speed from a KV pool")
+    load_base_s: float = Field(0.005, ge=0, description="Fixed time of a load from host memory or a pool")
+    write_s: float = Field(0.3, ge=0, description="Time from a prefill's end until host memory or a pool has its KV")
     block_size: int = Field(gt=0, description="Tokens in a cache block")
     step_budget: int = Field(gt=0, description="Most tokens in an engine step")
     context: int = Field(gt=0, description="Most tokens in a prompt and its reply")
@@ -38,4 +41,7 @@ class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return self.transfer_base_s + tokens * self.kv_token_bytes / speed
 
     def reload_s(self, tokens: float) -> float:
-        return tokens * self.kv_token_bytes / self.host_bytes_per_s
+        return self.load_base_s * bool(tokens) + tokens * self.kv_token_bytes / self.host_bytes_per_s
+
+    def pool_load_s(self, tokens: float) -> float:
+        return self.load_base_s * bool(tokens) + tokens * self.kv_token_bytes / self.pool_bytes_per_s

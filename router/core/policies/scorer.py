@@ -81,4 +81,4 @@ class Scorer:
     def _may_hand_off(self, aggregator: Worker, home: Worker) -> bool:
         """KV leaves a labelled node only when the node has no home for it."""
         nearer = aggregator.is_far_from(home) and any(each.node == aggregator.node for each in self._hits)
-        return not nearer and aggregator.id not in home.barred
+        return not nearer and self._view.can_hand_off(aggregator, home)

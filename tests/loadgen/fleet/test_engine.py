@@ -8,17 +8,19 @@ from loadgen.fleet.engine import Engine, Job
 from loadgen.fleet.timeline import Timeline
 from router.core.cost.profile import Profile
 
-# A prefill token costs 0.1 s, a step 1 s, a transfer 2 s + 0.01 s a token, and a reload 0.001 s a token.
+# A prefill token costs 0.1 s, a step 1 s, and a transfer 2 s + 0.01 s a token.
+# A write takes 2 s, and a load 0.5 s + 0.001 s a token from host memory or 0.01 s from a pool.
 SMALL = Profile(
     name="small", prefill_token_s=0.1, prefill_pair_s=0, step_base_s=1, step_experts_s=0, step_expert_share=1,
     step_token_s=0, transfer_base_s=2, kv_token_bytes=1, link_bytes_per_s=100, cross_node_bytes_per_s=10,
-    host_bytes_per_s=1000, kv_tokens=100, block_size=10, step_budget=50, context=100,
+    host_bytes_per_s=1000, pool_bytes_per_s=100, load_base_s=0.5, write_s=2,
+    kv_tokens=100, block_size=10, step_budget=50, context=100,
 )  # fmt: skip
 
 
-def engines(count=1, store=None, **changes):
+def engines(count=1, pool=None, **changes):
     timeline = Timeline()
-    return timeline, *(Engine(SMALL.model_copy(update=changes), timeline, store) for _ in range(count))
+    return timeline, *(Engine(SMALL.model_copy(update=changes), timeline, pool) for _ in range(count))
 
 
 def send(engine, name, prompt, output=1, at=0.0, **options):
@@ -107,15 +109,52 @@ def test_evicted_blocks_come_back_from_host_memory():
     send(engine, "b", 99, at=10)
     job, _ = send(engine, "a", 45, at=30)
     timeline.run()
-    assert (job.cached_tokens, job.reloaded_tokens, job.first_token_s) == (0, 40, approx(30 + 0.04 + 1.5))
+    assert (job.cached_tokens, job.reloaded_tokens, job.first_token_s) == (0, 40, approx(30 + 0.54 + 1.5))
 
 
-def test_a_shared_store_carries_whole_blocks():
-    timeline, first, second = engines(2, store=Tier(100))
+@pytest.mark.parametrize(("at", "pulled", "took"), [(7.4, 0, 5.5), (7.6, 40, 0.9 + 1.5)])
+def test_a_pool_carries_whole_blocks_once_they_are_written(at, pulled, took):
+    timeline, first, second = engines(2, pool=Tier(100))
+    send(first, "a", 45)
+    job, _ = send(second, "a", 45, at=at)
+    timeline.run()
+    assert (job.pulled_tokens, job.first_token_s, first.counters.written_tokens) == (pulled, approx(at + took), 40)
+
+
+def test_loads_take_turns_and_stall_nobody():
+    timeline, first, second = engines(2, pool=Tier(100), pool_bytes_per_s=1)
+    send(first, "a", 21)
+    send(first, "b", 21)
+    (one, _), (two, _) = send(second, "a", 21, at=20), send(second, "b", 21, at=20)
+    other, ended = send(second, "c", 10, output=5, at=21)
+    timeline.run()
+    assert (one.first_token_s, two.first_token_s) == approx((20 + 20.5 + 1.1, 20 + 41 + 1.1))
+    assert (other.first_token_s, ended) == (approx(23), [approx(27)])
+
+
+@pytest.mark.parametrize(("dies_at", "lost"), [(9, 0), (10.5, 40)])
+def test_what_a_dead_pool_had_is_computed_again(dies_at, lost):
+    timeline, first, second = engines(2, pool=(pool := Tier(100)))
     send(first, "a", 45)
     job, _ = send(second, "a", 45, at=10)
+    timeline.at(dies_at, pool.kill)
     timeline.run()
-    assert (job.pulled_tokens, job.first_token_s) == (40, approx(10 + 2.4 + 1.5))
+    assert (job.outcome, job.lost_tokens, second.counters.computed_tokens, len(pool.blocks)) == (
+        "finished",
+        lost,
+        45,
+        0,
+    )
+
+
+@pytest.mark.parametrize(("flag", "value", "first_token_s"), [("longest_chunk", 10, 4.2), ("shortest_first", True, 12)])
+def test_an_engines_flags_let_a_short_prompt_pass_a_long_one(flag, value, first_token_s):
+    timeline, engine = engines(kv_tokens=400)
+    setattr(engine, flag, value)
+    send(engine, "a", 200)
+    job, _ = send(engine, "b", 2, at=1)
+    timeline.run()
+    assert job.first_token_s == approx(first_token_s)
 
 
 @pytest.mark.parametrize("seed", range(20))
