@@ -1,6 +1,6 @@
-# Plain vLLM or SGLang engines, with no KV connector and no store. No KV moves, but sessions still keep their homes,
+# vLLM or SGLang engines with no handoff and no store. No KV moves between them, but sessions still keep their homes,
 # and cold prefills are placed and paced so that they stall few replies.
-# With AGGREGATORS=0 in deploy/node.env, any stack runs this way. `loadgen fleet --workers 4 --handoff none` simulates it.
+# With AGGREGATORS=0 and no pool, any stack runs this way. `loadgen fleet --workers 4 --handoff none` simulates it.
 version: 1
 
 workers:

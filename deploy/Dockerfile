@@ -28,5 +28,5 @@ COPY --from=trimmed /opt/venv /opt/venv
 USER 10001:10001
 WORKDIR /var/lib/prefill-router
 EXPOSE 8000
-HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.getenv('ROUTER_PORT', 8000))); c.request('GET', '/health'); assert c.getresponse().status == 200"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection(os.getenv('ROUTER_HOST', '127.0.0.1').replace('0.0.0.0', '127.0.0.1'), int(os.getenv('ROUTER_PORT', 8000))); c.request('GET', '/health'); assert c.getresponse().status == 200"]
 CMD ["router", "serve"]

@@ -1,56 +1,69 @@
-"""Reads and checks the node's settings. Like the rest of up.py, it needs only the standard library of Python 3.9."""
+"""Reads and checks the node's settings."""
 
 from __future__ import annotations
 
 import difflib
-import ipaddress
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 from typing import Any
+
+from inputs import InputError, read_lines
 
 DEPLOY = Path(__file__).resolve().parent
 DEFAULTS = DEPLOY / "node.env"
 MOST_GPUS = 64
-ENGINE_PREFIXES = ("HF_", "VLLM_", "SGLANG_", "UCX_", "NCCL_", "MC_")
+FEWEST_WORKERS_FOR_AN_AGGREGATOR = 4
+"""With fewer, it would take a third or more of the GPUs away from sessions."""
+MOONCAKE_PREFIXES = ("MC_", "MOONCAKE_")
+ENGINE_PREFIXES = ("HF_", "VLLM_", "SGLANG_", "UCX_", "NCCL_", *MOONCAKE_PREFIXES)
 RESERVED = {
     "ROUTER_HOST": "set LISTEN",
     "ROUTER_PORT": "set PORT",
     "ROUTER_WORKERS": "set GPUS",
     "ROUTER_AGGREGATORS": "set AGGREGATORS",
-    "ROUTER_HANDOFF": "choose another stack",
+    "ROUTER_HANDOFF": "choose another stack, or set KV_POOL",
     "ROUTER_TLS__CERT": "end TLS in a proxy, since the health check and Prometheus speak plain HTTP",
 }
-
-
-class InputError(Exception):
-    """Says what to change."""
+CHOICES = {
+    "TRANSPORT": ({"tcp": "tcp", "rdma": "rdma", "auto": "", "": ""}, "tcp, rdma or empty"),
+    "KV_POOL": ({"mooncake": "mooncake", "none": "", "off": "", "": ""}, "mooncake, or empty for private tiers"),
+}
 
 
 @dataclass(frozen=True)
 class Node:
-    """node.env explains each field."""
+    """node.env explains each field. None is a number that was left to up.py."""
 
     gpus: int
     gpus_per_worker: int
-    aggregators: int
+    aggregators: int | None
     model: str
     tool_parser: str
+    reasoning_parser: str
     context: int
     engine_args: str
     image: str
+    host_cache_gb: int | None
+    kv_pool: str
+    store_gb: int
     transport: str
     rdma_devices: str
-    host_cache_gb: int
-    store_gb: int
     listen: str
     port: int
     grafana_port: int
     prometheus_port: int
     worker_port: int
-    router_env: dict[str, str]
-    engine_env: dict[str, str]
+    node_address: str
+    join: str
+
+    lines: dict[str, str]
+    """Every setting, as text."""
+    chosen: frozenset[str]
+    """The names that a file other than node.env set."""
 
     @property
     def workers(self) -> int:
@@ -58,8 +71,19 @@ class Node:
         return self.gpus // self.gpus_per_worker
 
     @property
+    def fixed_aggregators(self) -> int:
+        """With a pool, any worker can prefill for another."""
+        if self.aggregators is not None:
+            return self.aggregators
+        return int(not self.kv_pool and self.workers >= FEWEST_WORKERS_FOR_AN_AGGREGATOR)
+
+    @property
+    def router_env(self) -> dict[str, str]:
+        return self.variables("ROUTER_")
+
+    @property
     def private(self) -> bool:
-        return ipaddress.IPv4Address(self.listen).is_loopback
+        return IPv4Address(self.listen).is_loopback
 
     @property
     def kv_events(self) -> bool:
@@ -69,61 +93,69 @@ class Node:
     def local_model(self) -> bool:
         return self.model.startswith("/")
 
+    @property
+    def first(self) -> IPv4Interface | None:
+        """The address of the node with the router and the pool's master, if nodes can join it."""
+        return IPv4Interface(text) if (text := self.join or self.node_address) else None
 
-def read_node(file: Path) -> Node:
-    given = _read_lines(DEFAULTS) | _read_lines(file)
-    values: dict[str, Any] = {"router_env": {}, "engine_env": {}}
-    kinds = {field.name.upper(): field.type for field in fields(Node) if field.name not in values}
-    for key, text in given.items():
-        if key in RESERVED:
-            raise InputError(f"{file}: {key} cannot be set here; {RESERVED[key]}")
-        if key.startswith(("ROUTER_", *ENGINE_PREFIXES)):
-            values["router_env" if key.startswith("ROUTER_") else "engine_env"][key] = text
-        elif key not in kinds:
-            close = difflib.get_close_matches(key, kinds, n=1)
-            raise InputError(
-                f"{file}: unknown setting {key}; " + (f"is it {close[0]}?" if close else f"see {DEFAULTS}")
-            )
-        elif kinds[key] != "int":
-            values[key.lower()] = text.lower() if key == "TRANSPORT" else text
-        elif re.fullmatch(r"[0-9]{1,9}", text) and (int(text) or key == "AGGREGATORS"):
-            values[key.lower()] = int(text)
-        else:
-            raise InputError(f"{file}: {key} must be a whole number{' above 0' * (key != 'AGGREGATORS')}")
+    def variables(self, *prefixes: str) -> dict[str, str]:
+        return {name: text for name, text in self.lines.items() if name.startswith(prefixes)}
+
+    def engine_flag(self, name: str) -> str | None:
+        """Its last value in ENGINE_ARGS."""
+        words = [part for word in shlex.split(self.engine_args) for part in word.split("=", 1)]
+        return {flag.replace("_", "-"): words[at + 1] for at, flag in enumerate(words[:-1])}.get(name)
+
+
+KINDS = {field.name.upper(): field.type for field in fields(Node) if field.name not in ("lines", "chosen")}
+
+
+def read_node(files: Sequence[Path]) -> Node:
+    """Each file overrides node.env and those before it."""
+    values: dict[str, Any] = {"lines": {}, "chosen": frozenset()}
+    for file in DEFAULTS, *files:
+        lines = read_lines(file)
+        for name, text in lines.items():
+            if name in RESERVED:
+                raise InputError(f"{file}: {name} cannot be set here; {RESERVED[name]}")
+            if not name.startswith(("ROUTER_", *ENGINE_PREFIXES)):
+                values[name.lower()] = _value(file, name, text)
+        values["lines"] |= lines
+        values["chosen"] |= frozenset(() if file.resolve() == DEFAULTS else lines)
     node = Node(**values)
-    if problem := _problem_with_engines(node) or _problem_with_addresses(node):
-        raise InputError(f"{file}: {problem}")
+    if problem := _problem_with_engines(node) or _problem_with_addresses(node) or _problem_with_joining(node):
+        raise InputError(f"{', '.join(map(str, files or [DEFAULTS]))}: {problem}")
     return node
 
 
-def _read_lines(file: Path) -> dict[str, str]:
-    try:
-        lines = file.read_text("utf-8-sig").splitlines()
-    except UnicodeError:
-        raise InputError(f"{file}: save it as UTF-8 text") from None
-    settings: dict[str, str] = {}
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if not line or line.startswith("#"):
-            continue
-        # A value in one pair of quotes loses them. Any other is kept as typed, so that JSON needs no escapes.
-        found = re.fullmatch(r"""(?a)(?:export +)?(\w+)\s*=(?:\s*"([^"]*)"|\s*'([^']*)'|(.*?))(?:\s+#.*)?""", line)
-        if not found:
-            raise InputError(f"{file}, line {number}: expected NAME=value")
-        if found[1].upper() in settings:
-            raise InputError(f"{file}, line {number}: {found[1]} is given twice")
-        settings[found[1].upper()] = found[2] or found[3] or (found[4] or "").strip()
-    return settings
+def _value(file: Path, name: str, text: str) -> str | int | None:
+    if name not in KINDS:
+        close = difflib.get_close_matches(name, KINDS, n=1)
+        raise InputError(f"{file}: unknown setting {name}; " + (f"is it {close[0]}?" if close else f"see {DEFAULTS}"))
+    if name in CHOICES:
+        meanings, advice = CHOICES[name]
+        if text.lower() not in meanings:
+            raise InputError(f"{file}: {name} must be {advice}")
+        return meanings[text.lower()]
+    if KINDS[name] == "str":
+        return text
+    optional = KINDS[name] == "int | None"
+    if optional and text.lower() in ("", "auto"):
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not (optional or int(text)):
+        raise InputError(f"{file}: {name} must be a whole number{', or empty' if optional else ' above 0'}")
+    return int(text)
 
 
 def _problem_with_engines(node: Node) -> str | None:
     if node.gpus > MOST_GPUS or node.gpus % node.gpus_per_worker:
         return f"GPUS must be a multiple of GPUS_PER_WORKER, and at most {MOST_GPUS}"
-    if node.aggregators >= node.workers:
+    if node.fixed_aggregators >= node.workers:
         return f"AGGREGATORS must be at most {node.workers - 1}, to leave a combined worker"
     if not (Path(node.model).is_dir() if node.local_model else re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", node.model)):
         return "MODEL must be a Hugging Face name, or the absolute path of a folder that exists"
-    if node.transport not in ("tcp", "rdma"):
-        return "TRANSPORT must be tcp or rdma"
+    if node.kv_pool and node.host_cache_gb == 0:
+        return "HOST_CACHE_GB=0 leaves the pool no memory; raise it, or leave it or KV_POOL empty"
     try:
         shlex.split(node.engine_args)
     except ValueError:
@@ -144,3 +176,26 @@ def _problem_with_addresses(node: Node) -> str | None:
     if len(set(ports)) < len(ports) or not 1024 <= min(ports) <= max(ports) <= 65535:
         return f"the ports must all differ, and lie from 1024 to 65535; the workers take {node.workers} in a row"
     return None
+
+
+def _problem_with_joining(node: Node) -> str | None:
+    for name, text in ("NODE_ADDRESS", node.node_address), ("JOIN", node.join):
+        if text and not _is_in_a_network(text):
+            return f"{name} must be a node's IPv4 address with the size of the nodes' network, such as 10.0.0.1/24"
+    if not node.first:
+        return None
+    if not node.kv_pool:
+        return "nodes join through a pool, so set KV_POOL=mooncake too"
+    if not node.join and node.listen not in ("0.0.0.0", str(node.first.ip)):
+        return f"other nodes must reach the router, so set LISTEN={node.first.ip} or 0.0.0.0"
+    if node.join and not all(map(node.router_env.get, ("ROUTER_ADMIN_KEY", "ROUTER_WORKER_API_KEY"))):
+        return "JOIN needs the first node's keys; give --settings the join.env that up.py wrote there"
+    return None
+
+
+def _is_in_a_network(text: str) -> bool:
+    try:
+        address = IPv4Interface(text)
+    except ValueError:
+        return False
+    return 0 < address.network.prefixlen < 32 and not address.ip.is_unspecified

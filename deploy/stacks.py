@@ -1,40 +1,46 @@
-"""What runs on the node: each process's command and variables, whether Compose or systemd starts it."""
+"""The stacks, and where each process of one listens, whether Compose or systemd starts it."""
 
 from __future__ import annotations
 
 import json
-import shlex
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from machine import Machine
+from memory import Memory
 from node import Node
 
 VLLM, SGLANG, NIXL, MOONCAKE = "0.35.0", "1.0.1", "1.5.2", "0.3.13.post1"
-SIDE_CHANNEL_PORT, EVENTS_PORT, BOOTSTRAP_PORT, STORE_PORT = 5600, 5700, 8998, 50051
-LEASE_S = 30
-"""NIXL's default. Without a lease, Mooncake pins the KV of an abandoned handoff for 480 s."""
+LEAST_DRIVER = 580
+"""These releases are built for CUDA 13."""
+BOOTSTRAP_PORT, STORE_PORT, POOL_PORT, STORE_METRICS_PORT = 8998, 50051, 50052, 9003
+ETC = "/etc/prefill-router"
 
 
 class Stack(NamedTuple):
+    name: str
     engine: str
     handoff: str
+    """Without a pool."""
     image: str = ""
-    packages: tuple[str, ...] = ()
-    """For a node without containers."""
 
 
-_VLLM_IMAGE, _MOONCAKE = f"vllm/vllm-openai:v{VLLM}", f"mooncake-transfer-engine-cuda13=={MOONCAKE}"
+_VLLM_IMAGE = f"vllm/vllm-openai:v{VLLM}"
 STACKS = {
-    "vllm-nixl": Stack("vllm", "nixl", _VLLM_IMAGE, (f"vllm=={VLLM}", f"nixl=={NIXL}")),
-    "vllm-mooncake": Stack("vllm", "mooncake", _VLLM_IMAGE, (f"vllm=={VLLM}", _MOONCAKE)),
-    "sglang-store": Stack("sglang", "store", f"lmsysorg/sglang:v{SGLANG}", (f"sglang=={SGLANG}", _MOONCAKE)),
-    "simulated": Stack("simulated", "nixl"),
+    stack.name: stack
+    for stack in (
+        Stack("vllm-nixl", "vllm", "nixl", _VLLM_IMAGE),
+        Stack("vllm-mooncake", "vllm", "mooncake", _VLLM_IMAGE),
+        Stack("sglang-store", "sglang", "store", f"lmsysorg/sglang:v{SGLANG}"),
+        Stack("simulated", "simulated", "nixl"),
+    )
 }
 
 
-class Process(NamedTuple):
-    command: list[str]
-    env: dict[str, str]
+class Secrets(NamedTuple):
+    grafana_password: str
+    admin_key: str
+    worker_key: str
 
 
 @dataclass(frozen=True)
@@ -42,23 +48,54 @@ class Deployment:
     node: Node
     stack: Stack
     systemd: bool
+    machine: Machine
+    secrets: Secrets
+    address: str | None
+    """This node's, on the network that it shares with other nodes."""
 
     @property
     def simulated(self) -> bool:
         return self.stack.engine == "simulated"
 
     @property
+    def memory(self) -> Memory:
+        return Memory(self.node, self.stack.engine, self.machine)
+
+    @property
     def handoff(self) -> str | None:
-        return self.stack.handoff if self.node.aggregators else None
+        if self.node.kv_pool:
+            return "store"
+        return self.stack.handoff if self.node.fixed_aggregators else None
+
+    @property
+    def mooncake(self) -> bool:
+        return self.handoff in ("mooncake", "store") and not self.simulated
+
+    @property
+    def runs_master(self) -> bool:
+        return self.mooncake and self.handoff == "store" and not self.node.join
+
+    @property
+    def transport(self) -> str:
+        """RDMA opens ports on the host's network, so only a pool, which needs its speed, takes it unasked."""
+        return self.node.transport or ("rdma" if self.node.kv_pool and self.machine.rdma else "tcp")
 
     @property
     def rdma(self) -> bool:
-        return self.handoff in ("mooncake", "store") and self.node.transport == "rdma"
+        return self.mooncake and self.transport == "rdma"
 
     @property
     def on_host(self) -> bool:
-        """Whether the processes use the host's network. RoCE does not work from inside a bridge network."""
-        return self.systemd or self.rdma
+        """Whether the processes use the host's network. Neither RoCE nor other nodes reach into a bridge network."""
+        return self.systemd or self.rdma or bool(self.address)
+
+    @property
+    def packages(self) -> list[str]:
+        """The engine's, for a node without containers."""
+        engine = {"vllm": [f"vllm=={VLLM}"], "sglang": [f"sglang=={SGLANG}"]}.get(self.stack.engine, [])
+        if self.mooncake:
+            return [*engine, f"mooncake-transfer-engine-cuda13=={MOONCAKE}"]
+        return [*engine, f"nixl=={NIXL}"] if self.stack.name == "vllm-nixl" else engine
 
     def host(self, process: str) -> str:
         return "127.0.0.1" if self.on_host else process
@@ -67,117 +104,78 @@ class Deployment:
         """In a bridge network, it is the list of published ports that keeps a process private."""
         return address if self.on_host else "0.0.0.0"
 
+    def mooncake_host(self, process: str) -> str:
+        """Where the store's other users, on any node, reach this process."""
+        return self.address or self.host(process)
+
+    @property
+    def master_address(self) -> str:
+        return f"{self.node.first.ip if self.node.first else self.host('store')}:{STORE_PORT}"
+
+    @property
+    def master_metrics_address(self) -> str:
+        return f"{self.host('store')}:{STORE_METRICS_PORT}"
+
     @property
     def router_address(self) -> str:
         listen = self.bind(self.node.listen)
         return f"{self.host('router') if listen == '0.0.0.0' else listen}:{self.node.port}"
 
+    @property
+    def worker_listen(self) -> str:
+        """Only the workers of a node that joins are called from another."""
+        return self.address if self.address and self.node.join else "127.0.0.1"
+
     def worker_host(self, number: int) -> str:
-        return self.host("worker-all" if self.simulated else f"worker-{number}")
+        if self.on_host:
+            return self.worker_listen
+        return "worker-all" if self.simulated else f"worker-{number}"
 
     def worker_address(self, number: int) -> str:
         return f"{self.worker_host(number)}:{self.node.worker_port + number}"
 
-    def router_env(self) -> dict[str, str]:
-        node = self.node
-        endpoints = [{"url": f"http://{self.worker_address(number)}"} for number in range(node.workers)]
+    def endpoints(self) -> list[dict[str, str]]:
+        """As the router lists workers. The aggregators come first."""
+        label = {"node": self.address} if self.address else {}
+        endpoints = [{"url": f"http://{self.worker_address(number)}"} | label for number in range(self.node.workers)]
         if self.handoff == "mooncake":
-            for number in range(node.aggregators):
+            for number in range(self.node.fixed_aggregators):
                 endpoints[number]["bootstrap_url"] = f"http://{self.worker_host(number)}:{BOOTSTRAP_PORT + number}"
-        return {
+        return endpoints
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """Between nodes: one for joining the router, and one for calling the workers that have joined."""
+        made = {"ROUTER_ADMIN_KEY": self.secrets.admin_key, "ROUTER_WORKER_API_KEY": self.secrets.worker_key}
+        return {name: self.node.router_env.get(name) or key for name, key in made.items()} if self.address else {}
+
+    @property
+    def worker_key(self) -> str | None:
+        """What this node's workers ask for."""
+        return self.keys["ROUTER_WORKER_API_KEY"] if self.node.join else None
+
+    def router_env(self) -> dict[str, str]:
+        node, endpoints = self.node, self.endpoints()
+        env = {
             "ROUTER_HOST": self.bind(node.listen),
             "ROUTER_PORT": str(node.port),
-            "ROUTER_HANDOFF": self.stack.handoff,
-            "ROUTER_AGGREGATORS": json.dumps(endpoints[: node.aggregators]),
-            "ROUTER_WORKERS": json.dumps(endpoints[node.aggregators :]),
+            "ROUTER_HANDOFF": self.handoff or self.stack.handoff,
+            "ROUTER_AGGREGATORS": json.dumps(endpoints[: node.fixed_aggregators]),
+            "ROUTER_WORKERS": json.dumps(endpoints[node.fixed_aggregators :]),
             "ROUTER_STATE_FILE": "state.json",
-        } | node.router_env
+        }
+        if node.kv_pool:
+            env["ROUTER_KV_POOL"] = f"http://{self.master_metrics_address}/metrics"
+        return env | node.router_env | self.keys
 
-    def grafana_env(self, password: str) -> dict[str, str]:
+    def grafana_env(self) -> dict[str, str]:
         return {
             "GF_SERVER_HTTP_ADDR": self.bind(self.node.listen),
             "GF_SERVER_HTTP_PORT": str(self.node.grafana_port),
-            "GF_SECURITY_ADMIN_PASSWORD": password,
+            "GF_SECURITY_ADMIN_PASSWORD": self.secrets.grafana_password,
             "GF_AUTH_ANONYMOUS_ENABLED": str(self.node.private).lower(),  # as a viewer
-            "GF_PATHS_PROVISIONING": "/etc/prefill-router/grafana/provisioning",
-            "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": "/etc/prefill-router/grafana/dashboards/overview.json",
+            "GF_PATHS_PROVISIONING": f"{ETC}/grafana/provisioning",
+            "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": f"{ETC}/grafana/dashboards/overview.json",
             "GF_ANALYTICS_REPORTING_ENABLED": "false",
             "PROMETHEUS_URL": f"http://{self.host('prometheus')}:{self.node.prometheus_port}",
         }
-
-    def engines(self) -> dict[str, Process]:
-        """The workers, and the store if there is one, by name."""
-        node = self.node
-        if self.simulated:
-            command = ["loadgen", "fleet", "--workers", str(node.workers), "--model", node.model]
-            command += ["--host", self.bind(), "--port", str(node.worker_port), "--set", f"context={node.context}"]
-            command += ["--set", "kv_events=map"] if node.kv_events else []
-            return {
-                "worker-all": Process(command + shlex.split(node.engine_args), {"WORKER_PORT": str(node.worker_port)})
-            }
-        processes = {f"worker-{number}": self._worker(number) for number in range(node.workers)}
-        if self.handoff == "store":
-            command = ["mooncake_master", f"--rpc_address={self.bind()}", f"--rpc_port={STORE_PORT}"]
-            processes["store"] = Process(command, {})
-        return processes
-
-    def _worker(self, number: int) -> Process:
-        node, port = self.node, str(self.node.worker_port + number)
-        command, env = self._vllm(number) if self.stack.engine == "vllm" else self._sglang(number)
-        command += ["--host", self.bind(), "--port", port, "--served-model-name", node.model]
-        if node.kv_events:
-            events = {"enable_kv_cache_events": True} if self.stack.engine == "vllm" else {"publisher": "zmq"}
-            live = EVENTS_PORT + 2 * number  # an engine binds only a wildcard address
-            ports = {"endpoint": f"tcp://*:{live}", "replay_endpoint": f"tcp://*:{live + 1}"}
-            command += ["--kv-events-config", json.dumps({**events, **ports})]
-        gpus = range(number * node.gpus_per_worker, (number + 1) * node.gpus_per_worker)
-        env |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)), "WORKER_PORT": port}
-        if self.on_host:
-            env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
-            env |= {f"{self.stack.engine.upper()}_HOST_IP": "127.0.0.1"}
-        return Process(command + shlex.split(node.engine_args), env | node.engine_env)
-
-    def _vllm(self, number: int) -> Process:
-        node = self.node
-        command = ["vllm", "serve", node.model, "--enable-prompt-tokens-details"]
-        command += ["--tensor-parallel-size", str(node.gpus_per_worker), "--max-model-len", str(node.context)]
-        command += ["--enable-auto-tool-choice", "--tool-call-parser", node.tool_parser] if node.tool_parser else []
-        if not self.handoff:
-            return Process(command, {})
-        transfer: dict[str, object] = {"kv_role": "kv_producer"}
-        if number >= node.aggregators:
-            transfer = {"kv_role": "kv_consumer", "kv_load_failure_policy": "recompute"}
-        if self.handoff == "nixl":
-            transfer["kv_connector"] = "NixlConnector"
-            env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": self.worker_host(number)}
-            env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(SIDE_CHANNEL_PORT + number)
-        else:
-            extra = {
-                "kv_lease_duration": LEASE_S,
-                "mooncake_protocol": node.transport,
-                "device_name": node.rdma_devices,
-            }
-            transfer |= {"kv_connector": "MooncakeConnector", "kv_connector_extra_config": extra}
-            env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(BOOTSTRAP_PORT + number)}
-        return Process([*command, "--kv-transfer-config", json.dumps(transfer)], env)
-
-    def _sglang(self, number: int) -> Process:
-        node = self.node
-        command = ["python3", "-m", "sglang.launch_server", "--model-path", node.model, "--page-size", "64"]
-        command += ["--enable-metrics", "--enable-cache-report"]
-        command += ["--tp-size", str(node.gpus_per_worker), "--context-length", str(node.context)]
-        command += ["--tool-call-parser", node.tool_parser] if node.tool_parser else []
-        if self.handoff:
-            store = {
-                "master_server_address": f"{self.host('store')}:{STORE_PORT}",
-                "metadata_server": "P2PHANDSHAKE",
-                "local_hostname": self.worker_host(number),
-                "protocol": node.transport,
-                "device_name": node.rdma_devices,
-                "global_segment_size": f"{node.store_gb}gb",
-            }
-            command += ["--enable-hierarchical-cache", "--hicache-size", str(node.host_cache_gb)]
-            command += ["--hicache-write-policy", "write_through", "--hicache-storage-prefetch-policy", "wait_complete"]
-            command += ["--hicache-storage-backend", "mooncake"]
-            command += ["--hicache-storage-backend-extra-config", json.dumps(store)]
-        return Process(command, {})

@@ -24,15 +24,15 @@ services:
     <<: *common
     # CUDA IPC needs all three of these: without one, NIXL falls back to TCP and says nothing.
     # So a worker is given every GPU, and CUDA_VISIBLE_DEVICES picks its own.
-    ipc: host
+    ipc: host  # also gives vLLM's host tier the node's /dev/shm
     pid: host
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
     cap_add: [IPC_LOCK]
     ulimits: {memlock: -1, nofile: 65536}
     volumes: ["models:/root/.cache/huggingface"]
-    stop_grace_period: 30s
+    stop_grace_period: 130s  # open replies get 120 s
     healthcheck:
-      test: ["CMD-SHELL", "curl -fsS --noproxy '*' http://127.0.0.1:$$WORKER_PORT/health"]
+      test: ["CMD-SHELL", "curl -fsS --noproxy '*' http://$$WORKER_HOST:$$WORKER_PORT/health"]
       interval: 15s
       timeout: 25s  # SGLang generates a token
       start_period: 60m  # the first start downloads the weights
@@ -42,9 +42,19 @@ services:
     # It uses no GPU, but Mooncake's CUDA builds load CUDA's libraries.
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}}
     healthcheck:
-      test: ["CMD", "bash", "-c", ": </dev/tcp/127.0.0.1/50051"]
+      test: ["CMD", "bash", "-c", ": </dev/tcp/$$STORE_HOST/50051"]
       interval: 10s
       start_period: 1m
+
+  pool:
+    <<: *common
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}}  # likewise
+    cap_add: [IPC_LOCK]
+    ulimits: {memlock: -1, nofile: 65536}
+    healthcheck:
+      test: ["CMD", "bash", "-c", ": </dev/tcp/$$POOL_HOST/50052"]  # it listens once its memory is in the pool
+      interval: 10s
+      start_period: 30m
 
   simulated:
     <<: *confined
@@ -52,7 +62,7 @@ services:
     pull_policy: build
     build: {context: ../.., dockerfile: deploy/Dockerfile, target: workbench}
     healthcheck:
-      test: ["CMD", "bash", "-c", ": </dev/tcp/127.0.0.1/$$WORKER_PORT"]
+      test: ["CMD", "bash", "-c", ": </dev/tcp/$$WORKER_HOST/$$WORKER_PORT"]
       interval: 5s
       start_period: 1m
 

@@ -67,7 +67,9 @@ def kv_moved(window: str = "$__rate_interval") -> tuple[str, str, str]:
 
 
 def engines(vllm: str, sglang: str, over: str = "{}") -> str:
-    return " or ".join(f"sum by (instance) ({over.format(name)})" for name in (f"vllm:{vllm}", f"sglang:{sglang}"))
+    """With priority scheduling, SGLang repeats its totals for each priority."""
+    names = f"vllm:{vllm}", f'sglang:{sglang}{{priority=""}}'
+    return " or ".join(f"sum by (instance) ({over.format(name)})" for name in names)
 
 
 # fmt: off
@@ -230,6 +232,40 @@ WORKERS: Rows = {
               by_worker("router_worker_kv_capacity_tokens")),
     ],
 }
+
+POOL_TOKENS, POOL_USED = (f"max by (pool) (router_kv_pool_{name}_tokens)" for name in ("capacity", "used"))
+LOAD_RATE = "avg by (pool) (router_kv_pool_load_tokens_per_second)"
+POOL: Rows = {
+    "Now": [
+        figure("Pools down", "none", "Any is bad: sessions stay at home, and what leaves a GPU is prefilled again.",
+               "sum(1 - min by (pool) (router_kv_pool_up))", red_from=1).no_value("no pool"),
+        figure("Pool capacity", "short", "In tokens. A fall is bad: a node's share has left.",
+               f"sum({POOL_TOKENS})").no_value("no pool"),
+        figure("Pool filled", "percentunit", "Mooncake evicts from 90%, which is normal. Near 0 under load is bad.",
+               f"sum({POOL_USED}) / (sum({POOL_TOKENS}) > 0)").no_value("no pool"),
+        figure("Slowest pool's loads", "suffix: tok/s", "Under 10,000 is bad: an H20 prefills about as fast.",
+               f"min({LOAD_RATE})", red_under=10_000).no_value("no pool"),
+        figure("Loads missed, 5 min", "percentunit", "Expected from the pool, but prefilled again. Over 20% is bad.",
+               share('router_kv_pool_loads_total{result="missed"}', "router_kv_pool_loads_total", RECENT),
+               red_from=0.2),
+    ],
+    "As the router sees it": [
+        chart("Tokens in the pool", "short", "Nearly full is normal. A fall to 0 is bad: the pool restarted.",
+              {"{{pool}} used": POOL_USED, "{{pool}} capacity": POOL_TOKENS}),
+        chart("Speed of a load", "suffix: tok/s", "As measured. A fall is bad: a busy link, or TCP in place of RDMA.",
+              {"{{pool}}": LOAD_RATE}),
+        chart("Loads", "cpm", "missed is bad: the pool had evicted the blocks, or the engine could not read them.",
+              {"{{pool}} {{result}}": per_minute("router_kv_pool_loads_total", "pool, result")}, stacked=True),
+    ],
+    "As Mooncake's master sees it": [
+        chart("Memory used, by share", "bytes", "One band for each lender. One that ends is bad: its blocks are lost.",
+              {"{{segment}}": "sum by (segment) (segment_allocated_bytes)"}, stacked=True),
+        chart("Evicted", "Bps", "Normal once it is full. Bad together with missed loads: the pool is too small.",
+              {"evicted": rate("master_evicted_size_bytes")}),
+        chart("Clients", "none", "The engines' GPUs, and the lenders. A step down is bad: one has lost the master.",
+              {"clients": "sum(master_active_clients)"}),
+    ],
+}
 # fmt: on
 
 if __name__ == "__main__":
@@ -237,3 +273,4 @@ if __name__ == "__main__":
     (folder / "overview.json").write_text(as_json("overview", "Overview", OVERVIEW))
     (folder / "aggregation.json").write_text(as_json("aggregation", "Aggregation", AGGREGATION))
     (folder / "workers.json").write_text(as_json("workers", "Workers and cache", WORKERS))
+    (folder / "pool.json").write_text(as_json("pool", "KV pool", POOL))

@@ -13,7 +13,7 @@ Rows = dict[str, list[Panel]]
 
 TAG = "prefill-router"
 SOURCE = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
-_SELECTOR = re.compile(r"\b(router_\w+|process_\w+|vllm:\w+|sglang:\w+|ALERTS)(?:\{([^}]*)\})?")
+_SELECTOR = re.compile(r"\b(router_\w+|process_\w+|master_\w+|segment_\w+|vllm:\w+|sglang:\w+|ALERTS)(?:\{([^}]*)\})?")
 
 
 def figure(title: str, unit: str, bad: str, query: str, *, red_from: float = 0, red_under: float = 0) -> stat.Panel:

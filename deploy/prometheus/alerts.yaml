@@ -125,6 +125,42 @@ groups:
             in KV: add workers, give the engines host memory for KV, or admit fewer sessions. If only real hits fell,
             prefix caching is off or the chat template rewrites history, and `router check` says which.
 
+      - alert: RouterPoolDown
+        expr: min by (namespace, job, pool) (router_kv_pool_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A KV pool is down
+          description: >-
+            Requests are served, but sessions stay at home, and what leaves a GPU is prefilled again, so the fleet
+            carries much less. Read the logs of the pool's master and of the process that holds its memory, and
+            restart the one that failed. The router takes the pool back by itself.
+
+      - alert: RouterPoolMissing
+        expr: >-
+          sum by (namespace, job, pool) (increase(router_kv_pool_loads_total{result="missed"}[10m])) >= 5
+          and sum by (namespace, job, pool) (rate(router_kv_pool_loads_total{result="missed"}[10m]))
+          / sum by (namespace, job, pool) (rate(router_kv_pool_loads_total[10m])) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 20% of the loads expected from a KV pool are prefilled instead
+          description: >-
+            If the KV pool dashboard shows evictions, the pool is too small: give it more memory, or add a node. If
+            not, engines cannot read it, or differ in model name, block size or parallel layout: run `router check`.
+
+      - alert: RouterPoolSlow
+        expr: >-
+          avg by (namespace, job, pool) (router_kv_pool_load_tokens_per_second and router_kv_pool_up == 1) < 10000
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A KV pool loads under 10,000 tokens a second
+          description: >-
+            That is about as fast as an H20 prefills the default model, so the pool saves little. Check that it uses
+            RDMA and that the link is not saturated; `router check` times a load. Without RDMA, go back to private
+            tiers. For another model or GPU, set this threshold to its prefill rate.
+
       - alert: RouterRefusingSessions
         expr: >-
           sum by (namespace, job, key) (rate(router_admissions_total{result="refused"}[5m]))

@@ -1,4 +1,4 @@
-# deploy/up.py writes the two files of targets beside a copy of this one.
+# deploy/up.py writes the files of targets beside a copy of this one.
 global:
   scrape_interval: 5s
   evaluation_interval: 15s
@@ -15,3 +15,5 @@ scrape_configs:
     file_sd_configs: [{files: [routers.json]}]
   - job_name: workers
     file_sd_configs: [{files: [workers.json]}]
+  - job_name: store  # Mooncake's master
+    file_sd_configs: [{files: [stores.json]}]

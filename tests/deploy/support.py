@@ -1,6 +1,9 @@
 import json
+import random
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import yaml
@@ -8,19 +11,73 @@ import yaml
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 STACKS = "vllm-nixl", "vllm-mooncake", "sglang-store", "simulated"
+KEYS = 'ROUTER_API_KEYS=[{"name": "team", "key": "secret"}]\n'
+POOL = "KV_POOL=mooncake\n"
+MACHINE = {"memory_gb": 1000, "shm_gb": 500, "rdma": False}
+GB = 10**9
 
 
-def up(folder, *arguments, settings="", **options):
-    """Runs up.py with nothing but the standard library, as on a bare node. It writes to `folder / "out"`."""
+def in_deploy(code):
+    """A command that runs Python with nothing but the standard library and deploy/, as on a bare node."""
+    return [sys.executable, "-S", "-c", f"import sys; sys.path.insert(0, {str(DEPLOY)!r}); {code}"]
+
+
+def up(folder, *arguments, settings="", env=None, **machine):
+    """Runs up.py as if on MACHINE, with these changes to it. It writes to `folder / "out"`."""
+    folder.mkdir(exist_ok=True)
     (folder / "settings").write_text(settings, encoding="utf-8")
-    command = [sys.executable, "-S", DEPLOY / "up.py", "--settings", folder / "settings", "--out", folder / "out"]
-    return subprocess.run([*command, *arguments], capture_output=True, text=True, **options)
+    command = in_deploy(f"import up; sys.exit(up.main(up.Machine(**{MACHINE | machine})))")
+    command += [*arguments, "--settings", folder / "settings", "--out", folder / "out"]
+    return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
-def written(folder, *arguments, settings=""):
-    done = up(folder, "--dry-run", *arguments, settings=settings)
+def written(folder, *arguments, **options):
+    done = up(folder, "--dry-run", *arguments, **options)
     assert done.returncode == 0, done.stderr
     return folder / "out"
+
+
+def services(folder, stack, settings="", *arguments, **machine):
+    out = written(folder, stack, *arguments, settings=settings, **machine)
+    return json.loads((out / "compose.yaml").read_text())["services"]
+
+
+def flag(service, name):
+    """Its value, or None if it is absent."""
+    words = [part for word in service["entrypoint"] for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    return words[words.index(name) + 1] if name in words else None
+
+
+def connectors(transfer):
+    """Of a --kv-transfer-config: each one's role and extra config, by name and in order."""
+    config = json.loads(transfer or "{}")
+    listed = config.get("kv_connector_extra_config", {}).get("connectors", [config] if config else [])
+    assert not config or config["kv_load_failure_policy"] == "recompute"  # vLLM reads only the outermost
+    return {each["kv_connector"]: {"role": each["kv_role"], **each["kv_connector_extra_config"]} for each in listed}
+
+
+def node_with(folder, **scripts):
+    """An environment whose only programs are these."""
+    for name, script in scripts.items():
+        program = folder / name.replace("_", "-")
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+    return {"PATH": str(folder)}
+
+
+def gpus(count=8, driver="580.65.06"):
+    """A script for nvidia-smi."""
+    return f"echo {driver};" * count
+
+
+def free_ports(count):
+    """The first of a row, below the ports that the kernel hands out."""
+    while True:
+        first = random.randrange(20_000, 30_000)
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
 
 
 def alert_rules():
@@ -30,5 +87,5 @@ def alert_rules():
 
 def panels():
     boards = [json.loads(path.read_text()) for path in DEPLOY.glob("grafana/dashboards/*.json")]
-    assert len(boards) == 3
+    assert len(boards) == 4
     return [panel for board in boards for panel in board["panels"] if panel["type"] != "row"]

@@ -1,28 +1,11 @@
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 
-from tests.deploy.support import up, written
-
-KEYS = 'ROUTER_API_KEYS=[{"name": "team", "key": "secret"}]\n'
-
-
-def services(folder, stack, settings=""):
-    return json.loads((written(folder, stack, settings=settings) / "compose.yaml").read_text())["services"]
-
-
-def flag(service, name):
-    return service["entrypoint"][service["entrypoint"].index(name) + 1]
-
-
-def node_with(folder, **scripts):
-    """An environment whose only programs are these."""
-    for name, script in scripts.items():
-        program = folder / name.replace("_", "-")
-        program.write_text(f"#!/bin/sh\n{script}\n")
-        program.chmod(0o755)
-    return {"PATH": str(folder)}
+from tests.deploy.support import DEPLOY, KEYS, POOL, connectors, flag, gpus, node_with, services, up, written
 
 
 def test_one_file_sets_the_layout_for_compose_and_systemd(tmp_path):
@@ -30,7 +13,7 @@ def test_one_file_sets_the_layout_for_compose_and_systemd(tmp_path):
     stack = services(tmp_path, "vllm-mooncake", settings)
     workers = [service for name, service in stack.items() if name.startswith("worker-")]
     assert [worker["environment"]["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["0,1", "2,3", "4,5"]
-    roles = [json.loads(flag(worker, "--kv-transfer-config"))["kv_role"] for worker in workers]
+    roles = [connectors(flag(worker, "--kv-transfer-config"))["MooncakeConnector"]["role"] for worker in workers]
     assert roles == ["kv_producer", "kv_producer", "kv_consumer"]
     assert {(flag(w, "serve"), flag(w, "--tensor-parallel-size")) for w in workers} == {("org/model", "2")}
     router = stack["router"]["environment"]
@@ -44,17 +27,60 @@ def test_one_file_sets_the_layout_for_compose_and_systemd(tmp_path):
     assert shlex.split((out / "worker-2.sh").read_text()) == ["exec", *on_loopback]
 
 
-@pytest.mark.parametrize("stack", ["vllm-nixl", "sglang-store"])
-def test_without_aggregators_there_is_no_connector_and_no_store(tmp_path, stack):
-    made = services(tmp_path, stack, "AGGREGATORS=0\nTRANSPORT=rdma")
-    assert "store" not in made and "network_mode" not in made["worker-0"]
-    assert not {"--kv-transfer-config", "--enable-hierarchical-cache"} & {*made["worker-0"]["entrypoint"]}
+def test_later_settings_files_win(tmp_path):
+    (tmp_path / "mine").write_text("GPUS=4\nAGGREGATORS=1\nHOST_CACHE_GB=10\n" + POOL)
+    made = services(tmp_path, "vllm-nixl", "AGGREGATORS=0\nKV_POOL=", "--settings", tmp_path / "mine")
+    assert len(json.loads(made["router"]["environment"]["ROUTER_WORKERS"])) == 4
+    (tier,) = connectors(flag(made["worker-0"], "--kv-transfer-config")).values()
+    assert tier["cpu_bytes_to_use"] == 10 * 10**9
 
 
-def test_following_kv_events_makes_each_engine_publish_on_ports_of_its_own(tmp_path):
-    made = services(tmp_path, "sglang-store", "ROUTER_KV_EVENTS=True")
-    configs = [json.loads(flag(made[f"worker-{number}"], "--kv-events-config")) for number in range(8)]
-    assert len({config[key] for config in configs for key in ("endpoint", "replay_endpoint")}) == 16
+def test_the_script_itself_runs_with_no_settings(tmp_path):
+    command = [sys.executable, "-S", DEPLOY / "up.py", "vllm-nixl", "--dry-run", "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "7 combined, and 1 aggregator" in done.stderr
+    assert all(line.startswith("docker compose") for line in done.stdout.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("settings", "aggregators"),
+    [
+        ("", 1),
+        ("GPUS_PER_WORKER=2", 1),
+        ("GPUS_PER_WORKER=4", 0),
+        ("GPUS=1", 0),
+        (POOL, 0),
+        (POOL + "AGGREGATORS=2", 2),
+    ],
+)
+def test_an_aggregator_is_set_apart_only_among_four_workers_with_no_pool(tmp_path, settings, aggregators):
+    router = services(tmp_path, "vllm-nixl", settings)["router"]["environment"]
+    assert len(json.loads(router["ROUTER_AGGREGATORS"])) == aggregators
+
+
+@pytest.mark.parametrize(
+    ("settings", "machine", "expected"),
+    [
+        ("", {}, []),
+        ("GPUS_PER_WORKER=4\nAGGREGATORS=1", {}, ["1 of 2 workers only prefill"]),
+        ("MODEL=org/other", {}, ["set ROUTER_PROFILE", "TOOL_PARSER is still qwen3_coder", "set REASONING_PARSER"]),
+        ("MODEL=Qwen/Qwen3-Coder-480B-A35B-Instruct", {}, ["set ROUTER_PROFILE"]),
+        ("MODEL=org/other\nROUTER_PROFILE=mine\nTOOL_PARSER=qwen3_coder\nREASONING_PARSER=", {}, []),
+        ("", {"rdma": True}, ["set KV_POOL=mooncake"]),
+        (POOL, {}, ["over TCP, as this node has no active RDMA port"]),
+        (POOL, {"rdma": True}, ["Firewall"]),
+        (POOL + "TRANSPORT=tcp", {"rdma": True}, ["over TCP, as TRANSPORT says"]),
+        ("", {"memory_gb": 64}, ["no room for a host tier"]),
+        ("HOST_CACHE_GB=120", {"shm_gb": 1000}, ["under 8 GB for each GPU"]),
+        ("HOST_CACHE_GB=900", {}, ["this stops a real run here"]),
+        ("ENGINE_ARGS=--kv_offloading_size=8", {}, ["replaces the handoff's connector"]),
+    ],
+)
+def test_it_warns_of_just_what_is_likely_a_mistake(tmp_path, settings, machine, expected):
+    done = up(tmp_path, "vllm-nixl", "--dry-run", settings=settings, **machine)
+    warnings = [line for line in done.stderr.splitlines() if line.startswith("warning:")]
+    assert done.returncode == 0 and len(warnings) == len(expected), warnings
+    assert all(words in warning for words, warning in zip(expected, warnings, strict=True)), warnings
 
 
 def test_settings_as_people_type_them_mean_the_same(tmp_path):
@@ -70,7 +96,17 @@ def test_settings_as_people_type_them_mean_the_same(tmp_path):
         ("GPUS=four", "GPUS must be a whole number"),
         ("GPUS_PER_WORKER=0", "above 0"),
         ("GPUS_PER_WORKER=3", "a multiple of GPUS_PER_WORKER"),
-        ("GPUS=1", "AGGREGATORS must be at most 0"),
+        ("GPUS=1\nAGGREGATORS=1", "AGGREGATORS must be at most 0"),
+        ("HOST_CACHE_GB=48GB", "HOST_CACHE_GB must be a whole number, or empty"),
+        ("HOST_CACHE_GB=-1", "HOST_CACHE_GB must be a whole number, or empty"),
+        ("KV_POOL=lmcache", "KV_POOL must be mooncake"),
+        (POOL + "HOST_CACHE_GB=0", "leaves the pool no memory"),
+        ("TRANSPORT=ib", "TRANSPORT must be tcp, rdma or empty"),
+        (POOL + "NODE_ADDRESS=127.0.0.1", "such as 10.0.0.1/24"),
+        (POOL + "NODE_ADDRESS=127.0.0.1/0", "such as 10.0.0.1/24"),
+        ("NODE_ADDRESS=127.0.0.1/8", "set KV_POOL=mooncake"),
+        (POOL + "NODE_ADDRESS=127.0.0.2/8", "set LISTEN=127.0.0.2"),
+        (POOL + "JOIN=127.0.0.1/8", "the join.env that up.py wrote"),
         ("GPUS=4\nGPUS=8", "line 2: GPUS is given twice"),
         ("GPUS: 4", "line 1: expected NAME=value"),
         ("MODEL=./weights", "absolute path"),
@@ -89,7 +125,6 @@ def test_bad_settings_are_named_and_nothing_is_written(tmp_path, settings, messa
 
 
 def test_grafana_has_its_own_lasting_password_and_secrets_are_private(tmp_path):
-    (tmp_path / "other").mkdir()
     first, again, other = (
         services(folder, "simulated", KEYS + "LISTEN=0.0.0.0")["grafana"]["environment"]
         for folder in (tmp_path, tmp_path, tmp_path / "other")
@@ -108,7 +143,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 def test_it_starts_the_stack_then_checks_it_and_reports_a_failed_check(tmp_path):
-    env = node_with(tmp_path, docker='echo "ran $4"; [ "$4" != "$FAIL" ]', nvidia_smi="echo GPU 0: a; echo GPU 1: b")
+    env = node_with(tmp_path, docker='echo "ran $4"; [ "$4" != "$FAIL" ]', nvidia_smi=gpus(2))
     done = up(tmp_path, "vllm-nixl", settings="GPUS=2", env=env)
     assert done.returncode == 0 and done.stdout.index("ran up") < done.stdout.index("ran exec")
     assert "http://127.0.0.1:3000" in done.stdout
@@ -121,3 +156,22 @@ def test_it_starts_the_stack_then_checks_it_and_reports_a_failed_check(tmp_path)
 def test_missing_programs_are_named_before_anything_runs(tmp_path):
     done = up(tmp_path, "vllm-nixl", env=node_with(tmp_path))
     assert done.returncode == 2 and "no docker, nvidia-smi" in done.stderr
+
+
+@pytest.mark.parametrize(("driver", "settings", "status"), [("575.57.08", "", 2), ("575.57.08", "IMAGE=mine:cu129", 0)])
+def test_the_pinned_engines_need_driver_580(tmp_path, driver, settings, status):
+    done = up(tmp_path, "vllm-nixl", settings=settings, env=node_with(tmp_path, docker="", nvidia_smi=gpus(8, driver)))
+    assert done.returncode == status
+    assert ("driver 580 or later, and this node has 575" in done.stderr) == bool(status)
+
+
+def test_rdma_is_refused_where_there_is_none(tmp_path):
+    env = node_with(tmp_path, docker="", nvidia_smi=gpus())
+    done = up(tmp_path, "sglang-store", settings="TRANSPORT=rdma", env=env)
+    assert done.returncode == 2 and "set TRANSPORT=tcp" in done.stderr
+
+
+def test_grafana_is_started_by_the_command_that_every_version_has(tmp_path):
+    unit = written(tmp_path, "simulated", "--systemd") / "units/prefill-grafana.service"
+    assert "env grafana server " in unit.read_text()
+    assert "prometheus, grafana;" in up(tmp_path, "simulated", "--systemd", env=node_with(tmp_path)).stderr

@@ -57,17 +57,21 @@ monitoring:
   dashboards: false      # a ConfigMap for Grafana's sidecar
   labels: {}             # what your Prometheus selects by, such as `release: kube-prometheus-stack`
 
-# vLLM with NIXL, one Deployment for each role.
+# vLLM, one Deployment for each role.
 engines:
   enabled: false
   image: ""  # vllm/vllm-openai:VERSION. Pin it: KV moves only between equal versions.
   model: Qwen/Qwen3-Coder-30B-A3B-Instruct
-  args: [--enable-auto-tool-choice, --tool-call-parser, qwen3_coder]
-  combined: 7
-  aggregators: 1
+  args: [--enable-auto-tool-choice, --tool-call-parser, qwen3_coder]  # a model that thinks needs --reasoning-parser too
+  combined: ""     # 8, or 7 beside aggregators
+  aggregators: ""  # 1 with RDMA and no pool, else 0
+  hostCacheGB: ""  # host memory for KV, for each GPU: the pod's memory less 16, or 48 if that is not set. 0 is none
+  kvPool: ""       # `mooncake` makes all that memory one pool
+  modelCache: {}   # a volume for the weights, such as {persistentVolumeClaim: {claimName: models}}
   drainSeconds: 120  # how long a terminating engine goes on serving, while its sessions move
   resources:
-    limits: {nvidia.com/gpu: 1}
+    limits: {nvidia.com/gpu: 1}  # add `memory`, and your RDMA resource, such as `rdma/ib: 1`
+  podAnnotations: {}  # for the pool's pods too, such as a second network for RoCE
   nodeSelector: {}
   tolerations: []
   extraEnv: []

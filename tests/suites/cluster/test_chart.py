@@ -1,9 +1,11 @@
 import json
+from itertools import pairwise
 
 import pytest
 import yaml
 
 from router import load_config
+from tests.deploy.support import GB, connectors
 from tests.suites.cluster.servers import CHART, ROOT
 
 SECRET = {
@@ -12,12 +14,15 @@ SECRET = {
     "workerApiKey": ("worker", "worker-secret"),
     "valkeyPassword": ("valkey", "012345"),
 }
+RDMA = {"resources": {"limits": {"rdma/ib": 1}}}
+ENGINES = {"enabled": True, "image": "vllm/vllm-openai:v0.35.0"}
 EVERYTHING = {
     "secrets": {value: {"name": "keys", "key": key} for value, (key, _) in SECRET.items()},
     "monitoring": {"serviceMonitor": True, "alertRules": True, "dashboards": True, "labels": {"release": "stack"}},
-    "engines": {"enabled": True, "image": "vllm/vllm-openai:v0.32.0", "args": ["--max-model-len", 1048576]},
+    "engines": ENGINES | RDMA | {"args": ["--max-model-len", 1048576]},
     "config": {"limits": {"max_held_bytes": 2**31}, "failures": {"shutdown_grace_s": 300.5}},
 }
+POOLED = EVERYTHING | {"engines": ENGINES | RDMA | {"kvPool": "mooncake"}}
 ALONE = {"replicaCount": 1, "discovery": {"enabled": False}, "config": {"workers": ["http://127.0.0.1:8100"]}}
 
 
@@ -29,6 +34,19 @@ def render(kube, values):
 
 def pod_of(objects, name="router"):
     return objects["Deployment", name]["spec"]["template"]
+
+
+def memory(limit=None, request=None, **limits):
+    requests = {"requests": {"memory": request}} if request else {}
+    return {"resources": {"limits": limits | ({"memory": limit} if limit else {}), **requests}}
+
+
+def container_of(objects, name="router-combined"):
+    return pod_of(objects, name)["spec"]["containers"][0]
+
+
+def connectors_of(container):
+    return connectors(dict(pairwise(container["args"])).get("--kv-transfer-config"))
 
 
 def config_of(objects, tmp_path, monkeypatch):
@@ -62,7 +80,7 @@ def dry_run(kube, namespace, document):
     return kube.must("POST", f"{path}?dryRun=All&fieldValidation=Strict", document)
 
 
-@pytest.mark.parametrize("values", [{}, ALONE, EVERYTHING], ids=["default", "alone", "everything"])
+@pytest.mark.parametrize("values", [{}, ALONE, EVERYTHING, POOLED], ids=["default", "alone", "everything", "pooled"])
 def test_the_api_server_accepts_every_object_and_the_router_its_config(
     kube, namespace, operator, values, tmp_path, monkeypatch
 ):
@@ -117,6 +135,113 @@ def test_each_selector_picks_only_its_own_pods(kube, tmp_path, monkeypatch):
     assert pod_of(objects, "router-combined")["spec"]["containers"][0]["args"][-1] == "1048576"
 
 
+@pytest.mark.parametrize(
+    ("engines", "tier_gb", "requested"),
+    [
+        ({}, 48, "64G"),
+        ({"hostCacheGB": 100}, 100, "116G"),
+        ({"hostCacheGB": 0}, 0, None),
+        (memory("96Gi"), 103 - 16, None),
+        (memory(100 * GB), 84, None),
+        (memory(request="0.1T"), 84, "0.1T"),
+        (memory("200G", "50G", **{"nvidia.com/gpu": 2}), 2 * 84, "50G"),
+        (memory("100G") | {"hostCacheGB": "20"}, 20, None),
+        (memory("12Gi"), 0, None),
+    ],
+)
+def test_the_host_tier_is_what_the_pods_memory_leaves(kube, engines, tier_gb, requested):
+    engine = container_of(render(kube, {"engines": ENGINES | engines}))
+    tier = {"role": "kv_both", "cpu_bytes_to_use": tier_gb * GB, "offload_prompt_only": False}
+    assert connectors_of(engine) == ({"OffloadingConnector": tier} if tier_gb else {})
+    assert engine["resources"].get("requests", {}).get("memory") == requested
+
+
+@pytest.mark.parametrize(
+    ("engines", "replicas", "note"),
+    [
+        ({}, (8, 0), "Handoffs are off"),
+        ({"aggregators": 1}, (7, 1), "WARNING: KV moves between pods over TCP"),
+        (RDMA, (7, 1), "set engines.kvPool=mooncake"),
+        (RDMA | {"combined": 3, "aggregators": 0}, (3, 0), "set engines.kvPool=mooncake"),
+        ({"kvPool": "mooncake"}, (8, 0), "WARNING: KV moves between pods over TCP"),
+        (RDMA | {"kvPool": "mooncake", "aggregators": 2}, (7, 2), "48 GB of host memory for KV, in one pool"),
+    ],
+)
+def test_kv_goes_over_tcp_only_when_asked_and_with_a_warning(kube, engines, replicas, note):
+    values = {"engines": ENGINES | engines}
+    counts = {
+        name: each["spec"]["replicas"] for (kind, name), each in render(kube, values).items() if kind == "Deployment"
+    }
+    assert (counts["router-combined"], counts.get("router-aggregator", 0)) == replicas
+    notes = kube.helm("install", "router", CHART, "--dry-run=client", values=values).stdout.partition("NOTES:")[2]
+    assert note in notes and ("WARNING" in notes) == ("WARNING" in note)
+
+
+def test_with_rdma_nixl_comes_before_the_host_tier(kube):
+    objects = render(kube, {"engines": ENGINES | RDMA})
+    for name, role in ("router-aggregator", "kv_producer"), ("router-combined", "kv_consumer"):
+        engine = container_of(objects, name)
+        assert list(connectors_of(engine)) == ["NixlConnector", "OffloadingConnector"]
+        assert connectors_of(engine)["NixlConnector"] == {"role": role, "mamba_checkpoint_backoff": True}
+        env = {each["name"]: each.get("value") for each in engine["env"]}
+        assert (env["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"], env["VLLM_SSM_CONV_STATE_LAYOUT"]) == ("on", "DS")
+        assert engine["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+
+
+def test_the_pool_takes_the_tiers_memory_and_all_find_its_master(kube, tmp_path, monkeypatch):
+    objects = render(kube, {"engines": ENGINES | memory("100G", "90G", **{"rdma/ib": 1}) | {"kvPool": "Mooncake"}})
+    engine, client = container_of(objects), container_of(objects, "router-pool")
+    assert list(connectors_of(engine)) == ["MooncakeStoreConnector"]
+    assert engine["resources"]["limits"]["memory"] == engine["resources"]["requests"]["memory"] == "16000M"
+    assert objects["Deployment", "router-pool"]["spec"]["replicas"] == 8
+    assert client["resources"] == {"requests": {"cpu": "1", "memory": "85G"}, "limits": {"rdma/ib": 1}}
+    master = "router-store.llm:50051"
+    flags = {f"--global_segment_size={84 * GB}", "--protocol=rdma", f"--master_server_address={master}"}
+    assert flags <= set(client["command"])
+    file = json.loads(objects["ConfigMap", "router-pool"]["data"]["mooncake.json"])
+    assert (file["master_server_address"], file["protocol"], file["global_segment_size"]) == (master, "rdma", 0)
+    config = config_of(objects, tmp_path, monkeypatch)
+    assert (config.handoff, str(config.kv_pool[0].metrics_url)) == ("store", "http://router-store.llm:9003/metrics")
+    assert [port["port"] for port in objects["Service", "router-store"]["spec"]["ports"]] == [50051, 9003]
+    for name in "router-store", "router-pool":
+        labels = pod_of(objects, name)["metadata"]["labels"]
+        assert objects["NetworkPolicy", name]["spec"]["podSelector"]["matchLabels"] == labels
+        assert "prefill-router/fleet" not in labels  # or the router would take it for an engine
+
+
+def test_engines_get_the_flags_that_the_values_leave_out(kube):
+    def flags(*args):
+        given = container_of(render(kube, {"engines": ENGINES | {"args": list(args)}}))["args"]
+        return dict(word.split("=", 1) for word in given if word.startswith("--") and "=" in word)
+
+    usual, own = flags(), flags("--max_model_len", 4096, "--reasoning-parser", "qwen3")
+    assert (usual["--max-model-len"], usual["--scheduling-policy"]) == ("auto", "priority")
+    assert json.loads(usual["--reasoning-config"])["reasoning_end_str"] == "</think>"
+    assert 0 < int(usual["--shutdown-timeout"]) < 30
+    assert usual.keys() - own.keys() == {"--max-model-len", "--reasoning-config"}
+
+
+@pytest.mark.parametrize(
+    ("engines", "source"),
+    [
+        ({}, "emptyDir"),
+        ({"modelCache": {"persistentVolumeClaim": {"claimName": "models"}}}, "persistentVolumeClaim"),
+        (
+            {
+                "extraVolumes": [{"name": "mine", "hostPath": {"path": "/models"}}],
+                "extraVolumeMounts": [{"name": "mine", "mountPath": "/root/.cache/huggingface/"}],
+            },
+            "hostPath",
+        ),
+    ],
+)
+def test_one_volume_keeps_the_weights(kube, engines, source):
+    pod = pod_of(render(kube, {"engines": ENGINES | engines}), "router-combined")["spec"]
+    (mount,) = (each for each in pod["containers"][0]["volumeMounts"] if "huggingface" in each["mountPath"])
+    (volume,) = (each for each in pod["volumes"] if each["name"] == mount["name"])
+    assert volume.keys() == {"name", source}
+
+
 def test_it_ships_the_projects_own_alerts_and_dashboards(kube):
     objects = render(kube, EVERYTHING)
     rules = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_bytes())
@@ -136,6 +261,13 @@ def test_it_ships_the_projects_own_alerts_and_dashboards(kube):
         ({"secrets": {"apiKey": {"name": "keys", "key": "api"}}}, "secrets.apiKey is unknown"),
         ({"discovery": {"enabled": False}}, "list config.workers"),
         ({"engines": {"enabled": True}}, "set engines.image"),
+        ({"engines": {"kvPool": "mooncake"}}, "needs engines.enabled"),
+        ({"engines": ENGINES | {"kvPool": "lmcache"}}, "must be mooncake"),
+        ({"engines": ENGINES | {"kvPool": "mooncake", "hostCacheGB": 0}}, "engines.kvPool has no memory"),
+        ({"engines": ENGINES | {"kvPool": "mooncake"}, "config": {"handoff": "nixl"}}, "config.handoff: store"),
+        ({"engines": ENGINES | {"hostCacheGB": "48Gi"}}, "engines.hostCacheGB must be a whole number"),
+        ({"engines": ENGINES | memory("64G") | {"hostCacheGB": 50}}, "has room for 48"),
+        ({"engines": ENGINES | memory("64GB")}, "write it as in 96Gi"),
     ],
 )
 def test_bad_values_say_what_to_change(kube, values, advice):

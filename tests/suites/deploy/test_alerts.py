@@ -49,6 +49,14 @@ def barred(values):
     return [series("handoff_barred", values, aggregator="a", worker="w")]
 
 
+def pool(rate, up=UP, name="default"):
+    return [series("kv_pool_up", up, pool=name), series("kv_pool_load_tokens_per_second", rate, pool=name)]
+
+
+def loads(name="default", **per_minute):
+    return counts("kv_pool_loads_total", "result", {"pool": name}, **per_minute)
+
+
 FIRING = {
     "RouterDown": {"unreachable": [series("up", DOWN)], "not scraped at all": [series("up", UP, job="other")]},
     "RouterHasNoWorkers": {
@@ -67,6 +75,9 @@ FIRING = {
     "RouterKvNotArriving": {"within two minutes": [series("transfers_total", "0x23 1 2x6", result="recomputed")]},
     "RouterHandoffsBarred": {"with trials between bars": barred("1 0 " * 15)},
     "RouterCacheThrash": {"60% missed": counts("later_turn_tokens_total", "cache", hit=400_000, miss=600_000)},
+    "RouterPoolDown": {"one of two": pool("90000x30", DOWN, "a") + pool("90000x30", UP, "b")},
+    "RouterPoolMissing": {"beside a healthy pool": loads("a", loaded=7, missed=3) + loads("b", loaded=900, missed=0)},
+    "RouterPoolSlow": {"beside a fast pool": pool("5000x30", name="a") + pool("90000x30", name="b")},
     "RouterRefusingSessions": {"a third": counts("admissions_total", "result", admitted=20, refused=10)},
     "RouterQueueGrowing": {
         "rising": queue("0+2x30"),
@@ -99,6 +110,12 @@ QUIET = {
         "10% missed": counts("later_turn_tokens_total", "cache", hit=900_000, miss=100_000),
         "next to no traffic": counts("later_turn_tokens_total", "cache", hit=0, miss=1000),
     },
+    "RouterPoolDown": {"a quick restart": pool("90000x30", "1x22 0 1x7")},
+    "RouterPoolMissing": {
+        "10%": loads(loaded=90, missed=10),
+        "just one": [series("kv_pool_loads_total", "0x8 1x22", pool="default", result="missed")],
+    },
+    "RouterPoolSlow": {"a dip": pool("90000x15 5000x5 90000x9"), "down, which has its own": pool("5000x30", DOWN)},
     "RouterQueueGrowing": {"draining": queue("100-2x30"), "batch work": queue("0+2x30", "batch") + queue("1x30")},
     "RouterRefusingSessions": {"5%": counts("admissions_total", "result", admitted=19, refused=1)},
     "RouterKvEventsLost": {"other causes": counts("kv_index_drops_total", "cause", gap=0, reset=1, restart=1)},

@@ -2,34 +2,34 @@
 
 import json
 import os
-import random
 import re
 import shlex
-import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from router.config import load_config
-from tests.deploy.support import ROOT, STACKS, up, written
+from tests.deploy.support import KEYS, POOL, ROOT, STACKS, free_ports, up, written
 from tests.suites.deploy.support import get, run, running, wait_for
 
-OPEN = 'LISTEN=0.0.0.0\nROUTER_API_KEYS=[{"name": "team", "key": "secret"}]\n'
+OPEN = "LISTEN=0.0.0.0\n" + KEYS
+FIRST = POOL + "NODE_ADDRESS=127.0.0.1/8\n"
 AWKWARD = "a $HOME ${B} `c` \\ %i 'd' \"e\""
 
 
-def compose(folder, stack, settings=""):
-    file = written(folder, stack, settings=settings) / "compose.yaml"
+def compose(folder, stack, settings="", *arguments):
+    file = written(folder, stack, *arguments, settings=settings) / "compose.yaml"
     done = run(ROOT / ".tools/deploy/bin/docker-compose", "-f", file, "config", "--format", "json")
     assert not done.stderr
     return json.loads(done.stdout.replace("$$", "$"))["services"]
 
 
+@pytest.mark.parametrize("pool", ["", POOL], ids=["private", "pool"])
 @pytest.mark.parametrize("stack", STACKS)
-def test_compose_accepts_the_stack_and_its_engines_are_private(tmp_path, stack, monkeypatch):
-    services = compose(tmp_path, stack, OPEN)
+def test_compose_accepts_the_stack_and_its_engines_are_private(tmp_path, stack, pool, monkeypatch):
+    services = compose(tmp_path, stack, OPEN + pool)
     published = {
         name: [port["host_ip"] for port in each["ports"]] for name, each in services.items() if "ports" in each
     }
@@ -37,11 +37,13 @@ def test_compose_accepts_the_stack_and_its_engines_are_private(tmp_path, stack, 
     for name, service in services.items():
         assert re.search(r":v?\d+\.\d+\.\d+$", service["image"]) and "network_mode" not in service
         assert "healthcheck" in service or name == "router"  # its image has one
+        health = " ".join(service.get("healthcheck", {}).get("test", []))
+        assert set(re.findall(r"\$(\w+)", health)) <= service["environment"].keys()
         assert all(Path(mount["source"]).exists() for mount in service.get("volumes", []) if mount["type"] == "bind")
     for name, value in services["router"]["environment"].items():
         monkeypatch.setenv(name, value)
     config = load_config()
-    assert (len(config.aggregators), len(config.workers)) == (1, 7)
+    assert (len(config.aggregators), len(config.workers), len(config.kv_pool)) == ((0, 8, 1) if pool else (1, 7, 0))
     assert all(re.match(r"http://(.+):", each.url)[1] in services for each in config.aggregators + config.workers)
 
 
@@ -50,6 +52,14 @@ def test_rdma_takes_the_hosts_network_and_binds_loopback(tmp_path, stack):
     services = compose(tmp_path, stack, "TRANSPORT=rdma")
     assert {service["network_mode"] for service in services.values()} == {"host"}
     assert "/dev/infiniband" in str(services["worker-7"]["devices"]) and "0.0.0.0" not in json.dumps(services)
+
+
+@pytest.mark.parametrize("stack", ["vllm-nixl", "sglang-store"])
+def test_compose_and_systemd_accept_a_node_that_joins(tmp_path, stack):
+    given = "--settings", written(tmp_path / "first", stack, settings=FIRST) / "join.env"
+    services = compose(tmp_path, stack, "NODE_ADDRESS=127.0.0.2/8\nGPUS=2", *given)
+    assert services.keys() == {"worker-0", "worker-1", "pool"}
+    verify(written(tmp_path, stack, "--systemd", *given, settings="NODE_ADDRESS=127.0.0.2/8"))
 
 
 def test_settings_reach_the_engine_as_typed(tmp_path):
@@ -61,23 +71,30 @@ def test_settings_reach_the_engine_as_typed(tmp_path):
     assert variables(out / "worker-1.env")["HF_TOKEN"] == shlex.split((out / "worker-1.sh").read_text())[-1] == AWKWARD
 
 
+@pytest.mark.parametrize("settings", ["", FIRST], ids=["private", "pool"])
 @pytest.mark.parametrize("stack", STACKS)
-def test_systemd_accepts_every_unit(tmp_path, stack):
-    out = written(tmp_path, stack, "--systemd")
+def test_systemd_accepts_every_unit(tmp_path, stack, settings):
+    out = written(tmp_path, stack, "--systemd", settings=settings)
+    verify(out)
+    run("promtool", "check", "config", out / "prometheus/prometheus.yaml")
+
+
+def verify(out):
     wanted = " ".join(re.findall(r"(?m)^Wants=(.*)", (out / "units/prefill.target").read_text())).split()
     done = run("systemd-analyze", "verify", *(out / "units" / unit for unit in ("prefill.target", *wanted)))
     assert "prefill" not in done.stdout + done.stderr  # an unknown key is only a warning
     for unit in wanted:
         for name in re.findall(r"/etc/prefill-router/(\S+)", unit_text(out, unit)):
             assert (out / name).is_file()
-    run("promtool", "check", "config", out / "prometheus/prometheus.yaml")
+        for name in re.findall(r"(?m)^EnvironmentFile=/etc/prefill-router/(\S+)", text := unit_text(out, unit)):
+            assert set(re.findall(r"\$\{(\w+)\}", text)) <= {"MAINPID", *variables(out / name)}
 
 
 @pytest.mark.timeout(600)
 def test_the_units_commands_bring_up_a_checked_and_scraped_fleet(tmp_path):
     """systemd itself does not run: each unit's command is started with its variables, and with its paths moved here."""
-    port = free_ports(6)
-    settings = f"GPUS=3\nPORT={port}\nPROMETHEUS_PORT={port + 1}\nWORKER_PORT={port + 3}\nENGINE_ARGS=--speed 10"
+    port = free_ports(7)
+    settings = f"GPUS=4\nPORT={port}\nPROMETHEUS_PORT={port + 1}\nWORKER_PORT={port + 3}\nENGINE_ARGS=--speed 10"
     out = written(tmp_path, "simulated", "--systemd", settings=settings)
     steps = up(tmp_path, "simulated", "--systemd", "--dry-run", settings=settings).stdout.splitlines()
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -98,7 +115,7 @@ def test_the_units_commands_bring_up_a_checked_and_scraped_fleet(tmp_path):
             run(*shlex.split(probe))
         run("router", "check", env=variables(out / "router.env") | path, cwd=tmp_path)
         query = f"http://127.0.0.1:{port + 1}/api/v1/query"
-        wait_for(lambda: get(query, query="sum(up) == 4 and sum(router_worker_up) == 3")["data"]["result"])
+        wait_for(lambda: get(query, query="sum(up) == 5 and sum(router_worker_up) == 4")["data"]["result"])
 
 
 def unit_text(out, unit):
@@ -110,13 +127,3 @@ def variables(file):
     """systemd reads a double-quoted value as a shell does."""
     listing = run("/bin/sh", "-ac", '. "$0"; /usr/bin/env', file, env={}).stdout
     return dict(line.split("=", 1) for line in listing.splitlines())
-
-
-def free_ports(count):
-    """The first of a row, below the ports that the kernel hands out."""
-    while True:
-        first = random.randrange(20_000, 30_000)
-        with suppress(OSError), ExitStack() as stack:
-            for port in range(first, first + count):
-                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return first

@@ -79,5 +79,8 @@ seccompProfile: {type: RuntimeDefault}
 {{- $url := .Values.valkey.url | default (printf "valkey://%s-valkey:6379" (include "router.name" .)) }}
 {{- $_ := set $config "valkey" (dict "url" $url "prefix" (printf "%s:%s" .Release.Namespace .Release.Name)) }}
 {{- end }}
+{{- if .Values.engines.kvPool }}
+{{- $config = merge $config (dict "handoff" "store" "kv_pool" (printf "http://%s:9003/metrics" (include "engines.master" .))) }}
+{{- end }}
 {{- toYaml $config }}
 {{- end }}

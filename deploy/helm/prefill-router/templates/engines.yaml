@@ -1,15 +1,20 @@
 {{- if .Values.engines.enabled }}
 {{- $engines := .Values.engines }}
+{{- $layout := include "engines.layout" . | fromJson }}
 {{- if or .Values.discovery.selector (not .Values.discovery.enabled) (ne (toString .Values.discovery.port) "8000") }}
 {{- fail "engines.enabled needs discovery with its default selector and port" }}
 {{- end }}
-{{- if ne (.Values.config.handoff | default "nixl") "nixl" }}{{ fail "the chart's engines need config.handoff: nixl" }}{{ end }}
-{{- range $role, $count := dict "combined" $engines.combined "aggregator" $engines.aggregators }}
-{{- $component := list $ $role }}
-{{- $transfer := dict "kv_connector" "NixlConnector" "kv_role" "kv_producer" }}
-{{- if eq $role "combined" }}
-{{- $transfer = merge (dict "kv_role" "kv_consumer" "kv_load_failure_policy" "recompute") $transfer }}
+{{- $handoff := $layout.handoff | default "nixl" }}
+{{- if ne (.Values.config.handoff | default $handoff) $handoff }}{{ fail (printf "the chart's engines need config.handoff: %s" $handoff) }}{{ end }}
+{{- $args := toJson $engines.args }}
+{{- $ownsModelCache := true }}
+{{- range $engines.extraVolumeMounts }}
+{{- if hasPrefix (printf "%s/" (clean (toString .mountPath))) "/root/.cache/huggingface/" }}{{ $ownsModelCache = false }}{{ end }}
 {{- end }}
+{{- $roles := dict "combined" $layout.combined }}
+{{- if $layout.aggregators }}{{ $_ := set $roles "aggregator" $layout.aggregators }}{{ end }}
+{{- range $role, $count := $roles }}
+{{- $component := list $ $role }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -30,29 +35,46 @@ spec:
       labels: {{- include "router.selector" $component | nindent 8 }}
         prefill-router/fleet: {{ $.Release.Name | quote }}
         {{ $.Values.discovery.roleLabel }}: {{ $role }}
+      annotations: {{ toJson $engines.podAnnotations }}
     spec:
-      automountServiceAccountToken: false
-      enableServiceLinks: false  # a Service named "vllm" would set VLLM_PORT
+      {{- include "engines.placement" $ | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $engines.drainSeconds 30 }}
-      imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
-      nodeSelector: {{ toJson $engines.nodeSelector }}
-      tolerations: {{ toJson $engines.tolerations }}
       containers:
         - name: vllm
-          image: {{ required "set engines.image, such as vllm/vllm-openai:VERSION" $engines.image | quote }}
+          image: {{ include "engines.image" $ }}
           command: [vllm, serve]
           args:
             - {{ $engines.model | quote }}
             - --port=8000
             - --enable-prompt-tokens-details
+            - --shutdown-timeout=25  # of the 30 s that follow the drain
+            - --scheduling-policy=priority
+            {{- if not (regexMatch "--max.model.len" $args) }}
+            - --max-model-len=auto  # the model's own, or as much as the GPU holds
+            {{- end }}
+            {{- if not (regexMatch "--reasoning.(parser|config)" $args) }}
+            # With these vLLM accepts Claude Code's thinking budget for a model that never thinks.
+            - '--reasoning-config={"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}'
+            {{- end }}
+            {{- with include "engines.transfer" (list $layout $role) }}
             - --kv-transfer-config
-            - {{ toJson $transfer | quote }}
+            - {{ quote . }}
+            {{- end }}
             {{- range $engines.args }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}
           env:
+            {{- if eq $layout.handoff "nixl" }}
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST  # by default localhost, which no other pod reaches
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: UCX_CUDA_IPC_ENABLE_GET_ZCOPY, value: "on"}
+            - {name: VLLM_SSM_CONV_STATE_LAYOUT, value: DS}  # for hybrid Mamba models
+            {{- end }}
+            {{- if $layout.pool }}
+            - name: MOONCAKE_REQUESTER_LOCAL_HOSTNAME
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: MOONCAKE_CONFIG_PATH, value: /etc/mooncake/mooncake.json}
+            {{- end }}
             {{- include "router.secretEnv" (list "VLLM_API_KEY" $.Values.secrets.workerApiKey) | nindent 12 }}
             {{- with $engines.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
@@ -68,13 +90,29 @@ spec:
             preStop:
               sleep: {seconds: {{ int $engines.drainSeconds }}}
           {{- end }}
-          resources: {{ toJson $engines.resources }}
+          resources: {{ toJson $layout.resources }}
+          {{- if $layout.rdma }}
+          securityContext: {capabilities: {add: [IPC_LOCK]}}
+          {{- end }}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            {{- if $ownsModelCache }}
+            - {name: engine-model-cache, mountPath: /root/.cache/huggingface}
+            {{- end }}
+            {{- if $layout.pool }}
+            - {name: engine-mooncake, mountPath: /etc/mooncake, readOnly: true}
+            {{- end }}
             {{- with $engines.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
-        - name: shm
+        - name: shm  # holds the private tier, and is as large as the pod's memory
           emptyDir: {medium: Memory}
+        {{- if $ownsModelCache }}
+        - {{ merge (dict "name" "engine-model-cache") ($engines.modelCache | default (dict "emptyDir" dict)) | toJson }}
+        {{- end }}
+        {{- if $layout.pool }}
+        - name: engine-mooncake
+          configMap: {name: {{ include "router.name" $ }}-pool}
+        {{- end }}
         {{- with $engines.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}
 {{- end }}

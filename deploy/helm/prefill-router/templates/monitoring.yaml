@@ -35,6 +35,20 @@ spec:
   podMetricsEndpoints:
     - {port: http, interval: 15s}
 {{- end }}
+{{- if .Values.engines.kvPool }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $name }}-store
+  namespace: {{ include "router.podNamespace" . | quote }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "router.selector" (list . "store") | nindent 6 }}
+  podMetricsEndpoints:
+    - {port: metrics, interval: 15s}
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.alertRules }}
 ---

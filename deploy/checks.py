@@ -1,0 +1,106 @@
+"""What is worth saying about a deployment, and what stops this node from running it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+
+from inputs import InputError
+from machine import gpu_drivers, has_address
+from node import FEWEST_WORKERS_FOR_AN_AGGREGATOR
+from stacks import LEAST_DRIVER, Deployment
+
+PROFILED_MODEL = "qwen3-coder-30b-a3b"
+
+
+def summary(deployment: Deployment) -> dict[str, str]:
+    node, count = deployment.node, deployment.node.fixed_aggregators
+    layout = f"{node.workers - count} combined, and {count or 'no'} aggregator{'s' * (count > 1)}"
+    if node.kv_pool:
+        layout += "; any worker can prefill for another, through the pool"
+    elif node.aggregators is None and not count:
+        layout += f", as there are fewer than {FEWEST_WORKERS_FOR_AN_AGGREGATOR} workers; AGGREGATORS=1 adds one"
+    if deployment.simulated:
+        return {"Workers": layout}
+    link = f", over {deployment.transport.upper()}" if node.kv_pool else ""
+    return {"Workers": layout, "Host KV": deployment.memory.summary() + link}
+
+
+def warnings(deployment: Deployment) -> Iterator[str]:
+    node = deployment.node
+    if 2 * node.fixed_aggregators >= node.workers:
+        yield (
+            f"{node.fixed_aggregators} of {node.workers} workers only prefill, which leaves sessions half of the GPUs "
+            "or less; `loadgen capacity` compares that with AGGREGATORS=0"
+        )
+    if not deployment.simulated:
+        yield from filter(None, [deployment.memory.warning()])
+        yield from _about_the_link(deployment)
+        yield from () if node.join else _about_the_model(deployment)
+
+
+def _about_the_link(deployment: Deployment) -> Iterator[str]:
+    node, found = deployment.node, deployment.machine.rdma
+    if found and not node.kv_pool and node.host_cache_gb != 0:
+        yield "this node has RDMA, so set KV_POOL=mooncake: one pool holds more sessions than private tiers do"
+    if node.kv_pool and not deployment.rdma:
+        why = "as TRANSPORT says, though this node has RDMA" if found else "as this node has no active RDMA port"
+        yield f"the pool runs over TCP, {why}. It may then be slower than private tiers; `router check` times it"
+    if deployment.mooncake and deployment.on_host and not deployment.systemd:
+        peers = f"only {node.first.network} reaches them and the workers" if node.first else "nobody reaches them"
+        yield f"Mooncake opens ports without a key on every interface. Firewall this node so that {peers}"
+    for flag in "--kv-offloading-size", "--kv-transfer-config":
+        if node.engine_flag(flag):
+            yield f"{flag} in ENGINE_ARGS replaces the handoff's connector and the host tier; use HOST_CACHE_GB"
+
+
+def _about_the_model(deployment: Deployment) -> Iterator[str]:
+    node = deployment.node
+    if PROFILED_MODEL in node.model.lower():
+        return
+    if not node.router_env.get("ROUTER_PROFILE"):
+        yield (
+            f"the router's costs and KV sizes are those of Qwen3-Coder-30B, not of {node.model}; "
+            "set ROUTER_PROFILE to a file from `loadgen calibrate`"
+        )
+    if "qwen3-coder" not in node.model.lower():
+        if node.tool_parser == "qwen3_coder" and "TOOL_PARSER" not in node.chosen:
+            yield f"TOOL_PARSER is still qwen3_coder; if {node.model} calls tools another way, its calls come as text"
+        named = node.reasoning_parser or node.engine_flag("--reasoning-parser") or "REASONING_PARSER" in node.chosen
+        if deployment.stack.engine == "vllm" and not named:
+            yield f"if {node.model} thinks before it answers, set REASONING_PARSER, or its thoughts come as text"
+
+
+def problem_with_memory(deployment: Deployment) -> str | None:
+    return None if deployment.simulated else deployment.memory.problem()
+
+
+def check_node(deployment: Deployment, needs: list[str]) -> None:
+    if missing := [name for name in needs + ["nvidia-smi"] * (not deployment.simulated) if not shutil.which(name)]:
+        raise InputError(f"this node has no {', '.join(missing)}; docs/deployment.md lists what it needs")
+    usable_python = sys.version_info >= (3, 11) and not sys.base_prefix.startswith(("/root/", "/home/"))
+    if deployment.systemd and (os.geteuid() or not usable_python):  # the services' venvs link to this Python
+        raise InputError("--systemd needs root, and Python 3.11 or later outside a home folder, such as /usr/bin's")
+    if not deployment.simulated:
+        _check_gpus(deployment)
+    if problem := problem_with_memory(deployment):
+        raise InputError(problem)
+    if deployment.rdma and not deployment.machine.rdma:
+        cure = "set TRANSPORT=tcp on every node" if deployment.node.first else "set TRANSPORT=tcp"
+        raise InputError(f"this node has no active RDMA port; load its drivers and bring a link up, or {cure}")
+    if deployment.address and not has_address(deployment.address):
+        raise InputError(f"NODE_ADDRESS is {deployment.address}, which is not one of this node's addresses")
+
+
+def _check_gpus(deployment: Deployment) -> None:
+    node, drivers = deployment.node, gpu_drivers()
+    if len(drivers) < node.gpus:
+        raise InputError(f"GPUS is {node.gpus}, but nvidia-smi lists {len(drivers)}")
+    if drivers[0] < LEAST_DRIVER and (deployment.systemd or not node.image):
+        other = "" if deployment.systemd else ", or set IMAGE to a build for CUDA 12"
+        raise InputError(
+            f"the engines use CUDA 13, which needs NVIDIA driver {LEAST_DRIVER} or later, and this node has "
+            f"{drivers[0]}; upgrade it{other}"
+        )

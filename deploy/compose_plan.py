@@ -1,0 +1,93 @@
+"""The stack as Compose services, which extend those of compose/services.yaml."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from engines import engine_files, processes
+from node import DEPLOY
+from plan import Plan, monitoring_files
+from stacks import ETC, Deployment
+
+START_S = 3600
+Service = dict[str, Any]
+
+
+def with_compose(deployment: Deployment, out: Path) -> Plan:
+    files, services = engine_files(deployment), _engines(deployment, out)
+    if not deployment.node.join:
+        files |= monitoring_files(deployment)
+        services |= _router_and_monitoring(deployment, out)
+    if deployment.on_host:
+        services = {name: each | {"network_mode": "host"} for name, each in services.items()}
+    volumes: dict[str, Any] = {name: {} for name in ("models", "router", "prometheus", "grafana")}
+    stack = json.dumps({"name": "prefill-router", "services": services, "volumes": volumes}, indent=2)
+    files["compose.yaml"] = stack.replace("$", "$$") + "\n"  # JSON is YAML, and Compose would expand a lone $
+
+    compose = ["docker", "compose", "-f", str(out / "compose.yaml")]
+    hints = {"Logs": shlex.join([*compose, "logs", "--tail", "50"]), "Stop": shlex.join([*compose, "down"])}
+    if deployment.simulated and not deployment.node.join:
+        replay = ["loadgen", "replay", "agentic", "--url", f"http://{deployment.router_address}"]
+        hints["Send traffic"] = shlex.join([*compose, "exec", "worker-all", *replay])
+    up = [*compose, "up", "--remove-orphans", "--wait", "--wait-timeout", str(START_S)]
+    return Plan(files, ["docker"], [up], [*compose, "exec", "-T", "router", "router", "check"], hints)
+
+
+def _engines(deployment: Deployment, out: Path) -> dict[str, Service]:
+    node, files, found = deployment.node, engine_files(deployment), processes(deployment)
+    services = {}
+    for name, (command, env) in found.items():
+        kind = "simulated" if deployment.simulated else name.partition("-")[0]
+        mounts: list[tuple[object, str]] = []
+        if kind == "worker":
+            mounts += [(node.model, node.model)] if node.local_model else []
+            mounts += [(out / file, f"{ETC}/{file}") for file in files]
+        services[name] = service = _service(kind, env, *mounts, entrypoint=command, command=[])
+        if not deployment.simulated:
+            service["image"] = node.image or deployment.stack.image
+        if kind == "worker" and files:
+            service["labels"] = _restart_on_change(files)
+        if kind in ("worker", "pool") and deployment.rdma:
+            service["devices"] = ["/dev/infiniband:/dev/infiniband"]
+        earlier = {"worker": ("store", "pool"), "pool": ("store",)}.get(kind, ())
+        if needed := {each: {"condition": "service_healthy"} for each in earlier if each in found}:
+            service["depends_on"] = needed
+    return services
+
+
+def _router_and_monitoring(deployment: Deployment, out: Path) -> dict[str, Service]:
+    node = deployment.node
+    profile = node.router_env.get("ROUTER_PROFILE", "")
+    router = _service("router", deployment.router_env(), *[(profile, profile)] * profile.startswith("/"))
+    grafana = _service("grafana", deployment.grafana_env(), (out / "grafana", f"{ETC}/grafana"))
+    prometheus = _service(
+        "prometheus",
+        {"PROMETHEUS_PORT": str(node.prometheus_port)},
+        (out / "prometheus", "/etc/prometheus"),
+        command=[
+            "--config.file=/etc/prometheus/prometheus.yaml",
+            "--storage.tsdb.path=/prometheus",
+            f"--web.listen-address={deployment.bind()}:{node.prometheus_port}",
+        ],
+        labels=_restart_on_change(monitoring_files(deployment)),
+    )
+    if not deployment.on_host:
+        router["ports"] = [f"{node.listen}:{node.port}:{node.port}"]
+        grafana["ports"] = [f"{node.listen}:{node.grafana_port}:{node.grafana_port}"]
+        prometheus["ports"] = [f"127.0.0.1:{node.prometheus_port}:{node.prometheus_port}"]
+    return {"router": router, "grafana": grafana, "prometheus": prometheus}
+
+
+def _service(kind: str, env: dict[str, str], *mounts: tuple[object, str], **more: Any) -> Service:
+    volumes = [{"type": "bind", "source": str(host), "target": inside, "read_only": True} for host, inside in mounts]
+    extends = {"file": str(DEPLOY / "compose/services.yaml"), "service": kind}
+    return {"extends": extends, "environment": env, "volumes": volumes, **more}
+
+
+def _restart_on_change(files: dict[str, str]) -> dict[str, str]:
+    """Compose notices a new label, but not new text in a mounted file."""
+    return {"files": hashlib.sha256(json.dumps(files).encode()).hexdigest()}

@@ -1,0 +1,52 @@
+"""What this node has."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+GB = 10**9
+
+
+class Machine(NamedTuple):
+    memory_gb: int
+    shm_gb: int
+    """The size of /dev/shm, and not what is free: a stack that runs already holds its share."""
+    rdma: bool
+
+
+def read_machine(root: Path = Path("/")) -> Machine:
+    shm, ports = root / "dev/shm", root.glob("sys/class/infiniband/*/ports/*/state")
+    return Machine(
+        memory_gb=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // GB,
+        shm_gb=shutil.disk_usage(shm).total // GB if shm.is_dir() else 0,
+        rdma=(root / "dev/infiniband").is_dir() and any("ACTIVE" in port.read_text() for port in ports),
+    )
+
+
+def gpu_drivers() -> list[int]:
+    """The driver's major version, once for each GPU."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    return [int(major) for major in re.findall(r"(?m)^(\d+)\.", listing)]
+
+
+def address_towards(host: str, port: int) -> str:
+    """Only asks the routing table: connecting a UDP socket sends nothing."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))
+        return str(probe.getsockname()[0])
+
+
+def has_address(address: str) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind((address, 0))
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,30 @@
+"""What up.py writes and runs, and the part of it that Compose and systemd share."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from node import DEPLOY
+from stacks import Deployment
+
+
+class Plan(NamedTuple):
+    files: dict[str, str]
+    needs: list[str]
+    """Programs that the node must have."""
+    steps: list[list[str]]
+    check: list[str]
+    """Runs where the router does."""
+    hints: dict[str, str]
+
+
+def monitoring_files(deployment: Deployment) -> dict[str, str]:
+    patterns = "prometheus/*.yaml", "grafana/provisioning/*/*.yaml", "grafana/dashboards/*.json"
+    files = {str(path.relative_to(DEPLOY)): path.read_text() for each in patterns for path in sorted(DEPLOY.glob(each))}
+    jobs = {
+        "routers": [deployment.router_address],
+        "workers": [deployment.worker_address(number) for number in range(deployment.node.workers)],
+        "stores": [deployment.master_metrics_address] if deployment.runs_master else [],
+    }
+    return files | {f"prometheus/{job}.json": json.dumps([{"targets": targets}]) for job, targets in jobs.items()}

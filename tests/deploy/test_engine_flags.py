@@ -1,0 +1,63 @@
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.deploy.support import DEPLOY, connectors, flag, services
+
+
+def test_vllm_takes_a_thinking_budget_without_parsing_answers_as_thoughts(tmp_path):
+    worker = services(tmp_path, "vllm-nixl")["worker-1"]
+    marks = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+    assert json.loads(flag(worker, "--reasoning-config")) == marks and not flag(worker, "--reasoning-parser")
+
+
+@pytest.mark.parametrize(
+    ("stack", "settings", "parser"),
+    [
+        ("vllm-nixl", "REASONING_PARSER=glm45", "glm45"),
+        ("vllm-nixl", "ENGINE_ARGS=--reasoning-parser glm45", "glm45"),
+        ("sglang-store", "REASONING_PARSER=glm45", "glm45"),
+        ("sglang-store", "", "auto"),
+    ],
+)
+def test_a_thinking_model_gets_its_parser_and_that_parsers_marks(tmp_path, stack, settings, parser):
+    worker = services(tmp_path, stack, settings)["worker-1"]
+    assert flag(worker, "--reasoning-parser") == parser and not flag(worker, "--reasoning-config")
+
+
+def test_both_ends_of_nixl_use_cuda_ipc_and_suit_hybrid_models(tmp_path):
+    made = services(tmp_path, "vllm-nixl")
+    for worker in made["worker-0"], made["worker-1"]:
+        assert connectors(flag(worker, "--kv-transfer-config"))["NixlConnector"]["mamba_checkpoint_backoff"] is True
+        assert worker["environment"]["VLLM_SSM_CONV_STATE_LAYOUT"] == "DS"
+        assert worker["environment"]["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] == "on"
+
+
+def test_vllm_finishes_open_replies_before_it_would_be_killed(tmp_path):
+    timeout_s = int(flag(services(tmp_path, "vllm-nixl")["worker-1"], "--shutdown-timeout"))
+    compose = yaml.safe_load((DEPLOY / "compose/services.yaml").read_text())["services"]["worker"]
+    unit = dict(re.findall(r"(?m)^(\w+)=(.*)", (DEPLOY / "systemd/prefill-worker@.service").read_text()))
+    assert 0 < timeout_s < int(compose["stop_grace_period"].removesuffix("s")) == int(unit["TimeoutStopSec"])
+    assert unit["KillMode"] == "mixed"
+
+
+def test_engines_let_batch_work_yield_and_decode_during_a_prefill(tmp_path):
+    assert flag(services(tmp_path, "vllm-nixl")["worker-1"], "--scheduling-policy") == "priority"
+    worker = services(tmp_path, "sglang-store")["worker-1"]
+    assert {"--enable-mixed-chunk", "--enable-priority-scheduling"} <= set(worker["entrypoint"])
+    assert flag(worker, "--default-priority-value") == "0"
+
+
+def test_sglang_still_starts_with_a_policy_that_has_no_priorities(tmp_path):
+    worker = services(tmp_path, "sglang-store", "ENGINE_ARGS=--schedule-policy dfs-weight")["worker-1"]
+    assert "--enable-priority-scheduling" not in worker["entrypoint"]
+
+
+def test_sglang_publishes_events_on_loopback_ports_of_its_own(tmp_path):
+    made = services(tmp_path, "sglang-store", "ROUTER_KV_EVENTS=True\nTRANSPORT=rdma")
+    configs = [json.loads(flag(made[f"worker-{number}"], "--kv-events-config")) for number in range(8)]
+    endpoints = {config[key] for config in configs for key in ("endpoint", "replay_endpoint")}
+    assert len(endpoints) == 16 and all(endpoint.startswith("tcp://127.0.0.1:") for endpoint in endpoints)
+    assert all(config["bind"] is True for config in configs)

@@ -1,0 +1,139 @@
+"""The node has 8 GPUs, 1,000 GB of memory and 500 GB of /dev/shm, unless a test says otherwise."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.deploy.support import GB, POOL, connectors, flag, gpus, in_deploy, node_with, services, up, written
+
+
+def transfer(worker):
+    return connectors(flag(worker, "--kv-transfer-config"))
+
+
+def store(worker):
+    return json.loads(flag(worker, "--hicache-storage-backend-extra-config") or "{}")
+
+
+@pytest.mark.parametrize(
+    ("stack", "settings", "names"),
+    [
+        ("vllm-nixl", "", ["NixlConnector", "OffloadingConnector"]),
+        ("vllm-mooncake", "", ["MooncakeConnector", "OffloadingConnector"]),
+        ("vllm-nixl", "AGGREGATORS=0", ["OffloadingConnector"]),
+        ("vllm-nixl", "HOST_CACHE_GB=0", ["NixlConnector"]),
+        ("vllm-nixl", "HOST_CACHE_GB=0\nAGGREGATORS=0", []),
+        ("vllm-nixl", POOL, ["MooncakeStoreConnector"]),
+        ("vllm-mooncake", POOL + "AGGREGATORS=1", ["MooncakeStoreConnector"]),
+    ],
+)
+def test_vllm_lists_the_handoff_before_the_host_tier(tmp_path, stack, settings, names):
+    made = services(tmp_path, stack, settings)
+    assert list(transfer(made["worker-0"])) == list(transfer(made["worker-7"])) == names
+
+
+@pytest.mark.parametrize(
+    ("settings", "machine", "worker_gb"),
+    [
+        ("", {"shm_gb": 1000}, 600 // 8),
+        ("", {}, 500 // 8 - 1),
+        ("GPUS_PER_WORKER=2", {}, 2 * 61),
+        ("", {"memory_gb": 128, "shm_gb": 64}, (128 - 16) // 8 - 8),
+        ("HOST_CACHE_GB=48\nGPUS_PER_WORKER=2", {}, 96),
+    ],
+)
+def test_vllms_tier_follows_the_nodes_memory_and_shm(tmp_path, settings, machine, worker_gb):
+    tier = transfer(services(tmp_path, "vllm-nixl", settings, **machine)["worker-1"])["OffloadingConnector"]
+    assert tier == {"role": "kv_both", "cpu_bytes_to_use": worker_gb * GB, "offload_prompt_only": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "mode", "lent"),
+    [
+        ("", "75", None, "16gb"),
+        ("AGGREGATORS=0", "75", None, None),
+        ("HOST_CACHE_GB=48\nGPUS_PER_WORKER=2", "48", None, "16gb"),  # its flag is for each GPU too
+        ("HOST_CACHE_GB=0", "20", "buffer_only", "16gb"),  # 1.5 contexts of 12.9 GB
+        ("HOST_CACHE_GB=0\nAGGREGATORS=0", None, None, None),
+        (POOL, "20", "buffer_only", 0),
+        (POOL + "GPUS_PER_WORKER=2\nCONTEXT=65536", "5", "buffer_only", 0),
+    ],
+)
+def test_sglang_has_a_tier_or_only_stages_for_a_store(tmp_path, settings, size, mode, lent):
+    made = services(tmp_path, "sglang-store", settings)
+    worker = made["worker-1"]
+    assert (flag(worker, "--hicache-size"), flag(worker, "--hicache-host-memory-mode")) == (size, mode)
+    assert store(worker).get("global_segment_size") == lent and ("store" in made) == (lent is not None)
+
+
+def test_sglangs_staging_buffer_follows_the_profiles_token_size(tmp_path):
+    (tmp_path / "mine.yaml").write_text("kv_token_bytes: 200000\n")
+    made = services(tmp_path, "sglang-store", f"{POOL}CONTEXT=100000\nROUTER_PROFILE={tmp_path}/mine.yaml")
+    assert flag(made["worker-0"], "--hicache-size") == "30"
+
+
+@pytest.mark.parametrize(("rdma", "protocol", "master"), [(False, "tcp", "store"), (True, "rdma", "127.0.0.1")])
+@pytest.mark.parametrize("stack", ["vllm-nixl", "sglang-store"])
+def test_one_setting_makes_the_memory_a_pool_that_all_agree_on(tmp_path, stack, rdma, protocol, master):
+    made = services(tmp_path, stack, POOL, rdma=rdma)
+    pool, worker, router = made["pool"], made["worker-7"], made["router"]["environment"]
+    assert flag(pool, "--global_segment_size") == str(600 * GB)
+    if stack == "vllm-nixl":
+        (mount,) = worker["volumes"]
+        assert mount["target"] == worker["environment"]["MOONCAKE_CONFIG_PATH"]
+        client = json.loads((tmp_path / mount["source"]).read_text())
+        assert client["mode"] == "standalone-store"
+        extras = [transfer(made[f"worker-{number}"])["MooncakeStoreConnector"] for number in range(8)]
+        assert len({extra.pop("lookup_rpc_port") for extra in extras}) == 8
+        assert extras == [{"role": "kv_both", "save_decode_cache": True, "lookup_async": True}] * 8
+    else:
+        client = store(worker)
+    assert client["global_segment_size"] == 0 and client["protocol"] == flag(pool, "--protocol") == protocol
+    assert client["master_server_address"] == flag(pool, "--master_server_address") == f"{master}:50051"
+    assert ("devices" in pool) == ("devices" in worker) == rdma and worker["depends_on"].keys() == {"store", "pool"}
+    assert (router["ROUTER_HANDOFF"], router["ROUTER_KV_POOL"]) == ("store", f"http://{master}:9003/metrics")
+    assert json.loads((tmp_path / "out/prometheus/stores.json").read_text()) == [{"targets": [f"{master}:9003"]}]
+
+
+def test_finding_rdma_does_not_put_a_stack_with_no_pool_on_the_hosts_network(tmp_path):
+    assert "network_mode" not in services(tmp_path, "sglang-store", rdma=True)["worker-0"]
+
+
+def test_under_systemd_a_vllm_pool_brings_mooncake_and_its_units(tmp_path):
+    steps = up(tmp_path, "vllm-nixl", "--systemd", "--dry-run", settings=POOL).stdout
+    assert "mooncake-transfer-engine" in steps and "nixl==" not in steps
+    wanted = (written(tmp_path, "vllm-nixl", "--systemd", settings=POOL) / "units/prefill.target").read_text().split()
+    assert {"prefill-store.service", "prefill-pool.service"} <= set(wanted)
+
+
+@pytest.mark.parametrize(
+    ("stack", "settings", "most", "advice"),
+    [
+        ("vllm-nixl", "", 61, "mount -o remount,size=504G /dev/shm"),
+        ("vllm-nixl", POOL, 125 - 2 - 5, "this node's 1000 GB"),
+        ("sglang-store", "", 125 - 2 - 16, "this node's 1000 GB"),
+        ("sglang-store", POOL, 125 - 2 - 20, "this node's 1000 GB"),
+    ],
+)
+def test_a_size_that_cannot_fit_is_refused_with_the_most_that_can(tmp_path, stack, settings, most, advice):
+    env = node_with(tmp_path, docker="", nvidia_smi=gpus())
+    done = up(tmp_path, stack, settings=f"{settings}HOST_CACHE_GB={most + 1}", env=env)
+    assert done.returncode == 2 and f"set HOST_CACHE_GB to {most} or less" in done.stderr and advice in done.stderr
+    assert not (tmp_path / "out").exists()
+    assert up(tmp_path, stack, settings=f"{settings}HOST_CACHE_GB={most}", env=env).returncode == 0
+
+
+def test_the_sizes_that_were_the_default_still_start_on_512_gib(tmp_path):
+    env = node_with(tmp_path, docker="", nvidia_smi=gpus())
+    assert up(tmp_path, "sglang-store", settings="HOST_CACHE_GB=48", env=env, memory_gb=540).returncode == 0
+
+
+@pytest.mark.parametrize(("state", "found"), [(None, False), ("1: DOWN", False), ("4: ACTIVE", True)])
+def test_rdma_counts_only_with_a_port_that_is_up(tmp_path, state, found):
+    if state:
+        (tmp_path / "dev/infiniband").mkdir(parents=True)
+        (port := tmp_path / "sys/class/infiniband/mlx5_0/ports/1").mkdir(parents=True)
+        (port / "state").write_text(state + "\n")
+    code = "import machine; print(machine.read_machine(machine.Path(sys.argv[1])).rdma)"
+    assert subprocess.check_output([*in_deploy(code), tmp_path], text=True) == f"{found}\n"
