@@ -15,7 +15,7 @@ from router.cluster.state_file import StateFile
 from router.config import Config
 from router.core import POLICIES, Policy, Scheduler
 from router.dialects import dumps
-from router.engines import HANDOFFS, EngineClient
+from router.engines import HANDOFFS, EngineClient, WriteTime
 from router.inputs import cannot_listen, require_extra
 from router.profiles import load_profile
 from router.proxy.dispatcher import Dispatcher
@@ -66,7 +66,8 @@ class Router:
         # Probes have a pool of their own, or their turns would keep a burst's idle connections open for ever.
         self.client = client = stack.push_async_exit(worker_client(config))
         self._probes = stack.push_async_exit(worker_client(config))
-        self.scheduler = scheduler = Scheduler(config, load_profile(config.profile), policy or POLICIES[config.policy])
+        self._profile = profile = load_profile(config.profile)
+        self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy])
         self.metrics = metrics = Metrics(scheduler, clock.now)
         self.pool = pool = Pool(scheduler, failures.eject_after, clock, metrics)
         self.audit = audit = TransferAudit(scheduler, pool, handoff.engines, failures.bar_s, clock, metrics)
@@ -78,13 +79,14 @@ class Router:
         metrics.watch_admission(scheduler, {key.name for key in config.api_keys}, clock.now)
         models, upstream = Models(pool, config.model_aliases, config.default_model), Upstream(client, pool, clock)
         parser = Parser(models, scheduler.fleet, config.limits, config.block_size, config.session_headers)
+        write_times = {each: WriteTime(clock.real(profile.write_s)) for each in [*scheduler.fleet.kv_pools, None]}
         self.proxy = proxy = Proxy(
             limiter=limiter,
             parser=parser,
             scheduler=scheduler,
             dispatcher=Dispatcher(scheduler, clock),
             upstream=upstream,
-            handoffs=Handoffs(handoff, upstream, audit, failures, self.tasks, metrics),
+            handoffs=Handoffs(handoff, write_times, upstream, audit, failures, self.tasks, metrics),
             responses=self.responses,
             observers=self.observers,
             metrics=metrics,

@@ -13,6 +13,7 @@ class Tier:
         self.capacity = capacity
         self.blocks: OrderedDict[Hashable, None] = OrderedDict()
         self.alive = True
+        self.loads_to_fail = 0
 
     def kill(self) -> None:
         """It holds nothing, and takes nothing until it is `alive` again."""

@@ -80,6 +80,11 @@ class Job:
             return self.output_tokens - (self._last_step - self.engine.steps)
         return self._generated
 
+    @property
+    def masked_tokens(self) -> int:
+        """Lost ones that vLLM still reports as received. It counts again only for a job that is left with nothing."""
+        return self.lost_tokens if self.cached_tokens or not self.source else 0
+
 
 class Step(NamedTuple):
     """One step with prefill chunks in it, or a run of steps that only decode."""
@@ -102,10 +107,15 @@ class Counters:
     reloaded_tokens: int = 0
     pulled_tokens: int = 0
     lost_tokens: int = 0  # of the computed ones
+    masked_tokens: int = 0  # of those
+    pooled_tokens: int = 0  # of the pulled and the lost ones, those that were asked of the pool
+    loaded_tokens: int = 0  # of those, the pulled ones
     written_tokens: int = 0  # that were new to the pool
     generated_tokens: int = 0
     transfers: int = 0
     failed_transfers: int = 0
+    pool_loads: int = 0  # of the two above, those from the pool
+    failed_pool_loads: int = 0
     expired_leases: int = 0
     prefill_s: float = 0
     stall_s: float = 0  # prefill time, times the requests that were decoding meanwhile
@@ -130,6 +140,7 @@ class Engine:
         self.on_step: Callable[[Step], None] | None = None
         self.on_stored: Callable[[Job, int, int, Medium], None] | None = None  # job.blocks[start:stop]
         self.on_removed: Callable[[list[Hashable], Medium], None] | None = None
+        self.on_pooled: Callable[[Job, int, int, list[Hashable]], None] | None = None  # and what had to go for them
         self.cache.on_evicted = lambda blocks: self._removed(blocks, "gpu")
 
         self.waiting: deque[Job] = deque()
@@ -318,18 +329,30 @@ class Engine:
         self.loading.remove(job)
         self._wake()
         if job.pulled_tokens:
-            gone = job.source.state is not State.CLAIMED if job.source else self.pool and not self.pool.alive
-            if self.transfers_to_lose or gone:
-                self.transfers_to_lose = max(0, self.transfers_to_lose - 1)
+            if self._is_lost(job):
+                self.counters.failed_pool_loads += not job.source
                 job.lost_tokens, job.pulled_tokens = job.pulled_tokens, 0
                 if not self._survives_failed_transfer(job):
                     return
             else:
                 self.counters.transfers += 1
+                self.counters.pool_loads += not job.source
         self._release_source(job)
         job._computed = min(job.prompt_tokens - 1, job.cached_tokens + job.reloaded_tokens + job.pulled_tokens)
         job.state = State.PREFILLING
         insort(self._prefilling, job, key=lambda queued: queued._order)
+
+    def _is_lost(self, job: Job) -> bool:
+        if self.transfers_to_lose:
+            self.transfers_to_lose -= 1
+            return True
+        if job.source:
+            return job.source.state is not State.CLAIMED
+        assert self.pool
+        if self.pool.loads_to_fail:
+            self.pool.loads_to_fail -= 1
+            return True
+        return not self.pool.alive
 
     def _survives_failed_transfer(self, job: Job) -> bool:
         self.counters.failed_transfers += 1
@@ -351,6 +374,10 @@ class Engine:
         counters.reloaded_tokens += job.reloaded_tokens
         counters.pulled_tokens += job.pulled_tokens
         counters.lost_tokens += job.lost_tokens
+        counters.masked_tokens += job.masked_tokens
+        if not job.source:
+            counters.pooled_tokens += job.pulled_tokens + job.lost_tokens
+            counters.loaded_tokens += job.pulled_tokens
         counters.computed_tokens += job.prompt_tokens - job.cached_tokens - job.reloaded_tokens - job.pulled_tokens
         counters.generated_tokens += 1
         if job.on_first_token:
@@ -404,8 +431,11 @@ class Engine:
                 self.on_stored(job, held, count, "host")
             self._removed(self.host.write(blocks), "host")
         if self.pool and self.pool.alive:
-            self.counters.written_tokens += (count - self.pool.match(blocks, 0, count)) * self.profile.block_size
-            self.pool.write(blocks)
+            held = self.pool.match(blocks, 0, count)
+            self.counters.written_tokens += (count - held) * self.profile.block_size
+            evicted = self.pool.write(blocks)
+            if self.on_pooled and held < count:
+                self.on_pooled(job, held, count, evicted)
         if done:
             done(job)
 

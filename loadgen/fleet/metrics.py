@@ -33,7 +33,7 @@ class _Metrics(Collector):
                 common |= {"engine_type": "unified", "tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
                 common |= {"dp_rank": str(rank.index)} if settings.ranks > 1 else {}
             for name, labels, value in (_vllm if settings.engine == "vllm" else _sglang)(worker, rank.engine):
-                labels = {"engine": str(rank.index), **labels} if name == "cache_config_info" else common | labels
+                labels = {"engine": str(rank.index), **labels} if name.endswith("_info") else common | labels
                 samples.append((f"{settings.engine}:{name}", labels, value))
         families: dict[str, Metric] = {}
         for name, labels, value in samples:
@@ -46,7 +46,8 @@ class _Metrics(Collector):
 
 def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
     counters, size = engine.counters, engine.profile.block_size
-    external = counters.pulled_tokens + counters.reloaded_tokens
+    received = counters.pulled_tokens + counters.masked_tokens
+    external = received + counters.reloaded_tokens
     plain = {
         "num_requests_running": engine.running,
         "num_requests_waiting": len(engine.waiting) + len(engine.loading),
@@ -62,17 +63,15 @@ def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
     }
     if worker.settings.connector != "none" or engine.host:
         plain["external_prefix_cache_queries_total"] = counters.prompt_tokens - counters.cached_tokens
-    if worker.settings.connector == "nixl":
-        plain["nixl_num_failed_transfers_total"] = counters.failed_transfers
-        plain["nixl_num_kv_expired_reqs_total"] = counters.expired_leases
     yield from ((name, {}, value) for name, value in plain.items())
+    yield from _connectors(worker, engine)
     yield from _split(
         "num_requests_waiting_by_reason", "reason", capacity=len(engine.waiting), deferred=len(engine.loading)
     )
     yield from _split(
         "prompt_tokens_by_source_total",
         "source",
-        local_compute=counters.computed_tokens,
+        local_compute=counters.computed_tokens - counters.masked_tokens,
         local_cache_hit=counters.cached_tokens,
         external_kv_transfer=external,
     )
@@ -81,7 +80,8 @@ def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
         "source",
         device=counters.cached_tokens,
         host=counters.reloaded_tokens,
-        p2p=counters.pulled_tokens,
+        p2p=received - counters.pooled_tokens,
+        external_unspecified=counters.pooled_tokens,
     )
     yield from _split(
         "engine_sleep_state", "sleep_state", awake=not worker.asleep, weights_offloaded=worker.asleep, discard_all=0
@@ -96,6 +96,36 @@ def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
         "num_cpu_blocks": None,
     }
     yield "cache_config_info", {key: str(value) for key, value in config.items()}, 1
+    if engine.host:
+        yield "kv_offload_config_info", {"cpu_kv_cache_size_tokens": str(engine.host.capacity * size)}, 1
+
+
+def _connectors(worker: Worker, engine: Engine) -> Iterator[Sample]:
+    settings, counters, profile = worker.settings, engine.counters, engine.profile
+    failed = counters.failed_transfers - counters.failed_pool_loads
+    if settings.connector == "nixl":
+        read = counters.pulled_tokens - counters.loaded_tokens
+        yield "nixl_bytes_transferred_sum", {}, read * profile.kv_token_bytes
+        yield "nixl_num_failed_transfers_total", {}, failed
+        yield "nixl_num_kv_expired_reqs_total", {}, counters.expired_leases
+    elif settings.connector == "mooncake" and not settings.engine_version.startswith("0.32."):
+        yield "mooncake_num_failed_recvs_total", {}, failed
+    if settings.pool_kind == "lmcache":
+        yield "lmcache_mp_lookup_duration_seconds_count", {}, counters.requests
+    elif settings.pool_kind:
+        lost = counters.pooled_tokens - counters.loaded_tokens
+        for operation, status, calls, tokens in (
+            ("lookup_exists", "ok", counters.requests, counters.prompt_tokens),
+            ("save_put", "ok", counters.written_tokens // profile.block_size, counters.written_tokens),
+            ("load_get", "ok", counters.pool_loads, counters.loaded_tokens),
+            ("load_get", "partial_failure", counters.failed_pool_loads, lost),
+        ):
+            if calls:  # a series appears with its first call
+                labels, keys = {"operation": operation, "status": status}, tokens // profile.block_size
+                yield "mooncake_store_operation_total", labels, calls
+                yield "mooncake_store_operation_keys_total", labels, keys
+                if status != "ok":
+                    yield "mooncake_store_operation_failed_keys_total", labels, keys
 
 
 def _sglang(worker: Worker, engine: Engine) -> Iterator[Sample]:
@@ -115,7 +145,7 @@ def _sglang(worker: Worker, engine: Engine) -> Iterator[Sample]:
     }
     if engine.pool:
         plain["prefetched_tokens_total"] = counters.pulled_tokens
-        plain["backuped_tokens_total"] = counters.computed_tokens
+        plain["backuped_tokens_total"] = counters.written_tokens
     if engine.host:
         plain["hicache_host_total_tokens"] = engine.host.capacity * size
     yield from ((name, {}, value) for name, value in plain.items())

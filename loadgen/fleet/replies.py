@@ -53,7 +53,9 @@ class Reply(ABC):
             return 0
         if self.remote_cached_tokens is not None:
             return self.remote_cached_tokens
-        return self.job.cached_tokens + self.job.reloaded_tokens + self.job.pulled_tokens
+        job = self.job
+        masked = job.masked_tokens if self.settings.engine == "vllm" else 0
+        return job.cached_tokens + job.reloaded_tokens + job.pulled_tokens + masked
 
     @property
     def created_cache_tokens(self) -> int:

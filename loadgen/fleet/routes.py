@@ -170,6 +170,8 @@ def _loads(worker: Worker) -> Json:
             "num_waiting_uncached_tokens": sum(job.prompt_tokens for job in rank.engine.waiting),
             "num_used_tokens": rank.engine.cache.in_use * size,
             "max_total_num_tokens": rank.engine.cache.capacity * size,
+            "total_prefill_uncached_tokens": rank.engine.counters.computed_tokens,
+            "total_backuped_tokens": rank.engine.counters.written_tokens if rank.engine.pool else None,
         }
         for rank in worker.ranks
     ]
@@ -191,8 +193,8 @@ def _server_info(worker: Worker) -> Json:
         "enable_metrics": True,
         "enable_priority_scheduling": settings.priority_scheduling,
         "enable_cache_report": settings.usage_details,
-        "enable_hierarchical_cache": settings.connector == "store" or profile.host_kv_tokens > 0,
-        "hicache_storage_backend": "mooncake" if settings.connector == "store" else None,
+        "enable_hierarchical_cache": bool(settings.pool_kind) or profile.host_kv_tokens > 0,
+        "hicache_storage_backend": settings.pool_kind,
         "kv_events": source and _event_summary(worker, source),
         "kv_events_config": source and to_json({"publisher": "zmq", **source}),
     }

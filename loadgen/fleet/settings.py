@@ -22,6 +22,7 @@ class Settings(BaseModel):
     node: str = ""
     api_key: str | None = None
     handoff: Literal["nixl", "mooncake", "store", "none"] | None = None
+    pool: Literal["mooncake", "lmcache"] | None = None  # what kind the fleet's is, if the worker uses it
     load_failure: Literal["recompute", "fail"] = "recompute"
     lease_s: float | None = Field(None, gt=0)
     prefix_caching: bool = True
@@ -36,14 +37,19 @@ class Settings(BaseModel):
     def _split(cls, names: object) -> object:
         return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
 
-    @field_validator("engine", "handoff", "load_failure", "kv_events", mode="before")
+    @field_validator("engine", "handoff", "pool", "load_failure", "kv_events", mode="before")
     @classmethod
     def _lower(cls, word: object) -> object:
         return word.lower() if isinstance(word, str) else word
 
     @property
     def connector(self) -> str:
-        return self.handoff or {"vllm": "nixl", "sglang": "store", "plain": "none"}[self.engine]
+        default = "store" if self.pool else {"vllm": "nixl", "sglang": "store", "plain": "none"}[self.engine]
+        return self.handoff or default
+
+    @property
+    def pool_kind(self) -> str | None:
+        return self.pool or ("mooncake" if self.connector == "store" else None)
 
     @property
     def engine_version(self) -> str:

@@ -196,7 +196,7 @@ class Worker:
         await self.bootstrap.close()
 
     def _new_engine(self) -> Engine:
-        engine = Engine(self.profile, self.clock.timeline, self._store if self.settings.connector == "store" else None)
+        engine = Engine(self.profile, self.clock.timeline, self._store if self.settings.pool_kind else None)
         engine.recompute_failed_transfers = self.settings.load_failure == "recompute"
         engine.longest_run_s = max(0, CHUNK_S * (self.clock.speed - 1))
         return engine

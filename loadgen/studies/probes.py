@@ -11,9 +11,10 @@ import msgspec
 
 from loadgen.runs.live.client import Reply, Target, send
 from loadgen.studies.fit import Timing
+from router.dialects import DIALECTS
 from router.engines.client import EngineClient, TransportError
 from router.engines.endpoint import Endpoint
-from router.engines.handoffs.base import Fields, Handoff, HandoffError
+from router.engines.handoffs.base import Fields, Handoff, HandoffError, Sender
 from router.engines.metrics import EngineMetrics
 from router.engines.probe import Identity, Unhealthy, identify, scrape
 from router.inputs import InputError
@@ -79,7 +80,8 @@ class Prober:
 
     async def hand_off(self, prompt: list[int], aggregator: Server, kind: type[Handoff]) -> tuple[float, float]:
         """The time of a decode leg, and of the same request again, which finds its KV at home."""
-        url, handoff = aggregator.endpoint.url, kind(aggregator.client, aggregator.endpoint)
+        sender = Sender(aggregator.endpoint, aggregator.identity.engine, aggregator.metrics.block_size)
+        url, handoff = aggregator.endpoint.url, kind(aggregator.client, sender)
         try:
             async with asyncio.timeout(self.target.timeout_s):
                 before = await self.server.received_tokens()
@@ -87,9 +89,9 @@ class Prober:
                 status, reply = await aggregator.client.call(url + "/v1/completions", leg, aggregator.endpoint.headers)
                 if status != 200:
                     raise HandoffError(f"it answered {status}: {reply[:200].decode(errors='replace')}")
-                pulling_s = await self.first_token_s(
-                    prompt, handoff.decode_fields(msgspec.json.decode(reply, type=dict))
-                )
+                fields = handoff.decode_fields(document := msgspec.json.decode(reply, type=dict))
+                await handoff.wait_for_write(DIALECTS["/v1/completions"].usage(document))
+                pulling_s = await self.first_token_s(prompt, fields)
                 at_home_s = min([await self.first_token_s(prompt) for _ in range(2)])
                 after = await self.server.received_tokens()
         except (HandoffError, msgspec.DecodeError, *TransportError) as error:

@@ -50,6 +50,8 @@ class _Rank(msgspec.Struct):
     num_unreceived_reqs: int = 0  # sent to the scheduler, which is in the middle of a step
     num_used_tokens: int = 0
     max_total_num_tokens: int = 0
+    total_prefill_uncached_tokens: int | None = None
+    total_backuped_tokens: int | None = None
 
 
 class _Loads(msgspec.Struct):
@@ -93,23 +95,40 @@ async def scrape(client: EngineClient, endpoint: Endpoint, engine: Engine) -> En
     if engine is not Engine.PLAIN:
         with suppress(Unhealthy, ValueError):
             metrics = read_metrics((await _get(client, endpoint, "/metrics")).decode(), endpoint.rank)
+    if engine is not Engine.SGLANG:
+        return metrics
+    if metrics.requests is not None or metrics.kv_tokens:  # each counter appears with its first count
+        counters = "computed_tokens", "hit_tokens", "host_hit_tokens", "pool_hit_tokens", "received_tokens"
+        zeros: dict[str, Any] = {name: 0 for name in counters if getattr(metrics, name) is None}
+        metrics = replace(metrics, **zeros)
+    return await _with_loads(client, endpoint, metrics)
+
+
+async def scrape_writes(client: EngineClient, endpoint: Endpoint, engine: Engine) -> EngineMetrics:
+    """The cheapest reading of `requests`, `computed_tokens` and `written_tokens`."""
     if engine is Engine.SGLANG:
-        if metrics.requests is not None or metrics.kv_tokens:  # each counter appears with its first count
-            metrics = replace(metrics, received_tokens=metrics.received_tokens or 0, hit_tokens=metrics.hit_tokens or 0)
-            metrics = replace(metrics, computed_tokens=metrics.computed_tokens or 0)
-        # This route is always on, unlike its metrics, and it alone has the start time.
-        with suppress(Unhealthy, ValueError, msgspec.DecodeError):
-            loads = msgspec.json.decode(await _get(client, endpoint, "/v1/loads"), type=_Loads)
-            own = next((rank for rank in loads.loads if endpoint.rank in (None, rank.dp_rank)), _Rank())
-            metrics = replace(
-                metrics,
-                ranks=tuple(sorted({rank.dp_rank for rank in loads.loads})),
-                started_at=loads.process_start_time or metrics.started_at,
-                requests=own.num_running_reqs + own.num_waiting_reqs + own.num_unreceived_reqs,
-                kv_usage=own.num_used_tokens / own.max_total_num_tokens if own.max_total_num_tokens else None,
-                kv_tokens=max(own.max_total_num_tokens, 0) or metrics.kv_tokens,
-            )
-    return metrics
+        return await _with_loads(client, endpoint, EngineMetrics())
+    return await scrape(client, endpoint, engine)
+
+
+async def _with_loads(client: EngineClient, endpoint: Endpoint, metrics: EngineMetrics) -> EngineMetrics:
+    """SGLang's `/v1/loads` is always on, alone has the start time, and counts a prompt before its reply ends."""
+    try:
+        loads = msgspec.json.decode(await _get(client, endpoint, "/v1/loads"), type=_Loads)
+    except (Unhealthy, ValueError, msgspec.DecodeError):
+        return metrics
+    own = next((rank for rank in loads.loads if endpoint.rank in (None, rank.dp_rank)), _Rank())
+    computed, written = own.total_prefill_uncached_tokens, own.total_backuped_tokens
+    return replace(
+        metrics,
+        ranks=tuple(sorted({rank.dp_rank for rank in loads.loads})),
+        started_at=loads.process_start_time or metrics.started_at,
+        requests=own.num_running_reqs + own.num_waiting_reqs + own.num_unreceived_reqs,
+        kv_usage=own.num_used_tokens / own.max_total_num_tokens if own.max_total_num_tokens else None,
+        kv_tokens=max(own.max_total_num_tokens, 0) or metrics.kv_tokens,
+        computed_tokens=metrics.computed_tokens if computed is None else computed,
+        written_tokens=metrics.written_tokens if written is None else written,
+    )
 
 
 async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from router.dialects import DIALECTS, Body, dumps
-from router.engines import HANDOFFS, Engine, HandoffError
+from router.engines import HANDOFFS, Engine, HandoffError, Sender
 from router.preflight.report import Result
 from router.preflight.target import CHAT, CheckError, CheckTarget, fresh_text
 
@@ -18,11 +18,14 @@ async def check_handoff(aggregator: CheckTarget, home: CheckTarget) -> tuple[Res
         return Result.SKIPPED, "the context is too short to try", None
     words = min(aggregator.prompt_words, home.prompt_words)
     chat = {"messages": [{"role": "user", "content": fresh_text(words)}]}
-    handoff, leg = kind(aggregator.client, aggregator.endpoint), "prefill"
+    sender = Sender(aggregator.endpoint, aggregator.engine, aggregator.metrics.block_size)
+    handoff, leg = kind(aggregator.client, sender), "prefill"
     try:
         async with asyncio.timeout(home.config.failures.hang_s):
             edits = {**DIALECTS[CHAT].one_token(Body(dumps(chat))), **await handoff.prefill_fields()}
-            fields = handoff.decode_fields((await aggregator.ask(CHAT, chat, edits))[1])
+            usage, reply = await aggregator.ask(CHAT, chat, edits)
+            fields = handoff.decode_fields(reply)
+        await handoff.wait_for_write(usage)
         leg = "decode"
         usage, counted = await home.ask_and_count(CHAT, chat, fields)
     except HandoffError as error:

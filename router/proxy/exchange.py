@@ -119,6 +119,7 @@ class Proxy:
                     return await self._home_leg(ctx, job)
                 usage = await self.handoffs.prefill(ctx, job)
                 self.scheduler.prefilled(job, self.clock.now(), usage)
+                await self.handoffs.wait_for_write(ctx, usage)
                 self.scheduler.written(job, self.clock.now())
             except LegFailed as failure:
                 if ctx.complete:

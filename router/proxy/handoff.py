@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from aiohttp import ClientResponse
 
-from router.core import Cause, Job, Phase, Usage
+from router.core import Cause, Job, KvPool, Phase, Usage
 from router.dialects import as_dict, engine_error, try_loads
-from router.engines import Fields, Handoff, HandoffError, TransportError
+from router.engines import Fields, Handoff, HandoffError, Sender, Store, TransportError, WriteTime
 from router.proxy.context import Context, Transfer
 from router.proxy.upstream import LegFailed, Upstream
 from router.runtime import Tasks
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Handoffs:
-    protocol: type[Handoff]
+    protocol: type[Handoff]  # of those that do not go through a declared pool
+    write_times: Mapping[KvPool | None, WriteTime]
     upstream: Upstream
     audit: TransferAudit
     failures: Failures
@@ -35,7 +37,10 @@ class Handoffs:
         assert job.plan and job.plan.aggregator and ctx.parsed.body
         member_of, clock = self.upstream.pool.member_of, self.upstream.clock
         aggregator, home, document = member_of[job.plan.aggregator], member_of[job.plan.home], {}
-        ctx.transfer = transfer = Transfer(self.protocol(self.upstream.client, aggregator.endpoint), aggregator, home)
+        protocol = Store if job.through_pool else self.protocol
+        write_time = self.write_times[aggregator.worker.kv_pool]
+        sender = Sender(aggregator.endpoint, aggregator.engine, aggregator.metrics.block_size, write_time)
+        ctx.transfer = transfer = Transfer(protocol(self.upstream.client, sender), aggregator, home)
 
         async def read(response: ClientResponse, _: Leg) -> None:
             data = await response.read()
@@ -60,6 +65,14 @@ class Handoffs:
         ctx.leg = None
         self.metrics.handoff_time("prefill").observe(clock.now() - job.leg_started_at)
         return ctx.dialect.usage(document)
+
+    async def wait_for_write(self, ctx: Context, usage: Usage) -> None:
+        assert ctx.transfer
+        pool, clock = ctx.transfer.home.worker.kv_pool, self.upstream.clock
+        if isinstance(ctx.transfer.protocol, Store) and (not pool or pool.answers):
+            began = clock.now()
+            await ctx.transfer.protocol.wait_for_write(usage)
+            self.metrics.handoff_time("write").observe(clock.now() - began)
 
     def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
         """The home has begun its reply. Whether it really got the KV, only its counters will tell."""

@@ -51,7 +51,7 @@ class Metrics(Observer, Collector):
         self.identified = counter("session_lookups", "Prompts, by what told their session", "identified_by")
         self.handoffs = counter("handoffs", "Handoffs that were begun, by how they ended", outcome=HANDOFF_OUTCOMES)
         self.handoff_tokens = counter("handoff_tokens", "Tokens that homes lacked in completed handoffs")
-        self.handoff_time = histogram("handoff", "Prefill leg, and decode leg to its first token", SECONDS, "leg")
+        self.handoff_time = histogram("handoff", "Prefill leg, wait for a write, and decode leg", SECONDS, "leg")
         self.transfers = counter("transfers", "Handoffs, by what the home's counters show", result=TRANSFER_RESULTS)
         self.stall = counter("decode_stall_seconds", "Predicted prefill time on homes, times the replies it stalled")
         self.retries = counter("retries", "Attempts that failed before their first token", cause=RETRY_CAUSES)

@@ -9,11 +9,11 @@ from loadgen.fleet import Fleet
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs import HANDOFFS
-from router.engines.handoffs.base import HandoffError
+from router.engines.handoffs.base import HandoffError, Sender
 from tests.rig import until, words
 
 WIRE = Path(__file__).parents[2] / "wire/vllm"
-NOWHERE = Endpoint(url="http://127.0.0.1")
+NOWHERE = Sender(Endpoint(url="http://127.0.0.1"))
 
 
 def recorded(name):
@@ -41,7 +41,7 @@ async def test_nixl_has_nothing_to_hand_over_from_a_plain_reply(client):
 async def test_mooncake_names_one_transfer_on_both_legs_and_only_after_an_end_by_length(client, name):
     async with Fleet(1, handoff="mooncake") as fleet:
         (worker,) = fleet.workers
-        handoff = HANDOFFS["mooncake"](client, Endpoint(url=worker.url, bootstrap_url=worker.bootstrap_url))
+        handoff = HANDOFFS["mooncake"](client, Sender(Endpoint(url=worker.url, bootstrap_url=worker.bootstrap_url)))
         sent = (await handoff.prefill_fields())["kv_transfer_params"]
         taken = handoff.decode_fields(recorded(name))["kv_transfer_params"]
         assert (taken["transfer_id"], taken["remote_bootstrap_addr"]) == (sent["transfer_id"], worker.bootstrap_url)
@@ -54,7 +54,7 @@ async def test_mooncake_names_one_transfer_on_both_legs_and_only_after_an_end_by
 
 async def test_mooncake_says_when_its_bootstrap_url_is_some_other_server(client):
     async with Fleet(1) as fleet:
-        handoff = HANDOFFS["mooncake"](client, Endpoint(url=fleet.urls[0], bootstrap_url=fleet.urls[0]))
+        handoff = HANDOFFS["mooncake"](client, Sender(Endpoint(url=fleet.urls[0], bootstrap_url=fleet.urls[0])))
         with pytest.raises(HandoffError, match="bootstrap_url"):
             await handoff.prefill_fields()
 
@@ -63,7 +63,7 @@ async def test_mooncake_says_when_its_bootstrap_url_is_some_other_server(client)
 async def test_release_frees_the_pin_and_costs_the_home_nothing(client, name):
     async with Fleet(2, handoff=name, speed=1000, lease_s=1e9) as fleet:
         aggregator, home = fleet.workers
-        handoff = HANDOFFS[name](client, Endpoint(url=aggregator.url, bootstrap_url=aggregator.bootstrap_url))
+        handoff = HANDOFFS[name](client, Sender(Endpoint(url=aggregator.url, bootstrap_url=aggregator.bootstrap_url)))
         leg = {"prompt": words(300), "max_tokens": 1, "ignore_eos": True, **await handoff.prefill_fields()}
         _, reply = await client.call(aggregator.url + "/v1/completions", json.dumps(leg).encode())
         assert aggregator.pinned

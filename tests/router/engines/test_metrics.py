@@ -2,7 +2,8 @@ from pathlib import Path
 
 from router.engines.metrics import EngineMetrics, read_metrics
 
-RECORDED = (Path(__file__).parents[2] / "wire/vllm/metrics.reply.txt").read_text()
+WIRE = Path(__file__).parents[2] / "wire"
+RECORDED = (WIRE / "vllm/metrics.reply.txt").read_text()
 
 
 def sglang(*lines):
@@ -22,7 +23,27 @@ def test_a_real_vllms_metrics():
         received_tokens=7198,
         computed_tokens=7706,
         hit_tokens=8448,
+        host_hit_tokens=0,
+        pool_hit_tokens=0,
+        transferred_bytes=176_947_200,
+        failed_transfers=0,
     )
+
+
+def test_a_real_sglangs_tiers():
+    metrics = read_metrics((WIRE / "sglang/metrics-home.reply.txt").read_text())
+    assert (metrics.host_kv_tokens, metrics.pool_hit_tokens, metrics.written_tokens) == (16_448, 1280, 2560)
+
+
+def test_a_real_vllm_counts_a_failed_pool_load_as_a_hit_and_only_its_connector_tells():
+    metrics = read_metrics((WIRE / "pool/vllm-failed-load.metrics").read_text())
+    assert (metrics.pool_hit_tokens, metrics.pool_loads, metrics.failed_pool_loads) == (1024, 0, 1)
+
+
+def test_vllms_host_tier_has_a_size_and_its_hits_are_not_received_from_elsewhere():
+    text = RECORDED.replace('source="host"} 0.0', 'source="host"} 198.0')
+    metrics = read_metrics(text + 'vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="640",engine="0"} 1\n')
+    assert (metrics.host_kv_tokens, metrics.host_hit_tokens, metrics.received_tokens) == (640, 198, 7000)
 
 
 def test_what_an_engine_does_not_say_is_none():
