@@ -46,7 +46,7 @@ def _about_the_link(deployment: Deployment) -> Iterator[str]:
     if found and not node.kv_pool and node.host_cache_gb != 0:
         yield "this node has RDMA, so set KV_POOL=mooncake: one pool holds more sessions than private tiers do"
     if node.kv_pool and not deployment.rdma:
-        why = "as TRANSPORT says, though this node has RDMA" if found else "as this node has no active RDMA port"
+        why = "as TRANSPORT says" if node.transport else "as this node has no active RDMA port"
         yield f"the pool runs over TCP, {why}. It may then be slower than private tiers; `router check` times it"
     if deployment.mooncake and deployment.on_host and not deployment.systemd:
         peers = f"only {node.first.network} reaches them and the workers" if node.first else "nobody reaches them"

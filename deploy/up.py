@@ -92,7 +92,7 @@ def up(options: argparse.Namespace, machine: Machine) -> int:
             print(f"{state}. Logs: {plan.hints['Logs']}", file=sys.stderr)
             return 1
     if node.join:
-        print(f"# add {node.workers} workers to {FirstRouter(deployment).url}/admin/workers", flush=True)
+        print(f"# add this node's workers to {FirstRouter(deployment).url}/admin/workers", flush=True)
     if not options.dry_run:
         if node.join:
             FirstRouter(deployment).add_workers()

@@ -262,8 +262,8 @@ POOL: Rows = {
               {"{{segment}}": "sum by (segment) (segment_allocated_bytes)"}, stacked=True),
         chart("Evicted", "Bps", "Normal once it is full. Bad together with missed loads: the pool is too small.",
               {"evicted": rate("master_evicted_size_bytes")}),
-        chart("Clients", "none", "The engines' GPUs, and the lenders. A step down is bad: one has lost the master.",
-              {"clients": "sum(master_active_clients)"}),
+        chart("Lenders", "none", "The processes that hold its memory. A step down is bad: one has lost the master.",
+              {"lenders": "sum(master_active_clients)"}),
     ],
 }
 # fmt: on
