@@ -15,6 +15,8 @@ LEASE_S = 30
 """NIXL's default. Without a lease, Mooncake pins the KV of an abandoned handoff for 480 s."""
 SHUTDOWN_S = 120
 """As long as the router gives open replies. Compose and systemd wait 10 s more."""
+SIMULATED_CACHE_GB = 75
+"""What a real node with 1,000 GB gives each of eight GPUs."""
 MOONCAKE_FILE = "mooncake.json"
 THINKING_MARKS = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 """With these vLLM accepts a thinking budget. A parser would too, but takes all the answer of a model that never
@@ -59,7 +61,9 @@ def _simulated(deployment: Deployment) -> Process:
     command += ["--set", f"context={node.context}"]
     command += ["--set", "kv_events=map"] if node.kv_events else []
     command += ["--set", f"api_key={deployment.worker_key}"] if deployment.worker_key else []
-    command += ["--handoff", "store"] if node.kv_pool else []
+    if node.kv_pool:
+        pool_bytes = node.gpus * (node.host_cache_gb or SIMULATED_CACHE_GB) * GB
+        command += ["--kv-pool", str(int(pool_bytes / deployment.memory.token_bytes))]
     return Process(command + shlex.split(node.engine_args), _health(deployment, 0))
 
 

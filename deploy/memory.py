@@ -46,7 +46,7 @@ class Memory:
         """The buffer between a GPU and a store, where there is no private tier to pass through."""
         if self.engine == "vllm":
             return VLLM_STAGING_GB
-        return math.ceil(STAGED_CONTEXTS * self.node.context * self._token_bytes / self.node.gpus_per_worker / GB)
+        return math.ceil(STAGED_CONTEXTS * self.node.context * self.token_bytes / self.node.gpus_per_worker / GB)
 
     @property
     def lends_to_store(self) -> bool:
@@ -102,7 +102,7 @@ class Memory:
         return max(self.machine.shm_gb // self.node.gpus - ENGINE_SHM_GB, 0)
 
     @property
-    def _token_bytes(self) -> float:
+    def token_bytes(self) -> float:
         """A profile that cannot be read is for the router to refuse."""
         name = self.node.router_env.get("ROUTER_PROFILE") or DEFAULT_PROFILE
         file = Path(name) if name.startswith("/") else DEPLOY.parent / f"router/profiles/{name.lower()}.yaml"

@@ -25,6 +25,6 @@ def monitoring_files(deployment: Deployment) -> dict[str, str]:
     jobs = {
         "routers": [deployment.router_address],
         "workers": [deployment.worker_address(number) for number in range(deployment.node.workers)],
-        "stores": [deployment.master_metrics_address] if deployment.runs_master else [],
+        "stores": [deployment.master_metrics[0]] if deployment.runs_master else [],
     }
     return files | {f"prometheus/{job}.json": json.dumps([{"targets": targets}]) for job, targets in jobs.items()}

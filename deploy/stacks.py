@@ -113,8 +113,11 @@ class Deployment:
         return f"{self.node.first.ip if self.node.first else self.host('store')}:{STORE_PORT}"
 
     @property
-    def master_metrics_address(self) -> str:
-        return f"{self.host('store')}:{STORE_METRICS_PORT}"
+    def master_metrics(self) -> tuple[str, str]:
+        """The address and the path. A simulated fleet has them on the port below its workers'."""
+        if self.simulated:
+            return f"{self.worker_host(0)}:{self.node.worker_port - 1}", "/pool/metrics"
+        return f"{self.host('store')}:{STORE_METRICS_PORT}", "/metrics"
 
     @property
     def router_address(self) -> str:
@@ -165,7 +168,7 @@ class Deployment:
             "ROUTER_STATE_FILE": "state.json",
         }
         if node.kv_pool:
-            env["ROUTER_KV_POOL"] = f"http://{self.master_metrics_address}/metrics"
+            env["ROUTER_KV_POOL"] = "http://" + "".join(self.master_metrics)
         return env | node.router_env | self.keys
 
     def grafana_env(self) -> dict[str, str]:

@@ -130,7 +130,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A KV pool is down
+          summary: A KV pool is down, or its loads keep failing
           description: >-
             Requests are served, but sessions stay at home, and what leaves a GPU is prefilled again, so the fleet
             carries much less. Read the logs of the pool's master and of the process that holds its memory, and

@@ -85,7 +85,8 @@ def alert_rules():
     return {rule["alert"]: rule for rule in group["rules"]}
 
 
-def panels():
-    boards = [json.loads(path.read_text()) for path in DEPLOY.glob("grafana/dashboards/*.json")]
-    assert len(boards) == 4
+def panels(*names):
+    """Of these dashboards, or of all."""
+    folder = DEPLOY / "grafana/dashboards"
+    boards = [json.loads(path.read_text()) for path in [folder / f"{name}.json" for name in names] or folder.iterdir()]
     return [panel for board in boards for panel in board["panels"] if panel["type"] != "row"]

@@ -11,6 +11,7 @@ FLEETS = {
     "h20x8": {"handoff": "nixl"},
     "vllm-mooncake": {"handoff": "mooncake"},
     "sglang-store": {"engine": "sglang"},
+    "kv-pool": {"kv_pool": 1_000_000},
     "simulated": {},
     "no-aggregator": {"handoff": "none"},
 }
@@ -23,9 +24,11 @@ async def test_example_serves_the_fleet_that_it_describes(file):
     async with Fleet(count + 1, speed=100, lease_s=1e6, **FLEETS[file.stem]) as fleet:
         endpoints = [{"url": worker.url, "bootstrap_url": worker.bootstrap_url} for worker in fleet.workers]
         moved = {"aggregators": endpoints[:count], "workers": endpoints[count:], "port": 0}
+        moved |= {"kv_pool": fleet.pool_url} if example.kv_pool else {}
         config = load_config(file, **moved, speed=1, access_log=False)
         async with serve(config) as running, aiohttp.ClientSession() as client:
             prompt = words(example.heavy_threshold * 2)
             answer = await Rig(fleet, running, client).ask("chat", body("chat", prompt))
         assert answer.text
         assert (fleet.workers[-1].counters.pulled_tokens > example.heavy_threshold) == bool(count)
+        assert (fleet.pool.used_tokens > example.heavy_threshold) == (example.handoff == "store")

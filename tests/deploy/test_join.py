@@ -81,7 +81,7 @@ def test_a_node_needs_its_own_address_in_the_first_nodes_network(tmp_path, setti
 
 async def test_one_command_adds_the_workers_to_a_running_router(tmp_path, monkeypatch):
     port = free_ports(5)
-    settings = f"{FIRST}GPUS=1\nPORT={port}\nWORKER_PORT={port + 2}\nROUTER_KV_POOL=1000000"
+    settings = f"{FIRST}GPUS=1\nPORT={port}\nWORKER_PORT={port + 2}"
     variables = services(tmp_path / "first", "simulated", settings)["router"]["environment"]
     env = node_with(tmp_path, docker="echo started")
 
@@ -96,7 +96,7 @@ async def test_one_command_adds_the_workers_to_a_running_router(tmp_path, monkey
         monkeypatch.setenv(name, value)
     config = load_config(state_file=tmp_path / "state.json", access_log=False)
     admin = {"Authorization": f"Bearer {variables['ROUTER_ADMIN_KEY']}"}
-    fleet = {"port": port + 2, "handoff": "store", "speed": 100}
+    fleet = {"port": port + 2, "kv_pool": 1_000_000, "speed": 100}
     async with (
         Fleet(1, **fleet),
         Fleet(3, host="127.0.0.2", api_key=variables["ROUTER_WORKER_API_KEY"], **fleet),

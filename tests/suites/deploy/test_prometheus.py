@@ -7,10 +7,13 @@ import re
 import shutil
 import time
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 
+import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from loadgen.fleet import Fleet
 from loadgen.runs.live.client import Target
@@ -19,8 +22,8 @@ from loadgen.runs.results.folder import RunWriter, Setup
 from loadgen.traces.workload import Cuts, open_source
 from router import Config, serve
 from router.profiles import load_profile
-from tests.deploy.support import DEPLOY, alert_rules, panels
-from tests.rig import until
+from tests.deploy.support import DEPLOY, ROOT, alert_rules, panels
+from tests.rig import Rig, body, until, words
 from tests.suites.deploy.support import PATIENCE_S, get, logged, run, running, wait_for
 
 pytestmark = pytest.mark.timeout(900)
@@ -57,20 +60,34 @@ class Scraped:
         found = get(f"{self.url}/api/v1/query_range", query=query, **span)["data"]["result"]
         return [float(value) for each in found for _, value in each["values"] if math.isfinite(float(value))]
 
+    def empty(self, panels):
+        queries = [(panel["title"], target["expr"]) for panel in panels for target in panel["targets"]]
+        return [(title, query) for title, query in queries if not self.history(query)]
+
     async def until(self, query):
         await asyncio.to_thread(wait_for, lambda: self.now(query))
 
 
-@pytest.fixture(scope="module", params=["vllm", "sglang"])
-def scraped(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+@contextmanager
+def prometheus(folder):
     shutil.copy(DEPLOY / "prometheus/alerts.yaml", folder)
     config = (DEPLOY / "prometheus/prometheus.yaml").read_text()
     (folder / "prometheus.yaml").write_text(re.sub(r"_interval: \w+", "_interval: 2s", config))
     command = "prometheus --config.file=prometheus.yaml --storage.tsdb.path=data --web.listen-address=127.0.0.1:0"
     with running(folder / "log", *command.split(), cwd=folder):
         address = logged(folder / "log", r'"Listening on" address=(\S+)')
-        scraped = Scraped(f"http://{address}", time.time(), [])
+        yield Scraped(f"http://{address}", time.time(), [])
+
+
+def list_targets(folder, **jobs):
+    for job, urls in jobs.items():
+        (folder / f"{job}.json").write_text(json.dumps([{"targets": [url.partition("//")[2] for url in urls]}]))
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def scraped(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    with prometheus(folder) as scraped:
         asyncio.run(rehearse(request.param, folder, scraped))
         yield scraped
 
@@ -82,8 +99,7 @@ async def rehearse(engine, folder, scraped):
         layout = {"aggregators": fleet.urls[:1], "workers": fleet.urls[1:], "handoff": fleet.settings.connector}
         config = Config(**layout, speed=SPEED, port=0, access_log=False, failures=FAILURES)
         routers = [(await stack.enter_async_context(serve(config))).url for _ in range(2)]
-        for job, urls in ("routers", routers), ("workers", fleet.urls):
-            (folder / f"{job}.json").write_text(json.dumps([{"targets": [url.partition("//")[2] for url in urls]}]))
+        list_targets(folder, routers=routers, workers=fleet.urls)
         await scraped.until(f"sum(router_worker_up) == {2 * WORKERS} and sum(up) == {2 + WORKERS}")
 
         source, seeds = open_source("agentic", Cuts(max_turns=3, max_think_s=2, max_output=100)), iter(range(1, 100))
@@ -130,8 +146,45 @@ async def rehearse(engine, folder, scraped):
 
 
 def test_every_query_of_every_panel_returns_data(scraped):
-    queries = [(panel["title"], target["expr"]) for panel in panels() for target in panel["targets"]]
-    assert [(title, query) for title, query in queries if not scraped.history(query)] == []
+    assert scraped.empty(panels("overview", "aggregation", "workers")) == []
+
+
+async def test_the_pools_panels_and_alerts_see_its_loads_and_its_death(tmp_path):
+    """The master is a recording of a real one."""
+
+    async def recorded(_):
+        return web.Response(text=(ROOT / "tests/wire/pool/mooncake-master.metrics").read_text())
+
+    async with AsyncExitStack() as stack:
+        scraped = stack.enter_context(prometheus(tmp_path))
+        master = await stack.enter_async_context(RawTestServer(recorded))
+        fleet = await stack.enter_async_context(Fleet(2, speed=SPEED, kv_pool=1_024_000))
+        layout = {"aggregators": fleet.urls[:1], "workers": fleet.urls[1:], "kv_pool": fleet.pool_url}
+        config = Config(**layout, policy="threshold", speed=SPEED, port=0, access_log=False, failures=FAILURES)
+        routers = [await stack.enter_async_context(serve(config)) for _ in range(2)]
+        rig = Rig(fleet, routers[0], await stack.enter_async_context(aiohttp.ClientSession()))
+        list_targets(tmp_path, routers=[each.url for each in routers], stores=[f"http://127.0.0.1:{master.port}"])
+        await scraped.until('sum(router_kv_pool_up) == 2 and on () up{job="store"} == 1')
+        for seed in range(2):
+            assert (await rig.ask("chat", body("chat", words(2 * config.heavy_threshold, seed), stream=True))).text
+        await scraped.until("rate(router_kv_pool_loads_total[1m]) > 0")
+        fleet.pool.kill()
+        await scraped.until('ALERTS{alertname="RouterPoolDown"}')
+        scraped.ended = time.time()
+
+        assert scraped.empty(panels("pool")) == []
+        shown = {panel["title"]: scraped.history(panel["targets"][0]["expr"]) for panel in panels("pool")}
+        assert (shown["Pools down"][0], shown["Pools down"][-1]) == (0, 1)
+        assert max(shown["Pool capacity"]) == pytest.approx(1_024_000, rel=0.01)  # once, for two replicas
+        assert set(shown["Loads missed, 5 min"]) == {0}
+        for selector in selectors(pool=True):
+            assert scraped.history(selector), selector
+
+
+def selectors(pool):
+    """Those of the alerts on a pool, or of the others."""
+    queries = " ".join(rule["expr"] for name, rule in alert_rules().items() if name.startswith("RouterPool") == pool)
+    return set(re.findall(r"(?:router_\w+|\bup)(?:\{.*?\})?", queries))
 
 
 def test_panels_count_a_worker_once_however_many_replicas_see_it(scraped):
@@ -167,9 +220,8 @@ def test_counts_agree_with_the_replays_records(scraped):
 
 def test_alerts_watch_series_that_exist_and_notice_the_faults(scraped):
     optional = {"router_valkey_up", "router_kubernetes_up", 'router_kv_index_drops_total{cause="gap"}'}
-    for rule in alert_rules().values():
-        for selector in set(re.findall(r"(?:router_\w+|\bup)(?:\{.*?\})?", rule["expr"])) - optional:
-            assert scraped.history(selector), selector
+    for selector in selectors(pool=False) - optional:
+        assert scraped.history(selector), selector
     assert scraped.now('count by (worker) (ALERTS{alertname="RouterWorkerDown"})') == {scraped.killed: 1}
     assert not scraped.history('ALERTS{alertname="RouterHasNoWorkers"}')
     (group,) = get(f"{scraped.url}/api/v1/rules")["data"]["groups"]

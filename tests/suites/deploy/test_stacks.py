@@ -91,10 +91,12 @@ def verify(out):
 
 
 @pytest.mark.timeout(600)
-def test_the_units_commands_bring_up_a_checked_and_scraped_fleet(tmp_path):
+@pytest.mark.parametrize("pool", ["", POOL], ids=["private", "pool"])
+def test_the_units_commands_bring_up_a_checked_and_scraped_fleet(tmp_path, pool):
     """systemd itself does not run: each unit's command is started with its variables, and with its paths moved here."""
     port = free_ports(7)
     settings = f"GPUS=4\nPORT={port}\nPROMETHEUS_PORT={port + 1}\nWORKER_PORT={port + 3}\nENGINE_ARGS=--speed 10"
+    settings += f"\nHOST_CACHE_GB=10\n{pool}"
     out = written(tmp_path, "simulated", "--systemd", settings=settings)
     steps = up(tmp_path, "simulated", "--systemd", "--dry-run", settings=settings).stdout.splitlines()
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -116,6 +118,9 @@ def test_the_units_commands_bring_up_a_checked_and_scraped_fleet(tmp_path):
         run("router", "check", env=variables(out / "router.env") | path, cwd=tmp_path)
         query = f"http://127.0.0.1:{port + 1}/api/v1/query"
         wait_for(lambda: get(query, query="sum(up) == 5 and sum(router_worker_up) == 4")["data"]["result"])
+        if pool:
+            (size,) = wait_for(lambda: get(query, query="router_kv_pool_capacity_tokens > 0")["data"]["result"])
+            assert float(size["value"][1]) == pytest.approx(4 * 10e9 / 98304, rel=0.01)
 
 
 def unit_text(out, unit):
