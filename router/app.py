@@ -1,5 +1,6 @@
 """Puts a router together from its config, serves, and shuts it down. Only this file knows every part."""
 
+import asyncio
 import ssl
 import sys
 from collections.abc import AsyncIterator
@@ -28,7 +29,16 @@ from router.proxy.upstream import Upstream
 from router.proxy.watchdog import Watchdog
 from router.runtime import Clock, Tasks
 from router.telemetry import AccessLog, LineWriter, Metrics, Observer, capture
-from router.workers import HealthChecker, Member, Models, Pool, StoredResponses, TransferAudit
+from router.workers import (
+    HealthChecker,
+    KvPoolWatcher,
+    Member,
+    Models,
+    Pool,
+    StoredResponses,
+    TransferAudit,
+    export_pools,
+)
 
 
 @dataclass
@@ -66,13 +76,19 @@ class Router:
         # Probes have a pool of their own, or their turns would keep a burst's idle connections open for ever.
         self.client = client = stack.push_async_exit(worker_client(config))
         self._probes = stack.push_async_exit(worker_client(config))
-        self._profile = profile = load_profile(config.profile)
+        profile = load_profile(config.profile)
         self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy])
         self.metrics = metrics = Metrics(scheduler, clock.now)
         self.pool = pool = Pool(scheduler, failures.eject_after, clock, metrics)
         self.audit = audit = TransferAudit(scheduler, pool, handoff.engines, failures.bar_s, clock, metrics)
+        keyless = stack.push_async_exit(EngineClient(None, config.tls.for_workers(), failures.probe_timeout_s))
+        self.kv_pools = [
+            KvPoolWatcher(each, settings, scheduler, keyless, profile.kv_token_bytes, failures, clock)
+            for each, settings in zip(scheduler.fleet.kv_pools, config.kv_pool, strict=True)
+        ]
+        export_pools(self.kv_pools, metrics)
         self.responses = StoredResponses(pool, client, failures.probe_timeout_s)
-        self.observers: list[Observer] = [metrics, audit, self.responses]
+        self.observers: list[Observer] = [metrics, self.responses]
         self.limiter = limiter = Limiter(config.api_keys, config.trusted_gateways, config.limits)
         metrics.watch("open_requests", "Requests open in the router", lambda: limiter.open_requests)
         metrics.watch("held_bytes", "Bytes of request bodies in memory", lambda: limiter.buffered_bytes)
@@ -94,7 +110,7 @@ class Router:
             max_attempts=failures.max_attempts,
             worker_auth=client.auth if config.worker_api_key or config.api_keys else None,
         )
-        self.admin = Admin(config.admin_key, scheduler, pool, limiter, parser, clock)
+        self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock)
         watchdog = Watchdog(
             proxy.open, failures, config.limits.client_stall_s, clock, self.tasks, config.admission is not False
         )
@@ -137,6 +153,10 @@ class Router:
             checker = HealthChecker(member, scheduler, pool, self.audit, self._probes, config.failures, clock)
             member.tasks.append(self.tasks.supervise("health checker", checker.run))
 
+        # A pool's size must be known before any worker is, since that is when saved sessions are indexed.
+        await asyncio.gather(*(watcher.probe() for watcher in self.kv_pools))
+        for watcher in self.kv_pools:
+            self.tasks.supervise("KV pool's watcher", watcher.run)
         pool.on_added.append(check_health)
         if config.kv_events:
             from router.workers.kv_events import KvEvents

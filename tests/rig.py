@@ -177,10 +177,13 @@ class Rig:
 async def rig(workers=2, aggregators=0, fleet=None, fleet_speed=100, **config):
     """The fleet's first workers are the aggregators. `fleet` holds its settings, and the other keywords the router's.
 
-    The router's own clock is not sped up, so that its timeouts stay far away on a loaded machine.
+    A `kv_pool` in `fleet` is declared to the router, by its URL. The router's own clock is not sped up, so that its
+    timeouts stay far away on a loaded machine.
     """
     settings = {"lease_s": 1e6, "record": True, **({"handoff": config["handoff"]} if "handoff" in config else {})}
     async with Fleet(workers + aggregators, speed=fleet_speed, **settings | (fleet or {})) as simulated:
+        if "kv_pool" in (fleet or {}):
+            config.setdefault("kv_pool", simulated.pool_url)
         endpoints = [{"url": w.url, "bootstrap_url": w.bootstrap_url} for w in simulated.workers]
         async with routed(
             simulated, aggregators=endpoints[:aggregators], workers=endpoints[aggregators:], **config

@@ -27,6 +27,9 @@ def fleet(
     handoff: Annotated[
         str | None, typer.Option(metavar="nixl|mooncake|store|none", help="Default: nixl for vLLM, store for SGLang.")
     ] = None,
+    kv_pool: Annotated[
+        int | None, typer.Option(metavar="TOKENS", help="Share a KV pool of this size, and hand off through it.")
+    ] = None,
     model: Annotated[str, typer.Option(help="The model name to serve.")] = DEFAULT_MODEL,
     profile: ProfileOption = DEFAULT_PROFILE,
     speed: SpeedOption = 1,
@@ -44,6 +47,7 @@ def fleet(
         host=host,
         port=port,
         tls=_tls_context(tls) if tls else None,
+        kv_pool=kv_pool,
         overrides=overrides,
         **settings.model_dump(),
     )
@@ -79,7 +83,9 @@ async def _serve(simulated: Fleet, profile: str, as_json: bool) -> None:
         command = _router_command(simulated, profile)
         if as_json:
             workers = [describe(worker) for worker in simulated.workers]
-            print_json({"workers": workers, "control_url": simulated.control_url, "router_command": command})
+            pool_url = simulated.pool_url if simulated.settings.pool_kind else None
+            urls = {"control_url": simulated.control_url, "pool_url": pool_url}
+            print_json({"workers": workers, **urls, "router_command": command})
         else:
             _show(simulated, command)
         stdout.file.flush()
@@ -92,6 +98,7 @@ def _router_command(simulated: Fleet, profile: str) -> str:
     if connector != "none" and len(urls) > 1:
         words += ["--handoff", connector, "--aggregator", urls.pop(0)]
     words += [word for url in urls for word in ("--worker", url)]
+    words += ["--kv-pool", simulated.pool_url] if simulated.settings.pool_kind else []
     words += ["--profile", profile] if profile != DEFAULT_PROFILE else []
     words += ["--speed", f"{simulated.clock.speed:g}"] if simulated.clock.speed != 1 else []
     return shlex.join(words)

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from loadgen.fleet.errors import Refusal, invalid
+from loadgen.fleet.errors import OutOfVocabulary, Refusal, invalid
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.template import Json, Message, ToolCall, read_messages, render, tool_call
-from loadgen.fleet.tokenizer import Tokens, fingerprint, reply_pieces, tokenize_prompt
+from loadgen.fleet.tokenizer import VOCABULARY_SIZE, Tokens, fingerprint, reply_pieces, tokenize_prompt
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 _REQUIRED = {
@@ -50,6 +50,8 @@ class Options(msgspec.Struct):
     previous_response_id: str | None = None
     store: bool | None = None
     background: bool | None = None
+    thinking: dict[str, Any] | None = None
+    prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
     return_cached_tokens_details: bool | None = None
 
@@ -99,16 +101,34 @@ def read_options(path: str, body: Json, settings: Settings) -> Options:
         options.ignore_eos = options.max_completion_tokens = None
     if options.stream_options and not options.stream and settings.engine != "sglang":
         raise Refusal(400, "Stream options can only be defined when `stream=True`.", "stream_options")
+    if path == "/v1/messages" and options.thinking and not settings.reasoning_parser:
+        _check_thinking(options.thinking, settings)
     return options
+
+
+def _check_thinking(thinking: Json, settings: Settings) -> None:
+    if settings.engine == "sglang" and thinking.get("type") != "disabled":
+        raise Refusal(400, "Anthropic thinking is not supported for models without a reasoning parser")
+    if thinking.get("budget_tokens"):
+        raise Refusal(
+            400,
+            "thinking_token_budget is set but reasoning_config is not configured. Please set --reasoning-parser "
+            "and/or --reasoning-config to use thinking_token_budget.",
+        )
 
 
 def read_prompts(prompt: Any, context: int) -> list[Tokens]:
     """Text, token ids, or a list of either."""
     several = isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
-    return [
-        tokenize_prompt(one, context) if isinstance(one, str) else np.array(msgspec.convert(one, list[int]), np.uint32)
-        for one in (prompt if several else [prompt])
-    ]
+    prompts = prompt if several else [prompt]
+    return [tokenize_prompt(one, context) if isinstance(one, str) else read_token_ids(one) for one in prompts]
+
+
+def read_token_ids(value: Any) -> Tokens:
+    ids = np.array(msgspec.convert(value, list[int]), np.int64)
+    if len(outside := ids[(ids < 0) | (ids >= VOCABULARY_SIZE)]):
+        raise OutOfVocabulary(int(outside[0]))
+    return ids.astype(np.uint32)
 
 
 def read_ask(
@@ -141,10 +161,18 @@ def expected_reply(path: str, body: Json, engine: str = "vllm", context: int = 1
     return "".join(read_ask(path, body, read_options(path, body, settings), settings, context).pieces)
 
 
-def check_length(prompt_tokens: int, context: int) -> None:
+def check_length(prompt_tokens: int, context: int, engine: str) -> None:
     if not prompt_tokens:
         raise Refusal(400, "The prompt cannot be empty.", "prompt")
+    if prompt_tokens >= context and engine == "sglang":
+        raise Refusal(
+            400,
+            f"Input length ({prompt_tokens} tokens) exceeds the maximum allowed length ({context} tokens). "
+            f"This model's maximum context length is {context} tokens on this server. "
+            "Use a shorter input or enable --allow-auto-truncate.",
+        )
     if prompt_tokens >= context:
+        prompt_tokens = min(prompt_tokens, context + 1)  # where vLLM stops counting
         raise Refusal(
             400,
             f"This model's maximum context length is {context} tokens. However, your prompt contains at least "
@@ -155,14 +183,17 @@ def check_length(prompt_tokens: int, context: int) -> None:
 
 
 def _longest_reply(prompt_tokens: int, options: Options, settings: Settings, context: int) -> int:
-    check_length(prompt_tokens, context)
+    check_length(prompt_tokens, context, settings.engine)
     room = context - prompt_tokens
     limit = options.limit or room
     if limit > room and settings.engine == "sglang":
         raise Refusal(
             400,
-            f"This model's maximum context length is {context} tokens. You requested {prompt_tokens + limit} tokens: "
-            f"{prompt_tokens} from the input messages and {limit} for the completion.",
+            "Requested token count exceeds the model's maximum context length. "
+            f"This model's maximum context length is {context} tokens on this server. You requested a total of "
+            f"{prompt_tokens + limit} tokens: {prompt_tokens} tokens from the input messages and {limit} tokens for "
+            "the completion. Please reduce the number of tokens in the input messages or the completion to fit "
+            "within the limit.",
         )
     if (options.min_tokens or 0) > limit:
         raise Refusal(400, f"min_tokens must be less than or equal to max_tokens={limit}, got {options.min_tokens}.")

@@ -1,12 +1,17 @@
-"""The control port: `GET /workers` lists them, and `POST /workers/N/FAULT?option=value` injects a fault."""
+"""The control port: `GET /workers` and `GET /pool` describe them, and a POST to `…/FAULT?option=value` injects a fault.
+
+It also serves the pool's own pages, `/pool/metrics` and `/pool/status`.
+"""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 from pydantic import ValidationError, validate_call
 
+from loadgen.fleet.pool import Pool
 from loadgen.fleet.worker import Worker
 from router.inputs import InputError, nearest
 
@@ -14,6 +19,7 @@ FAULTS = (
     *("kill", "restart", "freeze", "thaw", "slow", "fail", "cut", "abort", "hold"),
     *("lose_transfers", "drop_events", "sleep", "wake", "reset_cache"),
 )
+POOL_FAULTS = ("kill", "restart", "fail_loads")
 
 
 def describe(worker: Worker) -> dict[str, Any]:
@@ -29,36 +35,60 @@ def describe(worker: Worker) -> dict[str, Any]:
     }
 
 
-def control_app(workers: list[Worker]) -> web.Application:
+def control_app(workers: list[Worker], pool: Pool) -> web.Application:
     async def listing(_: web.Request) -> web.Response:
         return web.json_response([describe(worker) for worker in workers])
 
-    async def inject(request: web.Request) -> web.Response:
-        index, name = int(request.match_info["index"]), request.match_info["fault"].lower().replace("-", "_")
-        if index >= len(workers):
+    async def at_worker(request: web.Request) -> web.Response:
+        if (index := int(request.match_info["index"])) >= len(workers):
             return _error(404, f"no worker {index}; they are numbered 0 to {len(workers) - 1}")
-        if name not in FAULTS:
-            return _error(404, f"no fault {name!r}; {nearest(name, FAULTS)}")
-        if request.can_read_body:
-            return _error(400, "give options in the query, as in /workers/0/slow?factor=5")
-        fault = getattr(workers[index], name)
-        try:
-            result = validate_call(fault)(**{key.replace("-", "_"): value for key, value in request.query.items()})
-            if inspect.isawaitable(result):
-                await result
-        except ValidationError as error:
-            problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
-            options = ", ".join(inspect.signature(fault).parameters) or "no options"
-            return _error(400, f"{problems}. {name} takes {options}")
-        except InputError as error:
-            return _error(400, str(error))
-        if result is False:
-            return _error(409, "the cache is in use; try again when the worker is idle")
-        return web.json_response(describe(workers[index]))
+        return await _inject(request, workers[index], FAULTS, describe)
+
+    async def at_pool(request: web.Request) -> web.Response:
+        return await _inject(request, pool, POOL_FAULTS, _describe_pool)
+
+    async def pool_page(request: web.Request) -> web.Response:
+        if request.path == "/pool":
+            return web.json_response(_describe_pool(pool))
+        if not pool.tier.alive:
+            return _error(503, "the pool is down")
+        if request.path == "/pool/status":
+            return web.json_response(pool.lmcache_status())
+        return web.Response(text=pool.mooncake_metrics())
 
     app = web.Application()
-    app.add_routes([web.get("/workers", listing), web.post(r"/workers/{index:\d{1,9}}/{fault}", inject)])
+    app.add_routes([web.get("/workers", listing), web.post(r"/workers/{index:\d{1,9}}/{fault}", at_worker)])
+    app.add_routes([web.post("/pool/{fault}", at_pool)])
+    app.add_routes(web.get(path, pool_page) for path in ("/pool", "/pool/metrics", "/pool/status"))
     return app
+
+
+def _describe_pool(pool: Pool) -> dict[str, Any]:
+    return {"state": "up" if pool.tier.alive else "down", "tokens": pool.tokens, "used_tokens": pool.used_tokens}
+
+
+async def _inject(
+    request: web.Request, target: object, faults: tuple[str, ...], described: Callable[[Any], object]
+) -> web.Response:
+    name = request.match_info["fault"].lower().replace("-", "_")
+    if name not in faults:
+        return _error(404, f"no fault {name!r}; {nearest(name, faults)}")
+    if request.can_read_body:
+        return _error(400, "give options in the query, as in /workers/0/slow?factor=5")
+    fault = getattr(target, name)
+    try:
+        result = validate_call(fault)(**{key.replace("-", "_"): value for key, value in request.query.items()})
+        if inspect.isawaitable(result):
+            await result
+    except ValidationError as error:
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        options = ", ".join(inspect.signature(fault).parameters) or "no options"
+        return _error(400, f"{problems}. {name} takes {options}")
+    except InputError as error:
+        return _error(400, str(error))
+    if result is False:
+        return _error(409, "the cache is in use; try again when the worker is idle")
+    return web.json_response(described(target))
 
 
 def _error(status: int, message: str) -> web.Response:

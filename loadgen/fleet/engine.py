@@ -56,6 +56,7 @@ class Job:
     source: "Job | None" = None
     cross_node: bool = False
     priority: float = 0  # the lower leaves the waiting queue first
+    reads_cache: bool = True  # not for a prompt whose logprobs are wanted
 
     # Written by the engine.
     outcome: Outcome | None = field(default=None, init=False)
@@ -293,6 +294,7 @@ class Engine:
     def _admit(self, job: Job) -> bool:
         size, needed = self.profile.block_size, self._blocks_needed(job)
         prefix = job.blocks[: (job.prompt_tokens - 1) // size]  # the last prompt token is always computed
+        prefix = prefix if job.reads_cache else ()
         hits = self.cache.take(prefix, needed)
         if hits is None:
             return False
@@ -303,7 +305,7 @@ class Engine:
             job.reloaded_tokens, hits = (on_host - hits) * size, on_host
             ready_s = self._load(self.profile.reload_s(job.reloaded_tokens))
         if job.source:
-            if (lacking := job.prompt_tokens - hits * size) > 1:
+            if (lacking := job.prompt_tokens - hits * size) > 1 and job.reads_cache:
                 job.pulled_tokens, link = lacking, job.source.engine
                 link._link_free_s = max(now_s, link._link_free_s) + self.profile.transfer_s(lacking, job.cross_node)
                 ready_s = max(ready_s, link._link_free_s)

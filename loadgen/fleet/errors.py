@@ -23,3 +23,10 @@ def invalid(key: str, kind: str, message: str) -> Refusal:
     where = f"body.{key}" if key else "body"
     problem = {"type": kind, "loc": where, "msg": message}
     return Refusal(400, f"1 validation error:\n  {problem}", where, "Bad Request")
+
+
+class OutOfVocabulary(Refusal):
+    """vLLM refuses such an id. SGLang passes it to the model, and dies."""
+
+    def __init__(self, token_id: int) -> None:
+        super().__init__(400, f"Token id {token_id} is out of vocabulary", "prompt")

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from router.inputs import InputError
 
 KEPT_BATCHES = 10_000
 TOPIC = b""
+_OWN_HASH = 0x5BD1E995  # LMCache hashes tokens in its own way
 _END = b"\xff" * 8
 
 
@@ -54,7 +55,9 @@ class Publisher:
         self.batches_to_drop = 0
         self._live, self._replay = live, zmq.asyncio.Socket.from_socket(replay)
         self._settings = Settings()
+        self._engine: Engine | None = None
         self._pending: list[object] = []
+        self._from_lmcache: list[dict[str, Any]] = []  # which wait for the engine to do something
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=KEPT_BATCHES)
         self._sequence = 0
         self._replaying = asyncio.create_task(self._serve_replays())
@@ -62,12 +65,30 @@ class Publisher:
     def follow(self, engine: Engine, settings: Settings) -> None:
         """Starts over from sequence number 0, as a new process does."""
         self._settings, self._sequence, self.batches_to_drop = settings, 0, 0
-        self._pending.clear()
-        self._kept.clear()
+        self._engine = engine
+        for events in self._pending, self._from_lmcache, self._kept:
+            events.clear()
         engine.on_stored, engine.on_removed = self._stored, self._removed
 
     def cleared(self) -> None:
         self._add({"type": "AllBlocksCleared"})
+
+    def pooled(self, job: Job, start: int, stop: int, evicted: list[Hashable]) -> None:
+        """Some worker has written to the pool. SGLang says nothing of that."""
+        kind = self._settings.pool_kind if self._settings.engine == "vllm" else None
+        writer = job.engine is self._engine
+        if kind == "mooncake" and writer:
+            for number in range(start, stop):
+                self._add(self._stored_event(job, number, number + 1, "cpu", self._hash))
+        elif kind == "lmcache":
+            events = [
+                self._stored_event(job, number, number + 1, "CPU", _lmcache_hash) for number in range(start, stop)
+            ]
+            if evicted:
+                events.append({"type": "BlockRemoved", "block_hashes": [*map(_lmcache_hash, evicted)], "medium": "CPU"})
+            self._from_lmcache = (self._from_lmcache + events)[-KEPT_BATCHES:]
+            if writer:
+                self._add(self._from_lmcache.pop())
 
     async def close(self) -> None:
         self._pending.clear()
@@ -77,18 +98,22 @@ class Publisher:
         self._live.close()
         self._replay.close()
 
-    def _stored(self, job: Job, start: int, stop: int, medium: Medium) -> None:
+    def _stored_event(self, job: Job, start: int, stop: int, medium: str, name: Callable[[Any], int]) -> dict[str, Any]:
         assert isinstance(job, LiveJob)
-        size = job.engine.profile.block_size
-        event = {
+        size, loras = job.engine.profile.block_size, self._settings.loras
+        return {
             "type": "BlockStored",
-            "block_hashes": [self._hash(block) for block in job.hashes[start:stop]],
-            "parent_block_hash": self._hash(job.hashes[start - 1]) if start else None,
+            "block_hashes": [name(block) for block in job.hashes[start:stop]],
+            "parent_block_hash": name(job.hashes[start - 1]) if start else None,
             "token_ids": job.tokens[start * size : stop * size].tolist(),
             "block_size": size,
-            "lora_id": self._settings.loras.index(job.lora) + 1 if job.lora else None,
-            "medium": self._medium(medium),
+            "lora_id": loras.index(job.lora) + 1 if job.lora in loras else None,
+            "medium": medium,
         }
+
+    def _stored(self, job: Job, start: int, stop: int, medium: Medium) -> None:
+        assert isinstance(job, LiveJob)
+        event = self._stored_event(job, start, stop, self._medium(medium), self._hash)
         further: dict[str, object] = {"lora_name": job.lora, "session_id": job.session}
         if self._settings.engine == "sglang":
             further["cache_salt"] = job.salt
@@ -107,6 +132,9 @@ class Publisher:
         return "GPU" if medium == "gpu" else "CPU_PINNED" if self._settings.engine == "sglang" else "CPU"
 
     def _add(self, event: dict[str, Any], further: dict[str, object] | None = None) -> None:
+        earlier, self._from_lmcache = self._from_lmcache, []
+        for each in earlier:
+            self._add(each)
         if not self._pending:
             asyncio.get_running_loop().call_soon(self._publish)
         self._pending.append(list(event.values()) if self._settings.kv_events == "array" else event | (further or {}))
@@ -129,3 +157,7 @@ class Publisher:
             topic = [] if self._settings.kv_events == "array" else [TOPIC]
             for batch in [*(kept for kept in self._kept if kept[0] >= start), (_END, b"")]:
                 await self._replay.send_multipart([client, b"", *topic, *batch])
+
+
+def _lmcache_hash(block: Any) -> int:
+    return int(block ^ _OWN_HASH)

@@ -5,10 +5,10 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any, Self
 
-from loadgen.fleet.cache import Tier
 from loadgen.fleet.clock import Clock
 from loadgen.fleet.control import control_app
 from loadgen.fleet.listener import Listener
+from loadgen.fleet.pool import Pool
 from loadgen.fleet.routes import build_app
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.worker import Worker
@@ -23,6 +23,7 @@ class Fleet:
     """`settings` are those of `Settings`, for every worker; `overrides` changes them for some, by number.
 
     Workers listen on `port` and up, and the control port is the one below. With 0, all ports are free ones.
+    `kv_pool` is the size in tokens of a pool that every worker then uses.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Fleet:
         port: int = 0,
         tls: SSLContext | None = None,
         record: bool = False,
+        kv_pool: int | None = None,
         overrides: Mapping[int, Mapping[str, Any]] | None = None,
         **settings: Any,
     ) -> None:
@@ -44,18 +46,22 @@ class Fleet:
         if not 0 < speed <= 1e6:
             raise InputError("the speed must be above 0 and at most 1,000,000")
         self.profile = profile or load_profile()
+        if kv_pool is not None and kv_pool < self.profile.block_size:
+            raise InputError(f"the pool must hold a block or more, which is {self.profile.block_size} tokens")
         self.settings = Settings().changed(**settings)
+        if kv_pool and not self.settings.pool:
+            self.settings = self.settings.changed(pool="mooncake")
         self.clock = Clock(speed)
         self.workers: list[Worker] = []
         self._control = Listener(host, port and port - 1)
-        # The shared store is as large as SGLang's default host pools together: twice each GPU's.
-        store = Tier(2 * workers * self.profile.kv_tokens // self.profile.block_size)
+        # By default it is as large as SGLang's default host tiers together: twice each GPU's.
+        self.pool = Pool(kv_pool or 2 * workers * self.profile.kv_tokens, self.profile, self.clock)
         app = partial(build_app, {})
         for index in range(workers):
             own = self.settings.changed(**overrides.get(index, {}))
             listener = Listener(host, port and port + index, tls)
             bootstrap = Listener(host, port and port + index + BOOTSTRAP_OFFSET)
-            worker = Worker(own, self.profile, self.clock, store, self.workers, listener, bootstrap, app)
+            worker = Worker(own, self.profile, self.clock, self.pool, self.workers, listener, bootstrap, app)
             worker.record = record
             self.workers.append(worker)
 
@@ -71,11 +77,15 @@ class Fleet:
     def control_url(self) -> str:
         return self._control.url
 
+    @property
+    def pool_url(self) -> str:
+        return self.control_url + ("/pool/status" if self.settings.pool == "lmcache" else "/pool/metrics")
+
     async def __aenter__(self) -> Self:
         try:
             for worker in self.workers:
                 await worker.restart()
-            await self._control.open(control_app(self.workers))
+            await self._control.open(control_app(self.workers, self.pool))
         except BaseException:
             await self.__aexit__()
             raise

@@ -23,6 +23,7 @@ class LiveJob(Job):
         self.tokens = ask.tokens if ask.call else np.concatenate([ask.tokens, tokenize("".join(ask.pieces))])
         self.hashes = block_hashes(self.tokens, block_size, partition) if settings.prefix_caching else []
         super().__init__(len(ask.tokens), len(ask.pieces), self.hashes, LiveJob._notify, LiveJob._notify)
+        self.reads_cache = options.prompt_logprobs is None or settings.engine != "vllm"
         self.prompt_id = (partition, fingerprint(ask.tokens))
         self.session, self.salt = session, options.cache_salt
         self.lora = model if model in settings.loras else None

@@ -49,7 +49,7 @@ class Reply(ABC):
 
     @property
     def cached_tokens(self) -> int:
-        if not self.settings.usage_details:
+        if not self.settings.usage_details and self.path not in ("/v1/responses", "/generate"):  # these always say
             return 0
         if self.remote_cached_tokens is not None:
             return self.remote_cached_tokens
@@ -219,7 +219,9 @@ class Messages(Reply):
 
     def _input_usage(self) -> Json:
         parts = {"cache_read_input_tokens": self.cached_tokens} if self.settings.usage_details else {}
-        if parts and self.settings.engine == "vllm":
+        if self.settings.engine == "sglang" and not self.cached_tokens:
+            parts = {}
+        elif parts and self.settings.engine == "vllm":
             rest = self.job.prompt_tokens - self.cached_tokens
             parts["cache_creation_input_tokens"] = min(rest, self.created_cache_tokens)
         return {"input_tokens": self.job.prompt_tokens - sum(parts.values())} | parts

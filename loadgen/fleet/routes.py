@@ -1,5 +1,6 @@
 """A worker's HTTP app: which routes each engine has, its API key, and the routes that generate nothing."""
 
+import asyncio
 import base64
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -10,17 +11,18 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from loadgen.fleet.asks import check_length, read_options, read_prompts, reading
-from loadgen.fleet.errors import Refusal
+from loadgen.fleet.errors import OutOfVocabulary, Refusal
 from loadgen.fleet.generation import check_model, find_response, generate, read_body, respond
 from loadgen.fleet.listener import reset
 from loadgen.fleet.metrics import exposition
 from loadgen.fleet.replies import to_json
 from loadgen.fleet.template import Json, read_messages, render
-from loadgen.fleet.tokenizer import detokenize, fingerprint, tokenize
+from loadgen.fleet.tokenizer import VOCABULARY_SIZE, detokenize, fingerprint, tokenize
 from loadgen.fleet.worker import Received, Worker
 
 MAX_BODY_BYTES = 100 * 2**20
 MAX_VOCABULARY = 1_000_000
+DYING_S = 0.3  # a crash comes too late to pass for a connection that was idle and closed
 Route = Callable[[Worker, web.Request], Awaitable[web.StreamResponse]]
 Vocabulary = dict[int, bytes]
 _VOCABULARY = web.AppKey("vocabulary", Vocabulary)
@@ -39,6 +41,9 @@ def build_app(vocabulary: Vocabulary, worker: Worker) -> web.Application:
         try:
             return await handler(request)
         except Refusal as refusal:
+            if isinstance(refusal, OutOfVocabulary) and worker.settings.engine == "sglang":
+                await asyncio.sleep(DYING_S)
+                worker.kill()
             return respond(refusal.document(worker.settings.engine, request.path), refusal.status)
         except web.HTTPClientError as error:
             return respond({"detail": error.reason}, error.status)
@@ -83,7 +88,7 @@ async def _embeddings(worker: Worker, request: web.Request) -> web.Response:
         prompts = read_prompts(body["input"], worker.context)
     data = []
     for index, tokens in enumerate(prompts):
-        check_length(len(tokens), worker.context)
+        check_length(len(tokens), worker.context, worker.settings.engine)
         vector = np.random.default_rng(fingerprint(tokens)).standard_normal(16, np.float32)
         vector /= np.linalg.norm(vector)
         packed = base64.b64encode(vector.tobytes()).decode() if body.get("encoding_format") == "base64" else None
@@ -114,7 +119,12 @@ async def _tokenize(worker: Worker, request: web.Request) -> web.Response:
 async def _detokenize(worker: Worker, request: web.Request) -> web.Response:
     body = await _checked_body(worker, request)
     with reading():
-        text = detokenize(msgspec.convert(body["tokens"], list[int]), request.app[_VOCABULARY])
+        tokens = msgspec.convert(body["tokens"], list[int])
+    outside = [token for token in tokens if not 0 <= token < VOCABULARY_SIZE]
+    if outside and worker.settings.engine == "sglang":
+        valid = f"valid range is [0, {VOCABULARY_SIZE})"
+        raise Refusal(400, f"Invalid input: token id {outside[0]} is out of vocabulary; {valid}.")
+    text = detokenize(tokens, request.app[_VOCABULARY])
     return respond({"text" if worker.settings.engine == "sglang" else "prompt": text})
 
 

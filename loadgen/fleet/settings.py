@@ -27,6 +27,7 @@ class Settings(BaseModel):
     lease_s: float | None = Field(None, gt=0)
     prefix_caching: bool = True
     usage_details: bool = True
+    reasoning_parser: bool = True
     hoist_system: bool = False
     priority_scheduling: bool = False
     response_store: bool = False

@@ -9,6 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.uint32]
+VOCABULARY_SIZE = 2**31  # an id is a hash
 
 _WORDS = """
     the of and to in is it that for on with as at by from this file test code line name value list path call read

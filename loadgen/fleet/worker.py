@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -11,10 +11,10 @@ from aiohttp import web
 from multidict import CIMultiDictProxy
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from loadgen.fleet.cache import Tier
 from loadgen.fleet.clock import Clock
-from loadgen.fleet.engine import Counters, Engine
+from loadgen.fleet.engine import Counters, Engine, Job
 from loadgen.fleet.listener import Listener
+from loadgen.fleet.pool import Pool
 from loadgen.fleet.rank import Rank
 from loadgen.fleet.settings import Settings
 from loadgen.fleet.template import Json, Message
@@ -52,7 +52,7 @@ class Worker:
         settings: Settings,
         profile: Profile,
         clock: Clock,
-        store: Tier,
+        pool: Pool,
         peers: "list[Worker]",
         listener: Listener,
         bootstrap: Listener,
@@ -71,8 +71,9 @@ class Worker:
         self.aborts: deque[int] = deque()
         self.frozen = self.asleep = False
         self.started = 0.0
-        self._store, self._build_app = store, build_app
+        self._pool, self._build_app = pool, build_app
         self._restarting = asyncio.Lock()
+        pool.listeners.append(self._pooled)
 
     @property
     def url(self) -> str:
@@ -161,7 +162,7 @@ class Worker:
         self.stream_faults = deque([StreamFault("hold", after_tokens)] * count)
 
     def lose_transfers(self, count: Count = 1) -> None:
-        """The next KV transfers into this worker fail."""
+        """The next KV transfers and pool loads into this worker fail."""
         for rank in self.ranks:
             rank.engine.transfers_to_lose = count
 
@@ -196,7 +197,8 @@ class Worker:
         await self.bootstrap.close()
 
     def _new_engine(self) -> Engine:
-        engine = Engine(self.profile, self.clock.timeline, self._store if self.settings.pool_kind else None)
+        engine = Engine(self.profile, self.clock.timeline, self._pool.tier if self.settings.pool_kind else None)
+        engine.on_pooled = self._pool.written
         engine.recompute_failed_transfers = self.settings.load_failure == "recompute"
         engine.longest_run_s = max(0, CHUNK_S * (self.clock.speed - 1))
         return engine
@@ -212,6 +214,10 @@ class Worker:
         old, self.publishers = self.publishers, open_publishers(self.listener.host, wanted)
         for publisher in old:
             await publisher.close()
+
+    def _pooled(self, job: Job, start: int, stop: int, evicted: list[Hashable]) -> None:
+        for publisher in self.publishers if self.up else ():
+            publisher.pooled(job, start, stop, evicted)
 
     def _abort_all(self) -> None:
         with self.clock:

@@ -1,7 +1,7 @@
 """`/admin`: list, add, drain and remove workers, and explain a decision."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from router.proxy.limiter import PRIORITY_HEADER, Limiter, Permit, fingerprint, 
 from router.proxy.parser import Parser
 from router.proxy.reply import json_reply
 from router.runtime import Clock
-from router.workers import Member, Pool
+from router.workers import KvPoolWatcher, Member, Pool
 
 Handler = Callable[[web.BaseRequest, bytes], Awaitable[web.Response]]
 
@@ -28,6 +28,7 @@ class Admin:
     key: SecretStr | None
     scheduler: Scheduler
     pool: Pool
+    kv_pools: Sequence[KvPoolWatcher]
     limiter: Limiter
     parser: Parser
     clock: Clock
@@ -57,7 +58,8 @@ class Admin:
             permit.release()
 
     async def _list(self, http: web.BaseRequest, data: bytes) -> web.Response:
-        return json_reply({"workers": list(map(self._describe, self.pool.members.values()))})
+        workers = list(map(self._describe, self.pool.members.values()))
+        return json_reply({"workers": workers, "kv_pools": list(map(_describe_pool, self.kv_pools))})
 
     async def _add(self, http: web.BaseRequest, data: bytes) -> web.Response:
         pool, fields = self.pool, as_dict(try_loads(data))
@@ -120,9 +122,24 @@ class Admin:
             "version": member.identity and member.identity.version,
             "models": sorted(worker.models),
             "kv_tokens": worker.kv_tokens,
+            "kv_pool": worker.kv_pool and worker.kv_pool.name,
             "active": worker.active,
             "sessions": self.scheduler.fleet.sessions_left(worker, self.clock.now()),
             "barred_aggregators": sorted(worker.barred),
             "draining": worker.draining,
             "can_stop": self.pool.can_stop(member),
         }
+
+
+def _describe_pool(watcher: KvPoolWatcher) -> dict[str, Any]:
+    pool = watcher.pool
+    return {
+        "name": pool.name,
+        "state": "up" if pool.usable else "paused" if pool.answers else "down",
+        "problem": watcher.problem or (None if pool.usable else "its loads keep failing"),
+        "capacity_tokens": pool.index.capacity_tokens,
+        "used_tokens": watcher.used_tokens,
+        "load_tokens_per_second": round(watcher.load_tokens_per_s),
+        "loaded": pool.loads["loaded"],
+        "missed": pool.loads["missed"],
+    }

@@ -30,10 +30,19 @@ class WorkerStatus(msgspec.Struct):
     sessions: int
 
 
+class PoolStatus(msgspec.Struct):
+    pool: str
+    state: str
+    capacity_tokens: int
+    used_tokens: int
+    load_tokens_per_second: int
+
+
 class Traffic(msgspec.Struct):
     requests: dict[str, int]  # by outcome, as are the handoffs
     handoffs: dict[str, int]
     transfers: dict[str, int]
+    pool_loads: dict[str, int]
     mean_ttft_s: float | None
     hit_ratio: float | None
     predicted_hit_ratio: float | None
@@ -44,11 +53,12 @@ class Traffic(msgspec.Struct):
 class Status(msgspec.Struct):
     healthy: bool
     workers: list[WorkerStatus]
-    barred: list[tuple[str, str]]  # pairs of aggregator and home that get no handoffs
+    barred: list[tuple[str, str]]  # pairs of sender and home that get no handoffs
     queued_requests: int
     traffic: Traffic
     saturation: float | None  # of the fullest model
     waiting_sessions: dict[str, int]
+    kv_pools: list[PoolStatus]
 
 
 class Scrape:
@@ -126,6 +136,7 @@ def read_status(now: Scrape, before: Scrape) -> Status:
     counts = rise("requests_total", "outcome"), rise("handoffs_total", "outcome"), rise("transfers_total", "result")
     traffic = Traffic(
         *counts,
+        pool_loads=rise("kv_pool_loads_total", "result"),
         mean_ttft_s=ratio("ttft_seconds_sum", "ttft_seconds_count"),
         hit_ratio=ratio("reported_cached_tokens_total", "checked_prompt_tokens_total"),
         predicted_hit_ratio=ratio("predicted_cached_tokens_total", "checked_prompt_tokens_total"),
@@ -135,8 +146,9 @@ def read_status(now: Scrape, before: Scrape) -> Status:
     saturation = max((sample.value for sample in now.samples["saturation"]), default=None)
     waiting = dict(+now.by("waiting_sessions", "key"))
     serving = any(worker.role == "combined" for worker in workers)
-    healthy = serving and not barred and all(worker.state != "down" for worker in workers)
-    return Status(healthy, workers, barred, round(now.total("queued_requests")), traffic, saturation, waiting)
+    pools = [_read_pool(now, up) for up in now.samples["kv_pool_up"]]
+    healthy = serving and not barred and "down" not in [w.state for w in workers] + [pool.state for pool in pools]
+    return Status(healthy, workers, barred, round(now.total("queued_requests")), traffic, saturation, waiting, pools)
 
 
 def _read_worker(scrape: Scrape, up: Sample) -> WorkerStatus:
@@ -155,6 +167,12 @@ def _read_worker(scrape: Scrape, up: Sample) -> WorkerStatus:
     )
 
 
+def _read_pool(scrape: Scrape, up: Sample) -> PoolStatus:
+    name, figures = up.labels["pool"], ("capacity_tokens", "used_tokens", "load_tokens_per_second")
+    state = "up" if up.value else "down"
+    return PoolStatus(name, state, *(round(scrape.total(f"kv_pool_{figure}", pool=name)) for figure in figures))
+
+
 def _draw(status: Status, period: str) -> Group:
     numbers = (Column(name, justify="right") for name in ("active", "backlog", "KV use", "cached", "sessions"))
     table = Table(Column("worker", overflow="fold"), "role", "state", *numbers, box=None, padding=(0, 1, 0, 0))
@@ -166,7 +184,24 @@ def _draw(status: Status, period: str) -> Group:
     barred = [Text(f"No handoffs from {a} to {home}: run `router check`.", "bold red") for a, home in status.barred]
     held = f"Held in the router: {status.queued_requests}"
     full = [] if status.saturation is None else [_saturation(status.saturation, status.waiting_sessions)]
-    return Group(table, *barred, "", held, *full, "", Text(period, "bold"), _traffic_table(status.traffic))
+    return Group(
+        table,
+        *map(_pool_line, status.kv_pools),
+        *barred,
+        "",
+        held,
+        *full,
+        "",
+        Text(period, "bold"),
+        _traffic_table(status.traffic),
+    )
+
+
+def _pool_line(pool: PoolStatus) -> Text:
+    if pool.state == "down":
+        return Text(f"KV pool {pool.pool}: down, or its loads keep failing; sessions stay at home.", "bold red")
+    fill = f"{pool.used_tokens:,} of {pool.capacity_tokens:,} tokens"
+    return Text(f"KV pool {pool.pool}: {fill}, loads {pool.load_tokens_per_second:,} tokens/s")
 
 
 def _saturation(saturation: float, waiting: dict[str, int]) -> Text:
@@ -181,7 +216,8 @@ def _by_key(counts: dict[str, int]) -> str:
 
 def _traffic_table(traffic: Traffic) -> Table:
     table = Table.grid(padding=(0, 2))
-    for name, counts in ("requests", traffic.requests), ("handoffs", traffic.handoffs), ("their KV", traffic.transfers):
+    rows = {"requests": traffic.requests, "handoffs": traffic.handoffs, "their KV": traffic.transfers}
+    for name, counts in (rows | {"pool loads": traffic.pool_loads}).items():
         if counts or name == "requests":
             table.add_row(name, ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in counts.items()) or "none")
     if traffic.admitted or traffic.refused:

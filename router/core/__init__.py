@@ -3,7 +3,8 @@
 from router.core.admission.controller import Admission
 from router.core.admission.line import Place
 from router.core.cache.blocks import TEXT_BYTES_PER_TOKEN, chain, chain_seed, chain_tokens
-from router.core.cache.event_index import Key, KvEventIndex, Medium
+from router.core.cache.event_index import KvEventIndex, Medium, PoolEventIndex
+from router.core.cache.event_tree import Key
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
 from router.core.cost.profile import Profile

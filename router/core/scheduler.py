@@ -169,7 +169,7 @@ class Scheduler:
 
     def load_failed(self, pool: KvPool, now: float) -> None:
         """By an engine's own counters, since its usage may count a failed load as cached."""
-        pool.missed(0, now)
+        pool.failed(now)
         self._changed()
 
     # Decisions

@@ -3,7 +3,7 @@
 from router.dialects.base import Dialect, Embeddings
 from router.dialects.body import REMOVE, Body, Edits
 from router.dialects.chat import Chat, Completions
-from router.dialects.errors import CONTEXT_EXCEEDED, ApiError, engine_error
+from router.dialects.errors import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, engine_error
 from router.dialects.generate import Generate
 from router.dialects.json_text import TooDeep, as_dict, dumps, try_loads
 from router.dialects.messages import CountTokens, Messages

@@ -43,6 +43,10 @@ class Dialect:
         """Several samples would share one set of transfer params, and the first to read would free the others' KV."""
         return self.generates and body.get("n") in (None, 1) and not body.flag("use_beam_search")
 
+    def reads_cache(self, body: Body) -> bool:
+        """An engine computes every token whose logprob is asked for, whatever it has cached or is sent."""
+        return True
+
     def one_token(self, body: Body) -> Edits:
         """Makes the body a prefill leg. It must end by length, not on a stop, or some connectors drop its KV."""
         return {}

@@ -16,6 +16,10 @@ class _Choices(Dialect):
     keywords = (b'"prompt_tokens"', b"[DONE]", b'"error"', b'"abort"')
     empty_chunk: ClassVar[tuple[str, str, dict[str, Any]]] = "cmpl", "text_completion", {"text": ""}
 
+    def reads_cache(self, body: Body) -> bool:
+        echoes_logprobs = body.flag("echo") and (logprobs := body.get("logprobs")) is not None and logprobs is not False
+        return body.get("prompt_logprobs") is None and not echoes_logprobs
+
     def one_token(self, body: Body) -> Edits:
         dropped = dict.fromkeys(("stream_options", "stop", "stop_token_ids", "min_tokens"), REMOVE)
         return {**dropped, "stream": False, "max_tokens": 1, "ignore_eos": True}

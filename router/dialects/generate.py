@@ -21,6 +21,9 @@ class Generate(Dialect):
         sampling = body.get("sampling_params") or {}
         return isinstance(sampling, dict) and sampling.get("n") in (None, 1)
 
+    def reads_cache(self, body: Body) -> bool:
+        return not body.flag("return_logprob") or body.get("logprob_start_len") in (None, -1)
+
     def one_token(self, body: Body) -> Edits:
         return {"stream": False, "sampling_params": {"max_new_tokens": 1, "ignore_eos": True}}
 

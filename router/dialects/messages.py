@@ -1,6 +1,5 @@
 """Anthropic's messages."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,7 +7,7 @@ from router.core import Usage
 from router.dialects import canonical
 from router.dialects.base import Dialect, Event, counted, event
 from router.dialects.body import REMOVE, Body, Edits
-from router.dialects.errors import CONTEXT_EXCEEDED, ApiError, context_limit
+from router.dialects.errors import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, lengths
 from router.dialects.json_text import as_dict
 from router.dialects.prompt import Render
 
@@ -33,8 +32,7 @@ class CountTokens(Dialect):
 
     def error_body(self, error: ApiError) -> dict[str, Any]:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-        message = _too_long(error.message) if error.code == CONTEXT_EXCEEDED else error.message
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        return {"type": "error", "error": {"type": kind, "message": _as_anthropic_says(error)}}
 
 
 class Messages(CountTokens):
@@ -71,9 +69,12 @@ class Messages(CountTokens):
         return event(self.error_body(error), "error")
 
 
-def _too_long(engine_text: str) -> str:
-    """Claude Code compacts on Anthropic's wording, and reads from its two numbers how much must go."""
-    most = context_limit(engine_text)
-    asked = max(map(int, re.findall(r"(?<=length )\d{1,12}|\d{1,12}(?= (?:input )?tokens)", engine_text)), default=0)
-    counts = f": {asked} tokens > {most} maximum" if most and asked > most else ""
-    return f"prompt is too long{counts}. {engine_text}"
+def _as_anthropic_says(error: ApiError) -> str:
+    """By the wording Claude Code compacts or lowers `max_tokens`, and it reads from the numbers by how much."""
+    if error.code not in (CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED):
+        return error.message
+    context, prompt, reply = lengths(error.message)
+    if error.code == MAX_TOKENS_EXCEEDED:
+        return f"input length and `max_tokens` exceed context limit: {prompt} + {reply} > {context}. {error.message}"
+    counts = f": {prompt} tokens > {context} maximum" if context and prompt and prompt > context else ""
+    return f"prompt is too long{counts}. {error.message}"

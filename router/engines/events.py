@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Container
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,16 @@ from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.probe import Engine
 
-_MEDIA = {None: Medium.GPU, "GPU": Medium.GPU, "CPU": Medium.HOST, "CPU_PINNED": Medium.HOST}
+
+class Shared(Enum):
+    POOL = auto()
+
+
+Place = Medium | Shared
+
+# Mooncake's connector writes `cpu`. LMCache's writes `CPU`, as a private tier does, so only the worker can tell.
+_MEDIA: dict[str | None, Place] = {None: Medium.GPU, "GPU": Medium.GPU, "cpu": Shared.POOL}
+_MEDIA |= {"CPU": Medium.HOST, "CPU_PINNED": Medium.HOST}
 _ARRAY_FIELDS = {
     "BlockStored": ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     "BlockRemoved": ("type", "block_hashes", "medium"),
@@ -26,7 +36,7 @@ class Stored(NamedTuple):
     keys: list[Key]
     parent: Key | None
     tokens: "array[int]"  # of all the blocks; empty where vLLM only names those that it has copied to host memory
-    medium: Medium
+    medium: Place
     lora: str | None
     salt: str | None
     tag: str | None
@@ -34,7 +44,7 @@ class Stored(NamedTuple):
 
 class Removed(NamedTuple):
     keys: list[Key]
-    medium: Medium
+    medium: Place
 
 
 class Cleared(NamedTuple):
@@ -85,7 +95,7 @@ class _Fields(msgspec.Struct):
 
 
 def decode(payload: bytes) -> list[Event]:
-    """Leaves out events of unknown types, and those about storage that is not the worker's own memory."""
+    """Leaves out events of unknown types, and those about disks and other workers."""
     try:
         batch = msgspec.msgpack.decode(payload, type=_Batch)
     except (msgspec.DecodeError, ValueError, RecursionError):

@@ -4,24 +4,11 @@ from collections.abc import Container
 
 import msgspec
 
-from router.engines.client import EngineClient
-from router.engines.endpoint import Endpoint
-from router.engines.probe import Engine
+from router.engines.probe import Engine, SglangFlags
 
 
-class _Flags(msgspec.Struct):
-    enable_priority_scheduling: bool = False
-    schedule_low_priority_values_first: bool = False
-    default_priority_value: int | None = None
-
-
-async def interactive_priority(client: EngineClient, endpoint: Endpoint) -> int:
+def interactive_priority(flags: SglangFlags) -> int:
     """What puts a request ahead of those with no priority on an SGLang server, or 0 if it does not schedule by that."""
-    _, body = await client.call(endpoint.url + "/server_info")
-    try:
-        flags = msgspec.json.decode(body, type=_Flags)
-    except (msgspec.DecodeError, ValueError):
-        return 0
     step = -1 if flags.schedule_low_priority_values_first else 1
     return ((flags.default_priority_value or 0) + step or step) if flags.enable_priority_scheduling else 0
 

@@ -1,5 +1,7 @@
 """Asks a worker what it is and how it is doing."""
 
+import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -57,6 +59,19 @@ class _Rank(msgspec.Struct):
 class _Loads(msgspec.Struct):
     loads: list[_Rank]
     process_start_time: float | None = None
+
+
+class SglangFlags(msgspec.Struct):
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    default_priority_value: int | None = None
+    enable_cache_report: bool = False
+    version: str = "0"
+
+    @property
+    def reports_hits(self) -> bool:
+        """On `/v1/messages` too, which versions before 1.0 may not."""
+        return self.enable_cache_report and not self.version.startswith("0")
 
 
 async def identify(client: EngineClient, endpoint: Endpoint) -> Identity:
@@ -129,6 +144,21 @@ async def _with_loads(client: EngineClient, endpoint: Endpoint, metrics: EngineM
         computed_tokens=metrics.computed_tokens if computed is None else computed,
         written_tokens=metrics.written_tokens if written is None else written,
     )
+
+
+async def sglang_flags(client: EngineClient, endpoint: Endpoint) -> SglangFlags:
+    _, body = await client.call(endpoint.url + "/server_info")
+    try:
+        return msgspec.json.decode(body, type=SglangFlags)
+    except (msgspec.DecodeError, ValueError):
+        return SglangFlags()
+
+
+async def sglang_vocabulary(client: EngineClient, endpoint: Endpoint) -> float:
+    """Its size, or infinity. Only the refusal to detokenize an id gives it, and that never reaches the model."""
+    _, body = await client.call(endpoint.url + "/detokenize", b'{"tokens":[-1]}')
+    found = re.search(rb"valid range is \[0, (\d{1,12})\)", body)
+    return int(found[1]) if found else math.inf
 
 
 async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:

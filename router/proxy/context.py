@@ -8,12 +8,12 @@ from multidict import CIMultiDict
 
 from router.core import Job
 from router.dialects import Dialect, ReplyReader
-from router.engines import Fields, Handoff
+from router.engines import Fields, Handoff, WriteTime
 from router.proxy.limiter import Permit
 from router.proxy.parser import ParsedRequest
 from router.proxy.reply import Reply
 from router.telemetry import Record
-from router.workers import Leg, Member
+from router.workers import Audited, Leg, Member
 
 
 @dataclass(slots=True, eq=False)
@@ -21,10 +21,12 @@ class Transfer:
     """The request's handoff."""
 
     protocol: Handoff
-    aggregator: Member
+    sender: Member
     home: Member
-    fields: Fields = field(default_factory=dict)  # for the decode leg, while the aggregator pins KV for it
+    write_time: WriteTime | None  # if it goes through a store
+    fields: Fields = field(default_factory=dict)  # for the decode leg, while the sender pins KV for it
     outcome: str = "abandoned"
+    audited: Audited | None = None  # from the decode leg on
 
 
 @dataclass(slots=True, eq=False)

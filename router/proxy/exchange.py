@@ -96,6 +96,7 @@ class Proxy:
         ctx.parsed, request = parsed, parsed.request
         if parsed.previous_response:
             request.pinned_to = await self.responses.owner(parsed.previous_response, ctx.headers)
+        self.upstream.crashes.check(parsed.body)
         apply_key(request, key, priority)
         ctx.job = job = self.scheduler.arrive(request, self.clock.now())
         record.overhead_s = time.perf_counter() - began
@@ -119,7 +120,7 @@ class Proxy:
                     return await self._home_leg(ctx, job)
                 usage = await self.handoffs.prefill(ctx, job)
                 self.scheduler.prefilled(job, self.clock.now(), usage)
-                await self.handoffs.wait_for_write(ctx, usage)
+                await self.handoffs.before_decode_leg(ctx, job, usage)
                 self.scheduler.written(job, self.clock.now())
             except LegFailed as failure:
                 if ctx.complete:
@@ -174,15 +175,17 @@ class Proxy:
             record.outcome = Outcome.OK  # some clients hang up at the last event
         record.status = None if ctx.reply.response is None else ctx.reply.response.status
         record.latency_s = now - ctx.began
+        usage = reader.usage if reader else Usage()
+        if reader and ctx.leg:
+            usage = ctx.leg.member.with_hits(usage, ctx.dialect.name)
         if job:
             ctx.parsed.body = None  # an error's traceback can keep this object alive until the next collection
-            usage = reader.usage if reader else Usage()
             _record_usage(ctx, job, usage)
             self.scheduler.finish(job, now, usage if record.outcome is Outcome.OK else None)
             if record.outcome is Outcome.OK and usage.prompt_tokens:
                 ctx.parsed.teach(job.statistics.tokens, usage.prompt_tokens)
         if ctx.transfer:
-            self.handoffs.ended(ctx, ctx.transfer)
+            self.handoffs.ended(ctx, ctx.transfer, usage)
         ctx.heartbeat = ctx.leg = None
         for observer in self.observers:
             observer.ended(record, job)

@@ -40,7 +40,9 @@ class Handoffs:
         protocol = Store if job.through_pool else self.protocol
         write_time = self.write_times[aggregator.worker.kv_pool]
         sender = Sender(aggregator.endpoint, aggregator.engine, aggregator.metrics.block_size, write_time)
-        ctx.transfer = transfer = Transfer(protocol(self.upstream.client, sender), aggregator, home)
+        ctx.transfer = transfer = Transfer(
+            protocol(self.upstream.client, sender), aggregator, home, write_time if protocol is Store else None
+        )
 
         async def read(response: ClientResponse, _: Leg) -> None:
             data = await response.read()
@@ -64,19 +66,23 @@ class Handoffs:
             raise LegFailed(Cause.BROKEN) from None
         ctx.leg = None
         self.metrics.handoff_time("prefill").observe(clock.now() - job.leg_started_at)
-        return ctx.dialect.usage(document)
+        return aggregator.with_hits(ctx.dialect.usage(document), ctx.dialect.name)
 
-    async def wait_for_write(self, ctx: Context, usage: Usage) -> None:
+    async def before_decode_leg(self, ctx: Context, job: Job, usage: Usage) -> None:
+        """Waits for the write, where there is one to wait for."""
         assert ctx.transfer
-        pool, clock = ctx.transfer.home.worker.kv_pool, self.upstream.clock
-        if isinstance(ctx.transfer.protocol, Store) and (not pool or pool.answers):
+        transfer, clock = ctx.transfer, self.upstream.clock
+        pool = transfer.home.worker.kv_pool
+        if transfer.write_time and (not pool or pool.answers):
             began = clock.now()
-            await ctx.transfer.protocol.wait_for_write(usage)
+            await transfer.protocol.wait_for_write(usage)
             self.metrics.handoff_time("write").observe(clock.now() - began)
+        transfer.audited = self.audit.begin(job, transfer.sender.endpoint.id, transfer.home, transfer.write_time)
 
     def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
         """The home has begun its reply. Whether it really got the KV, only its counters will tell."""
-        transfer.outcome, transfer.fields = "completed", {}
+        assert transfer.audited
+        transfer.outcome, transfer.fields, transfer.audited.replied = "completed", {}, True
         self.metrics.handoff_tokens().inc(job.request.tokens - job.predicted_cached)
         if first_token_at is not None:
             self.metrics.handoff_time("decode").observe(first_token_at - job.leg_started_at)
@@ -85,11 +91,15 @@ class Handoffs:
         if transfer.outcome == "abandoned":
             transfer.outcome = "prefill_failed" if phase is Phase.AGGREGATING else "decode_failed"
             if phase is not Phase.AGGREGATING and failure.cause is Cause.STATUS and failure.error.status == 500:
-                self.audit.record_failure(transfer.aggregator.endpoint.id, transfer.home)  # as a failed load answers
+                self.audit.record_failure(transfer.sender.endpoint.id, transfer.home)  # as a failed load answers
+            if transfer.audited and not transfer.audited.replied:
+                transfer.audited.end(Usage())
             self._unpin(ctx, transfer)
 
-    def ended(self, ctx: Context, transfer: Transfer) -> None:
+    def ended(self, ctx: Context, transfer: Transfer, usage: Usage) -> None:
         """A request that is refused in its plain form too is no fault of the handoff."""
+        if transfer.audited:
+            transfer.audited.end(usage)
         self._unpin(ctx, transfer)
         self.metrics.handoffs("abandoned" if ctx.record.outcome is Outcome.BAD_REQUEST else transfer.outcome).inc()
 

@@ -128,6 +128,8 @@ class Parser:
 
         seed = chain_seed(model, *map(body.get, ("cache_salt", "extra_key", "lora_path", "chat_template")))
         prompt = dialect.prompt(body, seed, self._reader)
+        if not (reads_cache := dialect.reads_cache(body)):
+            prompt = prompt._replace(blocks=())  # so no hit is expected, and its miss says nothing of any cache
         name, parent_name, named_by = session_name(model, http.headers, self._session_headers, body)
         streams = dialect.generates and body.flag("stream")
         request = Request(
@@ -137,7 +139,7 @@ class Parser:
             length=prompt.length,
             session_name=name if dialect.generates else None,
             opening=prompt.opening,
-            may_hand_off=prompt.single and dialect.may_hand_off(body),
+            may_hand_off=prompt.single and reads_cache and dialect.may_hand_off(body),
             streams=streams,
             generates=dialect.generates,
             parent_name=parent_name,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import ClientResponse, web
 
 from router.core import Cause
-from router.dialects import CONTEXT_EXCEEDED, ApiError, ReplyReader, engine_error
+from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, ReplyReader, engine_error
 from router.proxy import headers
 from router.proxy.reply import Reply
 from router.proxy.tap import tap
@@ -20,7 +20,8 @@ Started = Callable[[bool], None]  # called just before the client gets its first
 async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
     if response.status >= 400:
         error = engine_error(response.status, body := await _read_some(response))
-        reworded = error.status == 429 or error.status >= 500 or error.code == CONTEXT_EXCEEDED  # so clients act on it
+        too_long = error.code in (CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED)
+        reworded = too_long or error.status == 429 or error.status >= 500  # so that clients act on it
         raise LegFailed(Cause.STATUS, error, None if reworded else _as_sent(response, body))
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
         return await _whole(response, leg, reader, reply, started)

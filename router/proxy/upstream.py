@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import aiohttp
@@ -13,8 +13,18 @@ from yarl import URL
 
 from router.core import Cause
 from router.dialects import ApiError, Edits
-from router.engines import Engine, EngineClient, StaleConnection, TransportError, events, is_out_of_sockets, priorities
+from router.engines import (
+    Engine,
+    EngineClient,
+    StaleConnection,
+    TransportError,
+    events,
+    is_out_of_sockets,
+    priorities,
+    probe,
+)
 from router.proxy.context import Context
+from router.proxy.crashes import Crashes, check_token_ids, token_id_lists
 from router.runtime import Clock
 from router.workers import Leg, Member, Pool, State
 
@@ -39,6 +49,10 @@ class Upstream:
     pool: Pool
     clock: Clock
     _has_batch: bool = False  # until there is batch work, no request needs marking
+    crashes: Crashes = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.crashes = Crashes(self.clock)
 
     async def send(
         self, ctx: Context, member: Member, edits: Edits, read: Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
@@ -53,6 +67,9 @@ class Upstream:
         member.legs.add(leg)
         try:
             async with leg.deadline:
+                if member.engine is Engine.SGLANG and leg.computes and (ids := token_id_lists(ctx.parsed)):
+                    member.vocabulary = member.vocabulary or await probe.sglang_vocabulary(self.client, member.endpoint)
+                    check_token_ids(ids, member.vocabulary)
                 response = await self.client.send(
                     ctx.http.method, url, *_for_worker(ctx, member, edits, self._has_batch), fresh
                 )
@@ -71,12 +88,16 @@ class Upstream:
             self.pool.record_success(member)
 
     async def record_failure(self, ctx: Context, failure: LegFailed) -> None:
+        """Raises if the request must go no further."""
         assert ctx.leg
         member, cause, status = ctx.leg.member, failure.cause, failure.error.status
-        if not member.worker.up or cause is Cause.STALE:
-            return
-        if cause is Cause.CONNECT or (cause is Cause.BROKEN and await self._has_died(member)):
+        died = cause is Cause.BROKEN and await self._has_died(member)
+        if member.worker.up and (died or cause is Cause.CONNECT):
             self.pool.set_state(member, State.DOWN, "it takes no connection")
+        if died and ctx.leg.computes and ctx.parsed.body:
+            self.crashes.record(ctx.parsed.body)
+        elif not member.worker.up or cause is Cause.STALE:
+            return
         elif status == 503 and (member.legs or member.metrics.requests):
             return  # both engines say this of a full queue
         elif status >= 500 and ctx.leg.computes:

@@ -17,7 +17,7 @@ OVERHEAD_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0
 
 HANDOFF_OUTCOMES = "completed prefill_failed prefill_late decode_failed abandoned"
 RETRY_CAUSES = "connect broken status hung"
-TRANSFER_RESULTS = "arrived recomputed not_needed"
+TRANSFER_RESULTS = "arrived partial recomputed not_needed unverified"
 PATHS = ("local", "offloaded")
 LATER_TURNS = frozenset((Reason.HOME, Reason.MOVED, Reason.COLD))
 
@@ -116,8 +116,9 @@ class Metrics(Observer, Collector):
     def _observe_generation(self, record: Record, job: Job) -> None:
         labels = PATHS[bool(record.prefill_worker)], record.priority
         prompt = record.prompt_tokens or record.estimated_tokens or 0
-        # A handoff leaves both unknown. Its prompt was mostly new, and counts as wholly so.
         cached = record.predicted_cached_tokens if record.cached_tokens is None else record.cached_tokens
+        if record.prefill_worker:  # the home's count includes what was handed over
+            cached = job.predicted_cached
         cached = min(prompt, cached or 0)
         if record.ttft_s is not None:
             self.ttft(*labels).observe(record.ttft_s)
@@ -162,7 +163,8 @@ class Metrics(Observer, Collector):
         def barred() -> Values:
             aggregators = [worker for worker in fleet.workers.values() if worker.aggregator]
             homes = [worker for worker in fleet.workers.values() if not worker.aggregator]
-            return {(sender.id, home.id): sender.id in home.barred for sender in aggregators for home in homes}
+            pairs = {(sender.id, home.id): False for sender in aggregators for home in homes}
+            return pairs | {(sender, home.id): True for home in homes for sender in home.barred}  # peers only if so
 
         each_worker("worker_up", "Whether the worker can take requests", lambda w: w.up)
         each_worker("worker_draining", "Whether the worker is being drained", lambda w: w.draining)

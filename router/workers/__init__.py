@@ -1,9 +1,10 @@
-"""The fleet's upkeep: who is in it, their health and models, whether their transfers arrive, their KV events."""
+"""The fleet's upkeep: who is in it, their health and models, their transfers, their KV pools and KV events."""
 
 from router.workers.health import HealthChecker
+from router.workers.kv_pools import KvPoolWatcher, export_pools
 from router.workers.member import Leg, Member, State
 from router.workers.models import Models
 from router.workers.pool import Pool
 from router.workers.responses import RESPONSE_ID, StoredResponses
 from router.workers.settings import Failures
-from router.workers.transfer_audit import TransferAudit
+from router.workers.transfer_audit import Audited, TransferAudit

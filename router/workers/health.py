@@ -50,7 +50,7 @@ class HealthChecker:
                 if member.problem != UNREADABLE:
                     log.exception("%s: %s", member.endpoint.id, UNREADABLE)
                 self._miss(probe.Unhealthy(UNREADABLE), began)
-            await self._ask_for_priority()
+            await self._ask_for_flags()
             self._probes += 1
             self._check_for_hang()
             await self.clock.sleep(self.clock.real(self.failures.probe_interval_s, at_least=0.25))
@@ -79,13 +79,15 @@ class HealthChecker:
                 await probe.generate_a_token(client, endpoint, next(iter(identity.models)))
         return self.pool.set_state(member, State.UP)
 
-    async def _ask_for_priority(self) -> None:
+    async def _ask_for_flags(self) -> None:
         """Apart from the probe, since SGLang answers this only between steps."""
         member = self.member
         if member.engine is probe.Engine.SGLANG and member.state is State.UP and member.interactive_priority is None:
             with suppress(*TransportError):
                 async with asyncio.timeout(self.failures.probe_interval_s):
-                    member.interactive_priority = await priorities.interactive_priority(self.client, member.endpoint)
+                    flags = await probe.sglang_flags(self.client, member.endpoint)
+                member.interactive_priority = priorities.interactive_priority(flags)
+                member.reports_hits.update(("chat", "completions", "messages") if flags.reports_hits else ())
 
     def _observe(self, identity: probe.Identity, metrics: EngineMetrics) -> None:
         member, before, now = self.member, self.member.metrics, self.clock.now()
@@ -97,7 +99,8 @@ class HealthChecker:
             log.warning("%s has restarted with an empty cache", member.endpoint.id)
             self.scheduler.cache_lost(member.worker)
             self.audit.reset_breakers(member)
-            member.interactive_priority = None
+            member.interactive_priority = member.vocabulary = None
+            member.reports_hits.clear()
             if member.state is State.UP:
                 self.scheduler.returned(member.worker, now)
         # A long prefill moves no token counter until it ends, but it takes more memory with each chunk.

@@ -1,4 +1,4 @@
-"""Corrects each worker's indexes from its engine's KV events."""
+"""Corrects the indexes of each worker and pool from the engines' KV events."""
 
 import asyncio
 from collections import defaultdict
@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from router.core import Job, KvEventIndex, Scheduler, Worker, chain_seed
+from router.core import Job, Key, KvEventIndex, Medium, Phase, PoolEventIndex, Scheduler, Worker, chain_seed
 from router.engines import EngineClient, TransportError, events, probe
 from router.engines.event_stream import EventStream
 from router.runtime import Clock, Tasks, logs
@@ -34,12 +34,14 @@ class KvEvents(Observer):
 
     def __post_init__(self) -> None:
         self.subscribers: dict[Worker, Subscriber] = {}
+        size = self.scheduler.settings.block_size
+        self.kv_pools = {each: PoolEventIndex(each, size) for each in self.scheduler.fleet.kv_pools}
         self.counted = self.metrics.counter("kv_events", "KV events: stored, removed or malformed", "kind")
         self.dropped = self.metrics.counter("kv_index_drops", "Indexes dropped after a reset, restart or gap", "cause")
         for cause in "reset", "restart", "gap":
             self.dropped(cause)
         self.metrics.watch("worker_kv_events", "Whether its KV events have reached the router", self._up, "worker")
-        self._tagged: defaultdict[Job, list[Subscriber]] = defaultdict(list)
+        self._tagged: defaultdict[Job, list[tuple[Subscriber, bool]]] = defaultdict(list)  # and whether it only sends
         self.pool.on_added.append(self._added)
 
     def _added(self, member: Member) -> None:
@@ -53,15 +55,16 @@ class KvEvents(Observer):
     def leg_sent(self, job: Job) -> None:
         for subscriber in filter(None, map(self.subscribers.get, job.held_blocks)):
             subscriber.index.sent(events.session_tag(job.session.id))
-            self._tagged[job].append(subscriber)
+            sends = job.phase is Phase.AGGREGATING and job.plan and subscriber.member.worker is job.plan.aggregator
+            self._tagged[job].append((subscriber, bool(sends)))
 
     def ended(self, record: Record, job: Job | None) -> None:
         if not job:
             return
         # A stored response's tokens are counted by the engine, but are not in the request's blocks.
         tag, prompt_tokens = events.session_tag(job.session.id), None if job.request.pinned_to else record.prompt_tokens
-        for subscriber in self._tagged.pop(job, ()):
-            output_tokens = 1 if subscriber.member.worker.aggregator else record.output_tokens or 1
+        for subscriber, sends in self._tagged.pop(job, ()):
+            output_tokens = 1 if sends else record.output_tokens or 1
             ended = partial(subscriber.index.ended, tag, job.request, prompt_tokens, output_tokens)
             self.clock.call_later(EVENT_DELAY_S, ended)
             subscriber.requests += bool(prompt_tokens and job.request.blocks)
@@ -70,11 +73,13 @@ class KvEvents(Observer):
 class Subscriber:
     def __init__(self, member: Member, shared: KvEvents) -> None:
         self.member = member
-        self.index = KvEventIndex(member.worker.cache, shared.scheduler.settings.block_size)
+        pool = shared.kv_pools[member.worker.kv_pool] if member.worker.kv_pool else None
+        self.index = KvEventIndex(member.worker.cache, shared.scheduler.settings.block_size, pool)
         self.requests = 0  # served since it subscribed, and long enough to have caused events
         self.stream: EventStream | None = None
         self._shared = shared
         self._problem: str | None = None
+        self._pool_removals: set[Key] = set()
 
     @property
     def heard(self) -> bool:
@@ -131,10 +136,18 @@ class Subscriber:
         shared = self._shared
         match event:
             case events.Removed(keys, medium):
-                self.index.removed(keys, medium)
+                if own := self._own(medium):
+                    self.index.removed(keys, own)
+                else:
+                    self._remove_from_pool(keys)
                 shared.counted("removed").inc()
             case events.Stored(keys, parent, tokens, medium, lora, salt, tag):
-                self.index.stored(keys, parent, tokens, medium, chain_seed(self._model(lora), salt), tag)
+                seed = chain_seed(self._model(lora), salt)
+                if own := self._own(medium):
+                    self.index.stored(keys, parent, tokens, own, seed, tag)
+                elif self.index.pool and self.stream and self.stream.caught_up:  # a replay may predate the pool's start
+                    self._pool_removals.difference_update(keys)
+                    self.index.pool.stored(keys, parent, tokens, seed)
                 shared.counted("stored").inc()
             case events.Cleared(cause) if self.stream and self.stream.caught_up:
                 log.warning("%s: dropping its index after a %s in its KV events", self.member.endpoint.id, cause)
@@ -144,6 +157,26 @@ class Subscriber:
                 self.index.forget()
             case events.Malformed():
                 shared.counted("malformed").inc()
+
+    def _own(self, place: events.Place) -> Medium | None:
+        """None for the pool. A worker on a declared pool that shows no other use for `CPU` is taken to run LMCache."""
+        member, metrics = self.member, self.member.metrics
+        if place is Medium.HOST and member.engine is probe.Engine.VLLM:
+            unexplained = member.worker.kv_pool and metrics.pool_loads is None and not metrics.host_kv_tokens
+            return None if metrics.uses_lmcache or unexplained else place
+        return place if isinstance(place, Medium) else None
+
+    def _remove_from_pool(self, keys: list[Key]) -> None:
+        """Once the batch has been read. An idle worker reports late, and its batch may store a block again."""
+
+        def remove() -> None:
+            keys, self._pool_removals = list(self._pool_removals), set()
+            if self.index.pool:
+                self.index.pool.removed(keys)
+
+        if not self._pool_removals:
+            self._shared.clock.call_later(0, remove)
+        self._pool_removals.update(keys)
 
     def _model(self, lora: str | None) -> str:
         """As a request names it."""

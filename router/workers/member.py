@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from router.core import Worker
+from router.core import Usage, Worker
 from router.engines import Endpoint, Engine, EngineMetrics, Identity
 
 
@@ -49,8 +49,18 @@ class Member:
     tasks: list[asyncio.Task[None]] = field(default_factory=list)  # that follow it while it is in the fleet
     tags_sessions: bool = False  # whether requests carry their session's id, for its KV events
     interactive_priority: int | None = None  # for an SGLang server; None until it has said
+    reports_hits: set[str] = field(default_factory=set)  # the dialects in which it is known to
+    vocabulary: float | None = None  # its size, once asked; infinite if the engine does not say
     by_admin: bool = False  # so only the state file can bring it back after a restart
 
     @property
     def engine(self) -> Engine:
         return self.identity.engine if self.identity else Engine.PLAIN
+
+    def with_hits(self, usage: Usage, dialect: str) -> Usage:
+        """Some engines leave the count of cached tokens out when it is zero."""
+        if usage.cached_tokens is not None:
+            self.reports_hits.add(dialect)
+        elif usage.prompt_tokens and dialect in self.reports_hits:
+            return usage._replace(cached_tokens=0)
+        return usage

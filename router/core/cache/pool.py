@@ -27,6 +27,7 @@ class KvPool(Tier):
     loads: Counter[str] = field(default_factory=Counter)  # by result
     _writes: deque[_Write] = field(default_factory=deque)
     _misses: list[int] = field(default_factory=list)  # since the last hit, when each missing block was last used
+    _false_hits: int = 0
     _pause_s: float = FIRST_PAUSE_S
     _paused_until: float | None = None
 
@@ -49,7 +50,15 @@ class KvPool(Tier):
         self.answers, self.usable = answers, answers and self._paused_until is None
         self.index.capacity_tokens = tokens or self.index.capacity_tokens
 
+    def failed(self, now: float) -> None:
+        """An engine has counted a failed load. Its reply may still say that the tokens were cached."""
+        self._false_hits = min(self._false_hits + 1, MISSES_TO_PAUSE)
+        self.missed(0, now)
+
     def loaded(self) -> None:
+        if self._false_hits:
+            self._false_hits -= 1
+            return
         self.loads["loaded"] += 1
         self._misses.clear()
         self._pause_s = FIRST_PAUSE_S

@@ -50,13 +50,13 @@ async def test_salts_and_loras_have_their_own_cache(http, change, hit):
         assert cached(await post(http, fleet.workers[0], chat(**change))) == hit
 
 
-@pytest.mark.parametrize(("engine", "hit"), [("vllm", 96), ("sglang", 0)])
+@pytest.mark.parametrize(("engine", "hit"), [("vllm", 96), ("sglang", None)])
 async def test_only_vllm_drops_the_billing_block(http, engine, hit):
     async with small_fleet(engine=engine) as fleet:
         for nonce in "ab":
             system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={nonce};"}]
             reply = await post(http, fleet.workers[0], chat(system=system, max_tokens=1), "/v1/messages")
-        assert reply["usage"]["cache_read_input_tokens"] == hit
+        assert reply["usage"].get("cache_read_input_tokens") == hit
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ async def test_a_failed_transfer_keeps_the_rest_of_the_profile(tmp_path):
 
 @pytest.mark.parametrize(("engine", "handoff"), [("vllm", "nixl"), ("vllm", "mooncake"), ("sglang", "store")])
 async def test_each_handoff_is_timed_and_leaves_nothing_pinned(engine, handoff):
-    profile = load_profile().model_copy(update={"transfer_base_s": 0.5})
+    profile = load_profile().model_copy(update={"transfer_base_s": 0.5, "load_base_s": 0.5})
     async with Fleet(2, profile=profile, engine=engine, handoff=handoff) as fleet, probing(fleet) as (worker, sender):
         pulling_s, _ = await worker.hand_off(new_prompt(513), sender, HANDOFFS[handoff])
         assert pulling_s >= 0.5

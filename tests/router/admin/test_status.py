@@ -7,7 +7,7 @@ import pytest
 
 from router.admin.status import Scrape, read_status, show_status, watch_status
 from router.inputs import InputError
-from tests.rig import HEAVY, body, rig, until, words
+from tests.rig import ADMIN_KEY, HEAVY, body, rig, until, words
 
 
 async def scrape(made):
@@ -69,3 +69,17 @@ async def test_a_live_table_follows_the_traffic(monkeypatch):
 def test_serve_does_not_load_check_or_status():
     code = "import sys, router.cli; sys.exit(bool({'router.preflight', 'router.admin.status'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_status_and_the_admin_api_show_a_pool_and_its_death(capsys):
+    async with rig(fleet={"kv_pool": 512_000}, admin_key=ADMIN_KEY) as made:
+        assert await show_status(made.url, as_json=False)
+        assert "KV pool default: 0 of 512,000 tokens, loads 101,725 tokens/s" in capsys.readouterr().out
+        made.fleet.pool.kill()
+        await until(lambda: not made.count("kv_pool_up", pool="default"))
+        assert not await show_status(made.url, as_json=True)
+        assert [pool["state"] for pool in json.loads(capsys.readouterr().out)["kv_pools"]] == ["down"]
+        listed = (await made.admin("GET", "workers")).json
+    (pool,) = listed["kv_pools"]
+    assert (pool["state"], pool["capacity_tokens"], pool["problem"]) == ("down", 512_000, "/pool/metrics answered 503")
+    assert [worker["kv_pool"] for worker in listed["workers"]] == ["default"] * 2

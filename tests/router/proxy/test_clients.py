@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import re
 import sys
 from contextlib import asynccontextmanager
 
@@ -123,10 +124,11 @@ async def test_heartbeats_repeat_in_the_client_s_dialect_and_forbid_buffering(di
 
 
 def assert_native(dialect, error):
-    assert "This model's maximum context length is 1000 tokens." in error["message"]
+    assert "This model's maximum context length is 1000 tokens" in error["message"]
     assert error["type"] == "invalid_request_error"
     if dialect == "messages":
-        assert error["message"].startswith("prompt is too long: 1") and " tokens > 1000 maximum" in error["message"]
+        counts = r": 12\d\d tokens > 1000 maximum" * ("at least" not in error["message"])
+        assert re.match(rf"prompt is too long{counts}\. ", error["message"])
     else:
         assert error["code"] == "context_length_exceeded"
 
@@ -160,3 +162,12 @@ async def test_after_a_heartbeat_codex_is_told_of_a_full_context_in_a_failed_res
             last = Answer(reply.status, reply.headers, await reply.read()).events[-1]
         assert last["type"] == "response.failed"
         assert_native("responses", last["response"]["error"])
+
+
+async def test_a_prompt_that_fits_but_not_with_its_reply_asks_for_fewer_tokens_and_not_for_compaction():
+    async with rig(1, fleet={"engine": "sglang", "context": 1000}) as r:
+        for stream in False, True:
+            said = (await r.ask("messages", body("messages", words(600), max_tokens=500, stream=stream))).error
+            assert re.match(r"input length and `max_tokens` exceed context limit: 6\d\d \+ 500 > 1000", said["message"])
+            answer = await r.ask("chat", body("chat", words(600), max_tokens=500, stream=stream))
+            assert (answer.status, answer.error["code"]) == (400, "max_tokens_too_large")

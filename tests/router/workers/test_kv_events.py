@@ -1,10 +1,12 @@
 import json
+import math
 import random
 from contextlib import asynccontextmanager
 
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
+from router.core import Medium
 from router.core.cache.blocks import chain_seed, chain_tokens
 from router.profiles import DEFAULT_PROFILE, load_profile
 from router.workers.kv_events import KvEvents
@@ -178,3 +180,65 @@ async def test_an_engine_without_events_is_a_warning_and_gets_no_tag(engine, cap
         assert (await r.ask("chat", body("chat", "hi"))).status == 200
         received = r.fleet.workers[0].requests[-1]
         assert b"session_id" not in received.body and "x-session-id" not in map(str.lower, received.headers)
+
+
+def pooled(kind, tokens=100_000, **options):
+    return following(2, handoff="store", pool=kind, kv_pool=tokens, **options)
+
+
+def pool_match(r, document):
+    blocks = chain_tokens(chain_seed(DEFAULT_MODEL), document["prompt"], 64)
+    return r.router.scheduler.fleet.kv_pools[0].index.match(blocks)
+
+
+@pytest.mark.parametrize("kind", ["mooncake", "lmcache"])
+async def test_a_pools_events_feed_its_index_and_no_host_tier(kind):
+    async with pooled(kind) as r:
+        await direct(r, document := ids(650, 1))
+        await until(lambda: pool_match(r, document) == 10)
+        await direct(r, ids(100, 2), worker=1)
+        r.fleet.workers[0].reset_cache()
+        assert await cached(r, "completions", document) == (640, 640)
+        assert not any(member.worker.host_index.capacity_tokens for member in r.router.pool.members.values())
+        r.fleet.pool.restart()
+        await until(lambda: not pool_match(r, document))
+
+
+async def test_a_private_host_tier_beside_a_pool_keeps_its_own_events():
+    async with pooled("mooncake", profile=SMALL.model_copy(update={"host_kv_tokens": 8192})) as r:
+        await direct(r, ids(650, 1))
+        await until(lambda: any(each.index.tokens[Medium.HOST] == 640 for each in subscribers(r)))
+        assert r.member(r.fleet.workers[0]).worker.host_index.capacity_tokens == 8192
+
+
+async def test_mooncake_reports_no_removals_so_no_more_is_believed_than_it_can_hold():
+    async with pooled("mooncake", 1024) as r:
+        for seed in 1, 2:
+            await direct(r, document := ids(650, seed))
+            await until(lambda document=document: pool_match(r, document) == 10)
+        assert not pool_match(r, ids(650, 1))
+
+
+async def test_lmcaches_removals_take_a_sessions_text_out_of_the_pools_index():
+    async with pooled("lmcache", 1024, config={"kv_pool": 100_000}) as r:
+        await r.ask("chat", body("chat", words(600)), "one")
+        (session,), (pool,) = r.router.scheduler.fleet.sessions, r.router.scheduler.fleet.kv_pools
+        await until(lambda: r.fleet.pool.used_tokens >= 600)
+        await quiet(r)
+        pool.advance(math.inf)
+        assert pool.index.match(session.blocks) == len(session.blocks) > 5
+        await direct(r, ids(1100, 1))
+        await until(lambda: not pool.index.match(session.blocks))
+
+
+async def test_an_idle_workers_late_report_of_a_removal_does_not_undo_a_later_store():
+    async with pooled("lmcache", 1024, config={"kv_pool": 100_000}) as r:
+        document, (pool,) = ids(650, 1), r.router.scheduler.fleet.kv_pools
+        for each, held in (document, 10), (ids(1100, 2), 0), (document, 10):
+            await direct(r, each)
+            await until(lambda held=held: pool_match(r, document) == held)
+        pool.index.store(chain_tokens(chain_seed(DEFAULT_MODEL), document["prompt"], 64), 640)
+        r.fleet.workers[1].reset_cache()  # any event brings the others with it
+        await quiet(r)
+        await r.send("GET", "/health")
+        assert pool.index.tokens == 640

@@ -1,0 +1,74 @@
+"""The fleet's KV pool: what its own process would report, and the faults that can befall it."""
+
+import time
+from collections.abc import Callable, Hashable
+from typing import Annotated
+
+from pydantic import Field
+
+from loadgen.fleet.cache import Tier
+from loadgen.fleet.clock import Clock
+from loadgen.fleet.engine import Job
+from loadgen.fleet.template import Json
+from router.core.cost.profile import Profile
+
+# Each evicts a batch at a watermark, so on average this much of its memory is in use. The model evicts block by block.
+MOONCAKE_FILL, LMCACHE_FILL = 0.9 * (1 - 0.05 / 2), 0.8 * (1 - 0.2 / 2)
+
+Listener = Callable[[Job, int, int, list[Hashable]], None]
+
+
+class Pool:
+    def __init__(self, tokens: int, profile: Profile, clock: Clock) -> None:
+        self.tier = Tier(tokens // profile.block_size)
+        self.listeners: list[Listener] = []  # told of every worker's writes
+        self._profile, self._clock = profile, clock
+        self._started, self._readings = time.time_ns(), 0
+
+    @property
+    def tokens(self) -> int:
+        return self.tier.capacity * self._profile.block_size
+
+    @property
+    def used_tokens(self) -> int:
+        return len(self.tier.blocks) * self._profile.block_size
+
+    def kill(self) -> None:
+        """It loses everything, and its metrics stop answering."""
+        with self._clock:
+            self.tier.kill()
+
+    def restart(self) -> None:
+        self.kill()
+        self.tier.alive, self.tier.loads_to_fail = True, 0
+        self._started, self._readings = time.time_ns(), 0
+
+    def fail_loads(self, count: Annotated[int, Field(ge=0, le=1_000_000)] = 1) -> None:
+        """The next loads find their blocks, and fail to fetch them."""
+        self.tier.loads_to_fail = count
+
+    def written(self, job: Job, start: int, stop: int, evicted: list[Hashable]) -> None:
+        for listener in self.listeners:
+            listener(job, start, stop, evicted)
+
+    def mooncake_metrics(self) -> str:
+        self._readings += 1  # stands in for its clients' pings
+        total, used = self._bytes(MOONCAKE_FILL)
+        values = {"total_capacity_bytes": total, "allocated_bytes": used, "key_count": len(self.tier.blocks)}
+        return "".join(f"master_{name} {n}\n" for name, n in (values | {"ping_requests_total": self._readings}).items())
+
+    def lmcache_status(self) -> Json:
+        total, used = self._bytes(LMCACHE_FILL)
+        memory = {"memory_total_bytes": total, "memory_used_bytes": used}
+        eviction = {"trigger_watermark": 0.8, "eviction_ratio": 0.2}
+        engine = {"world_size": 1, "kv_cache_layout": {"cache_size_per_token": self._profile.kv_token_bytes}}
+        return {
+            "is_healthy": True,
+            "storage_manager": {"l1_manager": memory, "l1_eviction_controller": eviction},
+            "cache_context_meta": {"1": engine},
+            "kv_events": {"incarnation": self._started},
+        }
+
+    def _bytes(self, fill: float) -> tuple[int, int]:
+        size = self._profile.kv_token_bytes
+        return int((self.tokens + 0.5) * size / fill), self.used_tokens * size

@@ -1,0 +1,61 @@
+"""Keeps one request from killing the fleet: ids that SGLang would die of, and bodies under which workers have died."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from router.core import LruDict
+from router.dialects import ApiError, Body
+from router.proxy.parser import ParsedRequest
+from router.runtime import Clock
+
+MOST_DEATHS = 2  # the first is most likely another request's doing, or nobody's
+REFUSE_S = 300.0  # outlasts an SDK's retries
+REMEMBERED = 4096
+
+
+class Crashes:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._deaths: LruDict[int, list[float]] = LruDict(REMEMBERED)
+        self._refuses_until = 0.0
+
+    def record(self, body: Body) -> None:
+        """A worker has died before it began to answer this. Raises if it is not the first."""
+        key, now = xxh3_64_intdigest(body.data), self._clock.now()
+        self._deaths.put(key, deaths := [*self._recent(key), now])
+        if len(deaths) >= MOST_DEATHS:
+            self._refuses_until = now + REFUSE_S
+            self.check(body)
+
+    def check(self, body: Body | None) -> None:
+        any_refused = self._clock.now() < self._refuses_until
+        if body and any_refused and len(self._recent(xxh3_64_intdigest(body.data))) >= MOST_DEATHS:
+            raise ApiError(502, "request_kills_workers", "Two workers died on this request, so it reaches no other.")
+
+    def _recent(self, key: int) -> list[float]:
+        return [moment for moment in self._deaths.get(key, []) if self._clock.now() - moment < REFUSE_S]
+
+
+def token_id_lists(parsed: ParsedRequest) -> list[list[Any]]:
+    """Wherever a body may give ids in place of text."""
+    names = ("input_ids",) if parsed.prompt.features else ("input_ids", "prompt", "input")
+    return [ids for name in names for ids in _id_lists(parsed.body.get(name))] if parsed.body else []
+
+
+def check_token_ids(lists: list[list[Any]], vocabulary: float) -> None:
+    try:
+        inside = all(min(ids) >= 0 and max(ids) < vocabulary for ids in lists)
+    except TypeError:  # SGLang would read a number out of a string
+        inside = False
+    if not inside:
+        raise ApiError(400, "invalid_token_id", f"Token ids must be whole numbers in [0, {vocabulary}).")
+
+
+def _id_lists(value: Any) -> Iterator[list[Any]]:
+    if isinstance(value, list) and (kinds := set(map(type, value))):
+        if kinds == {list}:
+            yield from filter(None, value)
+        elif not kinds <= {str, dict}:
+            yield value

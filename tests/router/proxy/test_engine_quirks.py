@@ -1,0 +1,79 @@
+"""What real engines leave out, compute regardless, or die of."""
+
+import pytest
+
+from loadgen.fleet import DEFAULT_MODEL
+from tests.rig import HEAVY, body, rig, until, words
+
+OUTSIDE = 2**31
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("usage_details", "cached"), [(True, 0), (False, None)])
+async def test_sglangs_silence_on_messages_is_a_miss_only_if_it_reports_hits(usage_details, cached, stream):
+    async with rig(1, fleet={"engine": "sglang", "usage_details": usage_details}) as r:
+        member, records = r.member(r.fleet.workers[0]), []
+        await until(lambda: member.interactive_priority is not None)
+        r.on_ended(lambda record, _: records.append(record))
+        for seed in 1, 2:
+            await r.ask("messages", body("messages", words(4000, seed), stream=stream))
+        held = member.worker.index.tokens
+        r.fleet.workers[0].reset_cache()
+        r.fleet.pool.restart()
+        await r.ask("messages", body("messages", words(4000, 2), stream=stream))
+        await until(lambda: len(records) == 3)
+        assert records[2].predicted_cached_tokens > 3000 and records[2].cached_tokens == cached
+        assert (member.worker.index.tokens < held) == usage_details
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("completions", {"prompt": [5, OUTSIDE]}),
+        ("completions", {"prompt": [[5], [-1]]}),
+        ("completions", {"prompt": [5, str(OUTSIDE)]}),
+        ("chat", {"messages": [], "input_ids": [OUTSIDE]}),
+        ("/generate", {"input_ids": [OUTSIDE] * (2 * HEAVY)}),
+        ("/v1/embeddings", {"input": [OUTSIDE]}),
+    ],
+    ids=["ids", "lists", "string", "chat", "heavy", "embeddings"],
+)
+async def test_an_id_outside_the_vocabulary_never_reaches_sglang(path, fields):
+    async with rig(1, 1, fleet={"engine": "sglang"}, handoff="store", policy="threshold") as r:
+        answer = await r.ask(path, {"model": DEFAULT_MODEL, **fields})
+        assert (answer.status, answer.error["code"]) == (400, "invalid_token_id")
+        assert {each.path for worker in r.fleet.workers for each in worker.requests} == {"/detokenize"}
+        assert (await r.ask("completions", body("completions", prompt=[0, OUTSIDE - 1]))).status == 200
+
+
+async def test_a_request_that_kills_workers_stops_at_the_second_even_if_it_is_sent_again():
+    async with rig(4, fleet={"engine": "sglang"}) as r:
+        for member in r.router.pool.members.values():
+            member.vocabulary = float("inf")  # as with a version that does not say
+        for _ in range(2):
+            answer = await r.ask("completions", body("completions", prompt=[OUTSIDE]))
+            assert (answer.status, answer.error["code"]) == (502, "request_kills_workers")
+        assert sum(worker.up for worker in r.fleet.workers) == 2
+        assert (await r.ask("completions", body("completions", prompt=[5]))).status == 200
+
+
+@pytest.mark.parametrize(
+    ("engine", "path", "fields"),
+    [
+        ("vllm", "completions", {"prompt_logprobs": 0}),
+        ("vllm", "completions", {"echo": True, "logprobs": 0}),
+        ("sglang", "/generate", {"return_logprob": True, "logprob_start_len": 0}),
+    ],
+)
+async def test_a_prompt_whose_logprobs_are_wanted_is_not_handed_off_and_corrects_no_index(engine, path, fields):
+    handoff = "nixl" if engine == "vllm" else "store"
+    async with rig(1, 1, fleet={"engine": engine}, handoff=handoff, policy="threshold") as r:
+        index = r.member(r.fleet.workers[1]).worker.index
+        await r.ask("chat", body("chat", words(2000, 1)))
+        document = body("completions", text := words(2 * HEAVY), text=text)
+        assert (await r.ask(path, document)).reason == "heavy"
+        held = index.tokens
+        for prompt in text, words(2 * HEAVY, 2):
+            answer = await r.ask(path, document | fields | {"prompt": prompt, "text": prompt})
+            assert answer.status == 200 and "x-router-prefill-worker" not in answer.headers
+        assert index.tokens == held
