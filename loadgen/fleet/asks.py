@@ -101,15 +101,20 @@ def read_options(path: str, body: Json, settings: Settings) -> Options:
         options.ignore_eos = options.max_completion_tokens = None
     if options.stream_options and not options.stream and settings.engine != "sglang":
         raise Refusal(400, "Stream options can only be defined when `stream=True`.", "stream_options")
-    if path == "/v1/messages" and options.thinking and not settings.reasoning_parser:
-        _check_thinking(options.thinking, settings)
+    if path == "/v1/messages" and options.thinking:
+        _check_thinking(options.thinking, options, settings)
     return options
 
 
-def _check_thinking(thinking: Json, settings: Settings) -> None:
+def _check_thinking(thinking: Json, options: Options, settings: Settings) -> None:
+    budget, sends = thinking.get("budget_tokens"), (options.kv_transfer_params or {}).get("do_remote_decode")
+    if settings.engine == "vllm" and isinstance(budget, int) and budget >= (options.max_tokens or 0) and not sends:
+        raise invalid("", "value_error", "thinking.budget_tokens must be less than max_tokens")
+    if settings.reasoning_parser:
+        return
     if settings.engine == "sglang" and thinking.get("type") != "disabled":
         raise Refusal(400, "Anthropic thinking is not supported for models without a reasoning parser")
-    if thinking.get("budget_tokens"):
+    if budget:
         raise Refusal(
             400,
             "thinking_token_budget is set but reasoning_config is not configured. Please set --reasoning-parser "

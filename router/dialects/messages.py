@@ -47,7 +47,10 @@ class Messages(CountTokens):
 
     def one_token(self, body: Body) -> Edits:
         dropped = dict.fromkeys(("stream_options", "stop_sequences"), REMOVE)
-        return {**dropped, "stream": False, "max_tokens": 1, "min_tokens": 1}
+        edits = {**dropped, "stream": False, "max_tokens": 1, "min_tokens": 1}
+        # vLLM refuses a budget that is over `max_tokens`. The prompt is the same without one.
+        has_budget = as_dict(body.get("thinking")).get("type") == "enabled"
+        return edits | {"thinking": {"type": "adaptive"}} if has_budget else edits
 
     def usage(self, document: dict[str, Any]) -> Usage:
         started = document.get("type") == "message_start"

@@ -46,40 +46,31 @@ class Store(Handoff):
     async def _seen_to_land(self, usage: Usage, began: float) -> bool:
         """False as soon as the count cannot tell."""
         before, size, write_time = self._before, self._sender.block_size, self._sender.write_time
-        if not (size and usage.prompt_tokens):
+        if not (size and usage.prompt_tokens) or usage.cached_tokens is None:
             return False
-        wanted = (usage.prompt_tokens - 1) // size * size  # a home always computes the last token's block
-        if (usage.cached_tokens or 0) >= wanted:
+        # A home always computes the last token's block.
+        if (owed := ((usage.prompt_tokens - 1) // size - usage.cached_tokens // size) * size) <= 0:
             return True
         if before.requests != 0:
             return False
         fell_short = False
         while True:
-            now = await self._read()
+            now, waited_s = await self._read(), time.monotonic() - began
             if now.written_tokens is None or now.computed_tokens is None:
                 return False
             written = now.written_tokens - (before.written_tokens or 0)  # a counter appears with its first count
             computed = now.computed_tokens - (before.computed_tokens or 0)
-            cached = max(0, usage.prompt_tokens - computed) if usage.cached_tokens is None else usage.cached_tokens
-            owed, waited_s = wanted - cached // size * size, time.monotonic() - began
-            others = computed > usage.prompt_tokens - cached + size or written > owed + size
+            others = computed > usage.prompt_tokens - usage.cached_tokens + size or written > owed + size
             # A gauge can show the leg itself for a moment after its reply.
             if others or (now.requests and waited_s >= write_time.expected_s):
                 return False
-            if written < owed:
-                fell_short = True
-                await asyncio.sleep(POLL_S + waited_s / 4)
-            elif fell_short or not owed:
-                write_time.measured(waited_s)
-                return True
-            else:
-                return await self._was_its_own(now, began)
-
-    async def _was_its_own(self, first: EngineMetrics, began: float) -> bool:
-        """A count that is full at once may be that of an earlier prompt of the same length."""
-        write_time, waited_s = self._sender.write_time, time.monotonic() - began
-        await asyncio.sleep(write_time.expected_s - waited_s)
-        if (await self._read()).written_tokens == first.written_tokens:
+            if written >= owed:
+                break
+            fell_short = True
+            await asyncio.sleep(POLL_S + waited_s / 4)
+        if not fell_short:  # a count that is full at once may be that of an earlier prompt of the same length
+            await asyncio.sleep(write_time.expected_s - waited_s)
+        if fell_short or (await self._read()).written_tokens == now.written_tokens:
             write_time.measured(waited_s)
         return True
 

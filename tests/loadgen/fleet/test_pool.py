@@ -39,5 +39,7 @@ async def test_thinking_needs_a_reasoning_parser(http, engine, parser, statuses)
     forms = {"type": "enabled", "budget_tokens": 1024}, {"type": "adaptive"}, {"type": "disabled"}
     async with small_fleet(engine=engine, reasoning_parser=parser) as fleet:
         for thinking, status in zip(forms, statuses, strict=True):
-            async with http.post(fleet.urls[0] + "/v1/messages", json=chat(max_tokens=1, thinking=thinking)) as reply:
+            async with http.post(
+                fleet.urls[0] + "/v1/messages", json=chat(max_tokens=1500, thinking=thinking)
+            ) as reply:
                 assert reply.status == status

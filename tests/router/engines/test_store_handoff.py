@@ -60,10 +60,9 @@ def patient(monkeypatch):
     monkeypatch.setattr(store, "FIRST_READING_S", 1e6)
 
 
-@pytest.mark.parametrize("usage_details", [True, False])
 @pytest.mark.parametrize("engine", ENGINES)
-async def test_the_wait_ends_when_the_count_shows_the_write_however_long_it_was_expected_to_take(engine, usage_details):
-    async with desk(engine=engine, usage_details=usage_details) as d:
+async def test_the_wait_ends_when_the_count_shows_the_write_however_long_it_was_expected_to_take(engine):
+    async with desk(engine=engine) as d:
         for tokens, write_time in (2000, quick := WriteTime(0)), (4000, Endless()):  # the second adds to the first
             waiting = await d.hand_off(words(tokens), write_time)
             assert not waiting.done()
@@ -99,8 +98,9 @@ async def test_another_requests_write_does_not_end_the_wait(engine, sent, other_
         waiting.cancel()
 
 
-async def test_with_no_count_the_wait_is_the_expected_time():
-    async with desk(pool="lmcache") as d:
+@pytest.mark.parametrize("settings", [{"pool": "lmcache"}, {"usage_details": False}], ids=str)
+async def test_with_no_count_of_what_is_written_or_owed_the_wait_is_the_expected_time(settings):
+    async with desk(**settings) as d:
         await (await d.hand_off(words(2000), WriteTime(0)))
         waiting = await d.hand_off(words(2000, 1), Endless())
         assert not waiting.done()

@@ -1,5 +1,7 @@
 """What real engines leave out, compute regardless, or die of."""
 
+import json
+
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
@@ -77,3 +79,10 @@ async def test_a_prompt_whose_logprobs_are_wanted_is_not_handed_off_and_corrects
             answer = await r.ask(path, document | fields | {"prompt": prompt, "text": prompt})
             assert answer.status == 200 and "x-router-prefill-worker" not in answer.headers
         assert index.tokens == held
+
+
+async def test_a_thinking_budget_does_not_keep_a_request_from_a_store_handoff():
+    async with rig(1, 1, handoff="store", policy="threshold") as r:
+        thinking = {"type": "enabled", "budget_tokens": 1024}
+        answer = await r.ask("messages", body("messages", words(2 * HEAVY), max_tokens=2048, thinking=thinking))
+        assert answer.reason == "heavy" and json.loads(r.fleet.workers[1].requests[0].body)["thinking"] == thinking

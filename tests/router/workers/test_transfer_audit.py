@@ -20,7 +20,8 @@ POOLED = [{"kv_pool": 1_000_000, "engine": engine} for engine in ("vllm", "sglan
 
 def hand_off_long_prompts(job, view):
     """From the first worker to the second, whatever their roles."""
-    sender, home = sorted([*view.aggregators, *view.homes], key=lambda worker: worker.node)
+    workers = sorted([*view.aggregators, *view.homes], key=lambda worker: worker.node)
+    sender, home = workers[0], workers[-1]
     return view.plan(job, home, sender if job.request.tokens > 4000 and view.can_hand_off(sender, home) else None)
 
 
