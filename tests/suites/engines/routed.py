@@ -12,15 +12,19 @@ from router import Config, serve
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs import HANDOFFS
-from tests.rig import PATHS, Answer, Rig, body
-from tests.suites.engines.vllm import metric, prose, tokens_by_source, until_metric
+from router.engines.handoffs.base import Sender
+from tests.rig import PATHS, Answer, Rig, body, until
+from tests.suites.engines.processes import metric, prose, until_metric
+from tests.suites.engines.vllm import tokens_by_source
 
 HEAVY_WORDS = 200
+WAIT_S = 120
 SETTINGS = {
+    "policy": "threshold",  # which hands off whatever it costs
     "block_size": 32,
     "heavy_threshold": 128,
     # The shipped profile is a GPU's, by which every prefill here would be late.
-    "failures": {"handoff_grace_s": 300, "probe_timeout_s": 30, "shutdown_grace_s": 1},
+    "failures": {"handoff_grace_s": 300, "probe_timeout_s": 30, "hang_s": 600, "shutdown_grace_s": 1},
 }
 
 
@@ -29,7 +33,7 @@ async def routed(pair, **settings):
     fleet = {"aggregators": [pair.aggregator], "workers": [pair.home]}
     async with (
         serve(Config(port=0, access_log=False, **fleet | SETTINGS | settings)) as running,
-        aiohttp.ClientSession() as client,
+        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as client,
     ):
         rig = Rig(None, running, client)
         async with asyncio.timeout(60):
@@ -44,7 +48,7 @@ def greedy(pair, dialect, *turns, tokens=6, **fields):
     return body(dialect, *turns, model=pair.model, temperature=0, **{length: tokens}, **fields)
 
 
-async def prove_handoff(pair, dialect, stream, **settings):
+async def prove_handoff(pair, dialect, stream, results=("arrived",), **settings):
     question = prose(HEAVY_WORDS) + "\nDescribe the house:"
     first = greedy(pair, dialect, question, stream=stream)
     async with routed(pair, **settings) as rig:
@@ -56,7 +60,7 @@ async def prove_handoff(pair, dialect, stream, **settings):
         assert (sent - sent_before)["local_compute"] >= HEAVY_WORDS - pair.block_size
         assert (after_first - at_start)["external_kv_transfer"] >= HEAVY_WORDS - pair.block_size
         assert (after_first - at_start)["local_compute"] <= 1
-        await until_metric(pair.aggregator, "kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
+        await until_metric(pair.aggregator, "vllm:kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
 
         second = await rig.ask(dialect, greedy(pair, dialect, question, answer.text, " More.", stream=stream), "one")
         assert second.status == 200 and "x-router-prefill-worker" not in second.headers
@@ -70,12 +74,12 @@ async def prove_handoff(pair, dialect, stream, **settings):
         async with rig.client.post(pair.home + PATHS[dialect], json=plain) as reply:
             assert Answer(reply.status, reply.headers, await reply.read()).text == answer.text
         assert await rig.metric("handoffs_total", outcome="completed") == 1
-        assert await rig.metric("transfers_total", result="recomputed") == 0
+        await until(lambda: sum(rig.count("transfers_total", result=each) for each in results) == 1, WAIT_S)
 
 
 async def prefill_leg(client, pair, name, prompt):
     """Returns the handoff and the fields of its decode leg, which is not sent."""
-    handoff = HANDOFFS[name](client, Endpoint(url=pair.aggregator))
+    handoff = HANDOFFS[name](client, Sender(Endpoint(url=pair.aggregator)))
     leg = {"prompt": prompt, "max_tokens": 1, "ignore_eos": True} | await handoff.prefill_fields()
     _, reply = await client.call(pair.aggregator + "/v1/completions", json.dumps(leg).encode())
     return handoff, handoff.decode_fields(json.loads(reply))
@@ -85,11 +89,11 @@ async def prove_release(pair, name):
     async with EngineClient() as client:
         handoff, fields = await prefill_leg(client, pair, name, prose(100))
         await asyncio.sleep(2)
-        assert await metric(pair.aggregator, "kv_cache_usage_perc") > 0
+        assert await metric(pair.aggregator, "vllm:kv_cache_usage_perc") > 0
         before = await tokens_by_source(pair.home)
         await handoff.release(Endpoint(url=pair.home), fields)
         # Sooner than the shortest lease, of 30 s, could have run out.
-        await until_metric(pair.aggregator, "kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
+        await until_metric(pair.aggregator, "vllm:kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
         assert await tokens_by_source(pair.home) == before
 
 

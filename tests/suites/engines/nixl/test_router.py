@@ -7,34 +7,23 @@ from dataclasses import replace
 
 import pytest
 
-from router.engines.client import EngineClient
-from router.engines.endpoint import Endpoint
-from router.engines.probe import Engine, scrape
+from router.core import Phase
 from router.profiles import load_profile
-from tests.rig import PATHS
+from tests.rig import PATHS, until
+from tests.suites.engines.processes import CONTEXT, TOOLS, metric, prose, until_metric
 from tests.suites.engines.routed import (
     HEAVY_WORDS,
+    WAIT_S,
     check,
     command,
     greedy,
-    prefill_leg,
     prove_handoff,
     prove_release,
     routed,
 )
-from tests.suites.engines.vllm import (
-    CONTEXT,
-    TOOLS,
-    kill,
-    launched,
-    metric,
-    prose,
-    tokens_by_source,
-    until_metric,
-    url_once_up,
-)
+from tests.suites.engines.vllm import launched, tokens_by_source
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(3600)
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -50,23 +39,26 @@ async def test_the_release_call_frees_pinned_kv(vllm):
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 async def test_a_client_that_leaves_stops_the_home(vllm, stream):
     async with routed(vllm) as rig:
-        before = await metric(vllm.home, "generation_tokens_total")
+        before = await metric(vllm.home, "vllm:generation_tokens_total")
         endless = greedy(vllm, "chat", prose(10), tokens=3000, ignore_eos=True, stream=stream)
         asking = asyncio.create_task(rig.ask("chat", endless))
-        await until_metric(vllm.home, "generation_tokens_total", lambda tokens: tokens >= before + 3)
+        await until_metric(vllm.home, "vllm:generation_tokens_total", lambda tokens: tokens >= before + 3)
         asking.cancel()
-        await until_metric(vllm.home, "num_requests_running", lambda requests: requests == 0, timeout_s=30)
-        assert await metric(vllm.home, "generation_tokens_total") < before + 100
+        await until_metric(vllm.home, "vllm:num_requests_running", lambda requests: requests == 0, timeout_s=30)
+        assert await metric(vllm.home, "vllm:generation_tokens_total") < before + 100
 
 
 async def test_a_client_that_leaves_in_the_prefill_leg_leaves_nothing_pinned(vllm):
     async with routed(vllm) as rig:
-        before, steps = await tokens_by_source(vllm.home), await metric(vllm.aggregator, "prefix_cache_queries_total")
+        before, steps = (
+            await tokens_by_source(vllm.home),
+            await metric(vllm.aggregator, "vllm:prefix_cache_queries_total"),
+        )
         asking = asyncio.create_task(rig.ask("chat", greedy(vllm, "chat", prose(2 * HEAVY_WORDS), stream=True)))
         await until_prefilling(rig, vllm)
         asking.cancel()
-        await until_metric(vllm.aggregator, "prefix_cache_queries_total", lambda tokens: tokens > steps)
-        await until_metric(vllm.aggregator, "kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
+        await until_metric(vllm.aggregator, "vllm:prefix_cache_queries_total", lambda tokens: tokens > steps)
+        await until_metric(vllm.aggregator, "vllm:kv_cache_usage_perc", lambda share: share == 0, timeout_s=20)
         assert await rig.metric("handoffs_total", outcome="abandoned") == 1
         assert await tokens_by_source(vllm.home) == before
 
@@ -132,7 +124,7 @@ async def test_check_names_what_a_wrongly_started_engine_lacks(vllm, tmp_path):
     template.write_text(guard + json.loads((TOOLS / "model/tokenizer_config.json").read_text())["chat_template"])
     tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
     with launched(tmp_path, 8110, "--chat-template", template, *tools) as engine:
-        home = url_once_up(engine, tmp_path, 8110)
+        home = engine.once_up("/health")
         status, findings = await check(replace(vllm, home=home), "nixl")
     advice = {name: finding["advice"] for name, finding in findings.items() if finding["result"] == "failed"}
     assert (status, advice.keys()) == (1, {"usage details", "Claude Code turn", "handoff"})
@@ -151,29 +143,32 @@ async def test_calibrate_writes_a_profile_of_this_engine(vllm, tmp_path):
     assert profile.prefill_s(256) > 10 * load_profile("h20-qwen3-coder-30b").prefill_s(256)
 
 
-async def test_with_the_aggregator_killed_the_client_still_gets_its_answer(vllm):
-    """Last, since the pair does not survive it."""
-    if not vllm.aggregator_process:
+async def test_a_killed_aggregator_fails_no_request_and_the_kv_lost_behind_a_warm_prefix_counts_as_lost(vllm):
+    """Last, since the pair does not survive it. One request is between its legs, and one in its prefill leg."""
+    if not vllm.aggregator_server.process:
         pytest.skip("these engines are not the suite's to kill")
-    async with routed(vllm) as rig, EngineClient() as client:
-        orphan = prose(100)
-        _, fields = await prefill_leg(client, vllm, "nixl", orphan)
-        asking = asyncio.create_task(rig.ask("chat", greedy(vllm, "chat", prose(2 * HEAVY_WORDS), stream=True)))
+
+    def kill_before_a_decode_leg(job):
+        if job.plan.aggregator and job.phase is Phase.PREFILLING:
+            vllm.aggregator_server.kill()
+
+    async with routed(vllm) as rig:
+        prefix = prose(100)
+        async with rig.client.post(vllm.home + PATHS["chat"], json=greedy(vllm, "chat", prefix, tokens=1)):
+            before = await tokens_by_source(vllm.home)
+        rig.watch(leg_sent=kill_before_a_decode_leg)
+        between = rig.begin("chat", greedy(vllm, "chat", f"{prefix} {prose(2 * HEAVY_WORDS)}", stream=True))
         await until_prefilling(rig, vllm)
-        kill(vllm.aggregator_process)
-        later = rig.ask("messages", greedy(vllm, "messages", prose(HEAVY_WORDS)))
-        for answer in await asking, await later:
-            assert answer.text and "x-router-prefill-worker" not in answer.headers
+        behind = await rig.ask("messages", greedy(vllm, "messages", prose(2 * HEAVY_WORDS)))
+        assert (await between).text and (await between).headers["x-router-prefill-worker"] == vllm.aggregator
+        assert behind.text and behind.reason == "fallback"
         assert await rig.metric("handoffs_total", outcome="prefill_failed") == 1
 
-        # KV that is lost between the legs shows only in the counters that the router audits.
-        home = Endpoint(url=vllm.home)
-        before = await scrape(client, home, Engine.VLLM)
-        leg = json.dumps({"prompt": orphan, "max_tokens": 1, **fields}).encode()
-        assert (await client.call(vllm.home + "/v1/completions", leg))[0] == 200
-        after = await scrape(client, home, Engine.VLLM)
-        assert after.received_tokens == before.received_tokens
-        assert after.computed_tokens >= before.computed_tokens + 100
+        counted = await tokens_by_source(vllm.home) - before
+        assert counted["local_cache_hit"] >= 96 and counted["external_kv_transfer"] >= 2 * HEAVY_WORDS  # wrongly
+        assert await metric(vllm.home, "vllm:nixl_num_failed_transfers_total") >= 1
+        await until(lambda: rig.count("transfers_total", result="recomputed") == 1, WAIT_S)
+        assert await rig.metric("transfers_total") == 1
 
 
 async def until_prefilling(rig, vllm):

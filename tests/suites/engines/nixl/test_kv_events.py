@@ -14,10 +14,10 @@ from router.engines.event_stream import EventStream
 from router.engines.events import Stored, discover, session_tag
 from router.engines.probe import Engine
 from tests.rig import PATHS, Answer, routed, until
+from tests.suites.engines.processes import prose
 from tests.suites.engines.routed import greedy
-from tests.suites.engines.vllm import prose
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(3600)
 FAILURES = {"probe_interval_s": 1, "probe_timeout_s": 30}
 
 

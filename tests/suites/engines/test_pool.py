@@ -1,0 +1,159 @@
+"""The router in front of two real vLLM engines on a Mooncake store, and then of two real SGLang servers."""
+
+import asyncio
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+from router.core import chain_seed, chain_tokens
+from router.profiles import load_profile
+from tests.rig import PATHS, until
+from tests.suites.engines import mooncake, sglang, vllm
+from tests.suites.engines.processes import CONTEXT, KV_TOKEN_BYTES, Pair, metric, prose
+from tests.suites.engines.routed import WAIT_S, check, greedy, routed
+
+pytestmark = pytest.mark.timeout(3600)
+WORDS = 400  # SGLang asks a store for no less than 256 tokens
+
+
+@dataclass
+class Pooled:
+    engine: str
+    pair: Pair
+    store: mooncake.Store
+    profile: Path
+
+    def routed(self, **settings):
+        return routed(self.pair, kv_pool=mooncake.METRICS, profile=str(self.profile), **settings)
+
+    def as_peers(self, **settings):
+        return self.routed(aggregators=[], workers=[self.pair.aggregator, self.pair.home], **settings)
+
+    async def tokens(self, url):
+        """Prompt tokens that it has `computed` and `loaded`, by its own counters. Subtract two readings."""
+        if self.engine == "sglang":
+            computed = await metric(url, "sglang:realtime_tokens_total", mode="prefill_compute")
+            return Counter(computed=computed, loaded=await metric(url, "sglang:prefetched_tokens_total"))
+        keys = await metric(url, "vllm:mooncake_store_operation_keys_total", operation="load_get", status="ok")
+        return Counter(computed=(await vllm.tokens_by_source(url))["local_compute"], loaded=keys * self.pair.block_size)
+
+    def only(self, engine):
+        if self.engine != engine:
+            pytest.skip(f"about {engine}")
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def pooled(request, tmp_path_factory):
+    logs = tmp_path_factory.mktemp(request.param)
+    (logs / "profile.yaml").write_text(yaml.safe_dump(load_profile().model_dump() | {"kv_token_bytes": KV_TOKEN_BYTES}))
+    engines = vllm.pooled_pair(logs, 8300) if request.param == "vllm" else sglang.pooled_pair(logs, 8400)
+    with mooncake.started_store(logs) as store, engines as pair:
+        yield Pooled(request.param, pair, store, logs / "profile.yaml")
+
+
+async def first_turn(rig, pair, session):
+    """Returns the next turn, once the pool has this one and its home is being drained."""
+    before = await metric(mooncake.METRICS, "master_batch_put_end_items_total")
+    first = await rig.ask("chat", greedy(pair, "chat", question := prose(WORDS)), session)
+    async with asyncio.timeout(WAIT_S):
+        while await metric(mooncake.METRICS, "master_batch_put_end_items_total") < before + WORDS // pair.block_size:
+            await asyncio.sleep(0.2)
+    await asyncio.sleep(2)  # a person's pause, in which the router too comes to believe it
+    rig.router.scheduler.set_draining(rig.router.pool.members[first.worker].worker, True)
+    return greedy(pair, "chat", question, first.text, "More.")
+
+
+async def test_ten_of_ten_handoffs_arrive(pooled):
+    pair = pooled.pair
+    async with pooled.routed() as rig:
+        assert await rig.metric("kv_pool_capacity_tokens") == int(0.8775 * mooncake.BYTES / KV_TOKEN_BYTES)
+        for dialect, stream in zip([*PATHS, *PATHS, "chat", "messages"], itertools.cycle([True, False, True])):
+            before = await pooled.tokens(pair.home)
+            answer = await rig.ask(dialect, greedy(pair, dialect, prose(WORDS), tokens=2, stream=stream))
+            assert (answer.status, answer.headers["x-router-prefill-worker"]) == (200, pair.aggregator)
+            counted = await pooled.tokens(pair.home) - before
+            assert counted["computed"] <= pair.block_size and counted["loaded"] >= WORDS - 2 * pair.block_size
+        await until(lambda: rig.count("transfers_total", result="arrived") == 10, WAIT_S)
+        print(f"the mean wait for a write was {rig.count('handoff_seconds_sum', leg='write') / 10:.3f} s")
+
+
+async def test_a_session_that_moves_loads_its_kv(pooled):
+    pair, records = pooled.pair, []
+    async with pooled.as_peers() as rig:
+        rig.on_ended(lambda record, _: records.append(record))
+        second = await first_turn(rig, pair, "one")
+        before = {url: await pooled.tokens(url) for url in (pair.aggregator, pair.home)}
+        answer = await rig.ask("chat", second, "one")
+        assert (answer.status, answer.reason) == (200, "moved")
+        counted = await pooled.tokens(answer.worker) - before[answer.worker]
+        assert counted["loaded"] >= WORDS - pair.block_size and counted["computed"] <= 2 * pair.block_size
+        await until(lambda: len(records) == 2)
+        assert abs(records[1].predicted_cached_tokens - records[1].cached_tokens) <= 2 * pair.block_size
+        assert await rig.metric("kv_pool_loads_total", result="loaded") == 1
+
+
+async def test_check_passes_the_pair(pooled):
+    _, findings = await check(pooled.pair, "store")
+    for name in "metrics", "prefix cache", "usage details", "Claude Code turn", "handoff":
+        assert findings[name]["result"] == "ok"
+
+
+async def test_the_writers_events_feed_the_pools_index(pooled):
+    pooled.only("vllm")
+    pair, prompt = pooled.pair, random.choices(range(500, 700), k=140)
+    async with pooled.as_peers(kv_events=True) as rig:
+        await until(lambda: all(member.tags_sessions for member in rig.router.pool.members.values()), WAIT_S)
+        await asyncio.sleep(3)  # for the replay of earlier events
+        async with rig.client.post(pair.home + PATHS["completions"], json={"prompt": prompt, "max_tokens": 4}):
+            pass
+        (pool,), blocks = rig.router.scheduler.fleet.kv_pools, chain_tokens(chain_seed(pair.model), prompt, 32)
+        await until(lambda: pool.index.match(blocks) == 4, WAIT_S)
+        assert not rig.router.pool.members[pair.home].worker.host_index.capacity_tokens
+
+
+async def test_sglangs_quirks_do_no_harm(pooled):
+    pooled.only("sglang")
+    pair, records = pooled.pair, []
+    async with pooled.as_peers() as rig:
+        answer = await rig.ask("completions", greedy(pair, "completions", prompt=[5, 49_152]))
+        assert (answer.status, answer.error["code"]) == (400, "invalid_token_id")
+        assert (await rig.ask("completions", greedy(pair, "completions", prompt=[5, 49_151], tokens=1))).status == 200
+
+        await until(lambda: all(member.reports_hits for member in rig.router.pool.members.values()), WAIT_S)
+        rig.on_ended(lambda record, _: records.append(record))
+        answer = await rig.ask("messages", greedy(pair, "messages", prose(20), tokens=1))
+        await until(lambda: records)
+        assert "cache_read_input_tokens" not in answer.json["usage"] and records[0].cached_tokens == 0
+
+        for words, opening in (CONTEXT + 10, "prompt is too long: 41"), (3000, "input length and `max_tokens` exceed"):
+            answer = await rig.ask("messages", greedy(pair, "messages", prose(words), tokens=2000))
+            assert answer.status == 400 and answer.error["message"].startswith(opening)
+
+
+async def test_a_killed_pool_fails_no_request(pooled):
+    """Last, since the store does not survive it. Its memory goes first, while its master still lists the blocks."""
+    pair, store = pooled.pair, pooled.store
+    if not store.master.process:
+        pytest.skip("this store is not the suite's to kill")
+    async with pooled.as_peers() as peers:
+        second = await first_turn(peers, pair, "one")
+        store.owner.kill()
+        answer = await peers.ask("chat", second, "one")
+        assert answer.text and answer.reason == "moved"
+        await until(lambda: peers.count("kv_pool_loads_total", pool="default", result="missed"), WAIT_S)
+
+    async with routed(pair, kv_pool=100_000) as unaware, pooled.routed() as rig:
+        asking = unaware.begin("chat", greedy(pair, "chat", prose(WORDS), stream=True))
+        await until(lambda: unaware.router.pool.members[pair.aggregator].legs, WAIT_S)
+        store.master.kill()
+        assert (await asking).text
+        await until(lambda: unaware.count("transfers_total", result="recomputed") == 1, WAIT_S)
+
+        await until(lambda: not rig.count("kv_pool_up", pool="default"), WAIT_S)
+        for dialect in "responses", "messages":
+            assert (await rig.ask(dialect, greedy(pair, dialect, prose(WORDS), stream=True))).text
