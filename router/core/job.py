@@ -121,6 +121,7 @@ class Job:
     leg_cached: int = 0  # tokens expected in the cache of the worker that prefills
     leg_load: TierLoad | None = None
     through_pool: bool = False  # whether its handoff is a write to a declared pool, and a load from it
+    first_plan: Plan | None = None  # once such a handoff's prefill leg has ended, and its home is chosen again
     uncontended: bool = False  # whether the current leg had no other prefill in its way, so that it can be timed
     first_token_at: float | None = None
     decode_start: DecodeStart = NOT_STARTED
@@ -130,7 +131,11 @@ class Job:
     @property
     def may_be_refused(self) -> bool:
         """For want of room. A client must then get a real status, so nothing may be sent to it yet."""
-        return not self.plan and not self.failed_on and (self.request.batch or not self.admitted)
+        return not (self.plan or self.failed_on or self.first_plan) and (self.request.batch or not self.admitted)
+
+    @property
+    def may_hand_off(self) -> bool:
+        return self.request.may_hand_off and not self.failed_on and not self.first_plan
 
     @property
     def receives(self) -> bool:

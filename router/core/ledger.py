@@ -52,12 +52,20 @@ class Ledger:
 
     def dispatched(self, job: Job, plan: Plan, now: float) -> None:
         request, session, (home, aggregator, _) = job.request, job.session, plan
-        job.plan, job.through_pool = plan, bool(aggregator and through_pool(aggregator, home, self._settings))
-        job.statistics.plans += request.generates
-        for worker in (aggregator, home) if aggregator else (home,):
+        if first := job.first_plan:
+            wrote = first.aggregator and first.aggregator is not home and first.aggregator.shares_pool_with(home)
+            sender = first.aggregator if wrote else None
+            job.plan, aggregator = Plan(home, sender, first.reason if sender else Reason.FALLBACK), None
+            job.through_pool = sender is not None
+        else:
+            job.plan, job.through_pool = plan, bool(aggregator and through_pool(aggregator, home, self._settings))
+            job.statistics.plans += request.generates
+        for worker in (aggregator, home) if aggregator and not job.through_pool else (aggregator or home,):
             worker.take(job)
         self._start_prefill(job, aggregator or home, now)
-        if aggregator:
+        if first and job.leg_load and job.leg_load.tier is home.kv_pool:
+            job.predicted_cached -= job.leg_load.tokens
+        if aggregator and not job.through_pool:
             job.held_blocks[home] = home.index.match(request.blocks)
             job.predicted_cached = home.cache.lookup(request, now).queued_tokens
             _expect(job, home, now + job.predicted_prefill_s + _transfer_s(job, aggregator, home))
@@ -80,21 +88,26 @@ class Ledger:
         _store(job, aggregator, now)
         _release(job, aggregator, now)
         job.phase, job.leg_started_at, job.uncontended = Phase.PREFILLING, now, home.starts_at_once
-        job.predicted_prefill_s = max(home.backlog_s(now), _transfer_s(job, aggregator, home))
         job.leg_load = None
-        _expect(job, home, now + job.predicted_prefill_s)
+        if not job.through_pool:
+            job.predicted_prefill_s = max(home.backlog_s(now), _transfer_s(job, aggregator, home))
+            _expect(job, home, now + job.predicted_prefill_s)
 
     def written(self, job: Job, now: float) -> None:
-        """The pool should have the aggregator's KV by now, so the decode leg is a request that loads its prefix."""
-        assert job.plan
-        home, blocks = job.plan.home, job.request.blocks
-        if job.through_pool and (pool := home.kv_pool):
+        """The pool should have the prefill leg's KV by now. The job waits for a plan, as a warm one."""
+        assert job.plan and job.plan.aggregator
+        pool, blocks = job.plan.aggregator.kv_pool, job.request.blocks
+        if pool and pool.usable:
             pool.write_s += (now - job.leg_started_at - pool.write_s) / WRITE_MEMORY
             pool.index.store(blocks, job.request.tokens_in(len(blocks)))
-            home.cache.in_flight.pop(job, None)
-            predicted_cached = job.predicted_cached
-            self._start_prefill(job, home, now)
-            job.predicted_cached = predicted_cached
+        job.phase, job.plan, job.first_plan = Phase.WAITING, None, job.plan
+
+    def not_written(self, job: Job, now: float) -> None:
+        """The prefill leg of a handoff through a pool has failed. The job waits for a plan with no handoff."""
+        assert job.plan and job.plan.aggregator
+        _release(job, job.plan.aggregator, now)
+        job.failed_on.add(job.plan.aggregator.id)
+        job.phase, job.plan, job.first_plan = Phase.WAITING, None, Plan(job.plan.home, None, Reason.FALLBACK)
 
     def fell_back(self, job: Job, now: float) -> None:
         """The handoff is off, and the home prefills the plain request."""
@@ -103,8 +116,7 @@ class Ledger:
         if aggregator in job.held_blocks:
             _release(job, aggregator, now)
         home.cache.in_flight.pop(job, None)
-        home.end_prefill(job, now)
-        job.plan, job.through_pool = Plan(home, None, Reason.FALLBACK), False
+        job.plan = Plan(home, None, Reason.FALLBACK)
         self._start_prefill(job, home, now)
 
     def decoding(self, job: Job, now: float) -> None:
@@ -132,7 +144,7 @@ class Ledger:
         job.failed_on.add(job.plan.home.id)
         for worker in list(job.held_blocks):
             _release(job, worker, now)
-        job.phase, job.plan, job.turn.home = Phase.WAITING, None, None
+        job.phase, job.plan, job.first_plan, job.turn.home = Phase.WAITING, None, None, None
         self._fleet.sessions.add(job.session)
 
     def finished(self, job: Job, now: float, usage: Usage | None) -> None:
@@ -199,20 +211,17 @@ class Ledger:
 
 def _expect(job: Job, worker: Worker, ready_at: float) -> None:
     assert job.plan
-    request, (home, aggregator, _) = job.request, job.plan
+    request, home = job.request, job.plan.home
     if len(request.blocks) > job.held_blocks[worker]:
         unseen = worker is home and job.phase is Phase.PREFILLING and not request.streams
         margin_s = PRESUMED_MARGIN * job.statistics.cost.prefill_s(request.tokens, 0) if unseen else math.inf
-        by_handoff = worker is home and aggregator is not None
+        by_handoff = worker is home and job.receives
         new = request.tokens - request.tokens_in(job.held_blocks[worker])
         worker.cache.in_flight[job] = InFlight(request.blocks, new, ready_at, ready_at + margin_s, by_handoff)
 
 
 def _transfer_s(job: Job, aggregator: Worker, home: Worker) -> float:
-    request = job.request
-    if job.through_pool and (pool := home.kv_pool):
-        return pool.write_s + pool.load_s(request.tokens - request.tokens_in(job.held_blocks[home]))
-    return job.statistics.cost.transfer_s(request.tokens - job.predicted_cached, aggregator.is_far_from(home))
+    return job.statistics.cost.transfer_s(job.request.tokens - job.predicted_cached, aggregator.is_far_from(home))
 
 
 def _store(job: Job, worker: Worker, now: float) -> None:

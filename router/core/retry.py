@@ -32,7 +32,7 @@ def retry_for(job: Job, failure: Failure, max_attempts: int) -> tuple[Retry, int
     cause, attempts = failure.cause, job.attempts
     if job.phase is Phase.AGGREGATING:
         return Retry.SAME_LEG if cause is Cause.STALE else Retry.WITHOUT_HANDOFF, attempts
-    if cause is Cause.STATUS and job.plan and job.plan.aggregator:
+    if cause is Cause.STATUS and job.receives:
         return Retry.WITHOUT_HANDOFF, attempts  # the transfer params are spent, but the plain request may pass
     attempts += cause is not Cause.CONNECT
     bad_request = cause is Cause.STATUS and failure.status < 500 and failure.status != 429

@@ -72,9 +72,10 @@ class Scheduler:
         self._changed()
 
     def written(self, job: Job, now: float) -> None:
+        """A handoff through a pool gets its home only now, so the job is then as `arrive` leaves it."""
         if job.through_pool:
             self._ledger.written(job, now)
-            self._leg_started(job)
+            self._place(job, now)
             self._changed()
 
     def first_token(self, job: Job, now: float, served: bool = True) -> None:
@@ -86,9 +87,12 @@ class Scheduler:
         self._changed()
 
     def failed(self, job: Job, failure: Failure, max_attempts: int, now: float) -> Retry:
-        """The current leg has failed. After `Retry.ELSEWHERE`, the job is as `arrive` leaves it."""
+        """The current leg has failed. If it is to be sent again, the job is as `arrive` leaves it."""
         retry, job.attempts = retry_for(job, failure, max_attempts)
-        if retry is Retry.WITHOUT_HANDOFF:
+        if retry is Retry.WITHOUT_HANDOFF and job.through_pool:
+            self._ledger.not_written(job, now)
+            self._place(job, now)
+        elif retry is Retry.WITHOUT_HANDOFF:
             self._ledger.fell_back(job, now)
             self._leg_started(job)
         elif retry is Retry.ELSEWHERE:
@@ -220,6 +224,7 @@ class Scheduler:
     def _view(self, job: Job, workers: Eligible, now: float) -> View:
         queue, statistics = self.queue, job.statistics
         may_wait = queue.may_wait(job, now) and now - job.queued_at < self.settings.max_wait_s
+        may_wait &= not (job.first_plan and job.first_plan.aggregator)
         shared = self.fleet.sessions, statistics.cost, self.settings, statistics.plans
         return View(
             now, workers.homes, workers.aggregators, *shared, may_wait, queue.others_wait(job), queue.is_full(job)
@@ -251,7 +256,7 @@ class Scheduler:
             admission.refuse(job, now)
         if isinstance(decision, Plan):
             self._ledger.dispatched(job, decision, now)
-            if job.request.generates:
+            if job.request.generates and not job.first_plan:
                 admission.dispatched(job)
             self._leg_started(job)
         elif isinstance(decision, Refusal):

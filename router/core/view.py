@@ -37,6 +37,10 @@ class View:
     def busy_share(self) -> float:
         return sum([bool(home.active) for home in self.homes]) / len(self.homes)
 
+    def has_pool(self) -> bool:
+        """Whether some home has a KV pool that works."""
+        return bool(self.settings.kv_pool) and any(home.kv_pool and home.kv_pool.usable for home in self.homes)
+
     def slack_s(self, job: Job, least_prefill_s: float) -> float:
         """How long from now its first token may take and still be on time."""
         return self.settings.allowed_ttft_s(least_prefill_s) - (self.now - job.arrived_at)

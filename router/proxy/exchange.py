@@ -120,8 +120,11 @@ class Proxy:
                     return await self._home_leg(ctx, job)
                 usage = await self.handoffs.prefill(ctx, job)
                 self.scheduler.prefilled(job, self.clock.now(), usage)
-                await self.handoffs.before_decode_leg(ctx, job, usage)
+                await self.handoffs.written(ctx, usage)
                 self.scheduler.written(job, self.clock.now())
+                if not await self.dispatcher.planned(job):
+                    raise refusal_error(job)
+                self.handoffs.before_decode_leg(ctx, job)
             except LegFailed as failure:
                 if ctx.complete:
                     return None  # only the end of the connection was missing

@@ -68,16 +68,23 @@ class Handoffs:
         self.metrics.handoff_time("prefill").observe(clock.now() - job.leg_started_at)
         return aggregator.with_hits(ctx.dialect.usage(document), ctx.dialect.name)
 
-    async def before_decode_leg(self, ctx: Context, job: Job, usage: Usage) -> None:
+    async def written(self, ctx: Context, usage: Usage) -> None:
         """Waits for the write, where there is one to wait for."""
         assert ctx.transfer
         transfer, clock = ctx.transfer, self.upstream.clock
-        pool = transfer.home.worker.kv_pool
+        pool = transfer.sender.worker.kv_pool
         if transfer.write_time and (not pool or pool.answers):
             began = clock.now()
             await transfer.protocol.wait_for_write(usage)
             self.metrics.handoff_time("write").observe(clock.now() - began)
-        transfer.audited = self.audit.begin(job, transfer.sender.endpoint.id, transfer.home, transfer.write_time)
+
+    def before_decode_leg(self, ctx: Context, job: Job) -> None:
+        """Through a pool, the home has only now been chosen. It may be one that cannot load the KV."""
+        assert ctx.transfer and job.plan
+        transfer = ctx.transfer
+        if job.plan.aggregator:
+            transfer.home = self.upstream.pool.member_of[job.plan.home]
+            transfer.audited = self.audit.begin(job, transfer.sender.endpoint.id, transfer.home, transfer.write_time)
 
     def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
         """The home has begun its reply. Whether it really got the KV, only its counters will tell."""

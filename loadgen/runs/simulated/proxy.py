@@ -169,7 +169,7 @@ class SimulatedProxy:
     def _written(self, job: Job, _: engine.Job) -> None:
         if job in self._open:
             self.scheduler.written(job, self._timeline.now_s)
-            self._send_leg(job)
+            self._proceed(job)
 
     def _failed(self, job: Job, failure: Failure, error: str) -> None:
         state = self._open[job]

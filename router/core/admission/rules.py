@@ -17,7 +17,7 @@ def narrow(
     job: Job, workers: Eligible, queues: Queues, settings: SchedulerSettings, owed: bool, now: float
 ) -> Eligible | Wait:
     """`owed` is whether batch work has had less than its guaranteed share."""
-    if job.request.batch:
+    if job.request.batch and not job.first_plan:
         spare = _spare(job, workers, queues.interactive_models(), now)
         if not spare.homes and not owed:
             return Wait.NO_SPARE

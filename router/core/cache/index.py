@@ -29,6 +29,8 @@ class PrefixIndex:
         self._blocks: dict[int, _Run] = {}
         self._runs: OrderedDict[object, _Run] = OrderedDict()  # least recently used first
         self._uses = 0
+        self._asked: Sequence[int] | None = None  # a decision asks of one prompt several times, and a pool most
+        self._matched = 0
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -38,7 +40,9 @@ class PrefixIndex:
         held = self._blocks
         if not blocks or blocks[0] not in held:
             return 0
-        return bisect_left(blocks, True, lo=1, key=lambda block: block not in held)
+        if blocks is not self._asked:
+            self._asked, self._matched = blocks, bisect_left(blocks, True, lo=1, key=lambda block: block not in held)
+        return self._matched
 
     def match_after(self, blocks: Sequence[int], incoming_tokens: int) -> int:
         """As `match`, once the engine has made room for this many tokens more."""
@@ -57,7 +61,7 @@ class PrefixIndex:
         """Records that a prompt's blocks, `tokens` in all, were just used."""
         if not blocks or not self.capacity_tokens:
             return
-        self._uses += 1
+        self._uses, self._asked = self._uses + 1, None
         block_tokens = max(1, round(tokens / len(blocks)))
         for run in reversed(self._runs_for(blocks)):
             self.tokens += (block_tokens - run.block_tokens) * len(run.blocks)
@@ -86,7 +90,7 @@ class PrefixIndex:
     def clear(self) -> None:
         self._blocks.clear()
         self._runs.clear()
-        self.tokens = 0
+        self.tokens, self._asked = 0, None
 
     def check(self) -> None:
         assert self.tokens == sum(run.block_tokens * len(run.blocks) for run in self._runs.values())
@@ -126,6 +130,7 @@ class PrefixIndex:
         return head
 
     def _cut(self, run: _Run, keep: int) -> None:
+        self._asked = None
         for block in run.blocks[keep:]:
             del self._blocks[block]
         self.tokens -= run.block_tokens * (len(run.blocks) - keep)

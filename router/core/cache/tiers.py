@@ -59,7 +59,7 @@ class Cache:
 
     @property
     def capacity_tokens(self) -> int:
-        return self.largest.index.capacity_tokens
+        return max([tier.index.capacity_tokens for tier in self.tiers if tier.usable])
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many leading blocks are known to be in some tier."""

@@ -1,12 +1,17 @@
 """What each way of serving a job would cost, in seconds of somebody's waiting. docs/routing.md explains the terms."""
 
 import math
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
-from router.core.job import Job
-from router.core.policies.weights import WEIGHTS, Weights
-from router.core.view import View
+from router.core.cache.tiers import Hit
+from router.core.job import Job, Phase
+from router.core.policies.weights import Weights, weights_for
+from router.core.view import View, through_pool
 from router.core.worker import Worker
+
+LONG_REPLY_S = 5.0  # a reply that has run for this long is half way to counting as a long one
 
 
 class Candidate(NamedTuple):
@@ -23,20 +28,39 @@ class Candidate(NamedTuple):
     aggregator: Worker | None
 
 
+class _Place(NamedTuple):
+    """What one worker would cost the job, to prefill it and to decode it."""
+
+    worker: Worker
+    ready_s: float  # until its prefill could begin
+    own_s: float
+    load_s: float
+    stalled: float  # replies, for each second of prefill
+    memory_s: float
+    decode_s: float
+    fill: float
+
+
 class Scorer:
     """For one job at one moment."""
 
-    def __init__(self, job: Job, view: View, weights: Weights = WEIGHTS) -> None:
-        self._job, self._view, self._weights, self._tokens = job, view, weights, job.request.tokens
+    def __init__(self, job: Job, view: View, weights: Weights | None = None) -> None:
+        self._job, self._view, self._tokens = job, view, job.request.tokens
+        self._weights = weights or weights_for(view)
         self._hits = {home: home.cache.lookup(job.request, view.now) for home in view.rotated()}
         self.least_new = self._tokens - max([hit.tokens for hit in self._hits.values()])
         self.least_s = view.cost.prefill_s(self.least_new, self._tokens - self.least_new)
         self.slack_s = view.slack_s(job, self.least_s)
+        self.is_pooled = view.has_pool()
+        # With a pool any turn can be handed off, and a few new tokens after a long context take as long as many.
+        heavy = view.settings.heavy_threshold
+        self.is_heavy = self.least_s >= view.cost.prefill_s(heavy, 0) if self.is_pooled else self.least_new >= heavy
 
     def is_worth_following(self) -> bool:
         """Whether a prefix in flight saves enough to wait for. One that is long overdue is given up."""
         view, weights = self._view, self._weights
-        for hit in self._hits.values():
+        senders = [each for each in view.aggregators if each.kv_pool]  # their jobs have no home yet
+        for hit in [*self._hits.values(), *(each.cache.lookup(self._job.request, view.now) for each in senders)]:
             if hit.coming_tokens > hit.tokens:
                 saved_s = self.least_s - view.cost.prefill_s(self._tokens - hit.coming_tokens, hit.coming_tokens)
                 if saved_s > weights.brief_s and abs(hit.ready_at - view.now) < weights.follow * saved_s:
@@ -44,41 +68,114 @@ class Scorer:
         return False
 
     def candidates(self, most_backlog_s: float = math.inf) -> list[Candidate]:
-        """A prefill on each home, and for a heavy job a handoff to it from the aggregator that would be done first."""
-        view, cost, tokens, weights = self._view, self._view.cost, self._tokens, self._weights
-        senders = view.aggregators if self.least_new >= view.settings.heavy_threshold else ()
-        sent_s = {each: view.own_s(self._job, each) for each in senders if each.backlog_s(view.now) <= most_backlog_s}
-        senders = sorted(sent_s, key=lambda each: (not each.is_free, each.backlog_s(view.now) + sent_s[each]))
+        """A prefill on each home. For a heavy job, also the handoffs that are worth a look."""
+        view, cost, weights = self._view, self._view.cost, self._weights
+        aggregators = view.aggregators if self.is_heavy else ()
+        aggregators = [each for each in aggregators if each.backlog_s(view.now) <= most_backlog_s]
+        free = [home for home in self._hits if home.backlog_s(view.now) <= most_backlog_s]
+        if not (free or aggregators):
+            return []
         alone_s = weights.packing * view.busy_share() ** 4 * cost.reply_tokens * cost.step_s(1, 0)
-        plans = []
-        for home, hit in self._hits.items():
-            new, backlog_s = tokens - hit.tokens, home.backlog_s(view.now)
-            sender = next((each for each in senders if self._may_hand_off(each, home)), None) if senders else None
-            if backlog_s > most_backlog_s and not sender:
-                continue
-            own_s, ready_s = cost.prefill_s(new, hit.tokens), max(backlog_s, hit.load_s)
-            idle_tokens, returning = home.idle.expected(view.now)
-            needed = home.active_tokens + tokens  # on the GPU; idle sessions are safe in any tier
-            fill = max(needed / home.kv_tokens, (needed + idle_tokens) / home.cache.capacity_tokens)
-            excess = fill - max(weights.safe_fill, tokens / home.kv_tokens)  # a prompt cannot crowd itself out
-            memory_s = weights.eviction * excess**2 * own_s if excess > 0 else 0.0
-            decode_s = alone_s / (1 + (home.active + returning) / 2)
-            stalled: float = home.active - home.batch_jobs
-            if home.cache.capacity_tokens > home.kv_tokens:  # then `fill` no longer keeps prefills from idle sessions
-                stalled += weights.returning * returning
-            ways: list[tuple[float, float, float, Worker | None]] = []
-            if backlog_s <= most_backlog_s:
-                ways.append((ready_s + own_s, own_s, weights.stall * own_s * stalled, None))
-            if sender:
-                done_s = sender.backlog_s(view.now) + sent_s[sender] + cost.transfer_s(new, sender.is_far_from(home))
-                ways.append((max(ready_s, done_s), sent_s[sender], 0.0, sender))
-            for ttft_s, gpu_s, stall_s, via in ways:
-                late_s = weights.late_s * (ttft_s > self.slack_s)
-                terms = ttft_s, weights.work * gpu_s, stall_s, memory_s, decode_s, late_s
-                plans.append(Candidate(sum(terms), *terms, gpu_s, fill, home, via))
+        pools = self.is_pooled and self.is_heavy and self._job.may_hand_off
+        homes = [self._place(w, hit, alone_s) for w, hit in self._hits.items() if aggregators or pools or w in free]
+        senders = [self._place(each, each.cache.lookup(self._job.request, view.now), 0) for each in aggregators]
+        plans = list(self._prefills_and_transfers(homes, free, senders))
+        if pools:
+            plans += self._through_pools(homes, senders + [home for home in homes if home.worker in free])
         return plans
 
-    def _may_hand_off(self, aggregator: Worker, home: Worker) -> bool:
+    def _prefills_and_transfers(
+        self, homes: list[_Place], free: list[Worker], senders: list[_Place]
+    ) -> Iterator[Candidate]:
+        """A home's transfer comes from the aggregator that would be done first."""
+        view, job = self._view, self._job
+        sent_s = {each.worker: view.own_s(job, each.worker) for each in senders}
+        senders = sorted(senders, key=lambda each: (not each.worker.is_free, each.ready_s + sent_s[each.worker]))
+        for home in homes:
+            worker = home.worker
+            if worker in free:
+                yield self._priced(home, home.ready_s + home.own_s, home.own_s, home.load_s, home.own_s * home.stalled)
+            if sender := next((each for each in senders if self._can_transfer(each.worker, worker)), None):
+                via, new = sender.worker, self._tokens - self._hits[worker].tokens
+                done_s = sender.ready_s + sent_s[via] + view.cost.transfer_s(new, via.is_far_from(worker))
+                yield self._priced(home, max(home.ready_s, done_s), sent_s[via], home.load_s, 0.0, via)
+
+    def _through_pools(self, homes: list[_Place], senders: list[_Place]) -> Iterator[Candidate]:
+        """From each worker that could prefill. The home is chosen again later, so today's best only stands for it."""
+        view, weights = self._view, self._weights
+        tail_s = view.cost.prefill_s(view.settings.block_size / 2, self._tokens)  # no pool has a prompt's last block
+        arrivals = []
+        for home in homes:
+            if (pool := home.worker.kv_pool) and pool.usable:
+                hit = self._hits[home.worker]
+                load_s = pool.load_s(self._tokens - hit.tokens + hit.load_tokens * (hit.tier is pool))
+                wait_s = max(0.0, home.ready_s - self.least_s) + self._memory_wait_s(home.worker)
+                after_s = pool.write_s + wait_s + load_s + tail_s
+                arrivals.append(self._priced(home, after_s, tail_s, load_s, tail_s * home.stalled))
+        arrivals.sort(key=attrgetter("price_s"))
+        for sender in senders:
+            if leg := next((each for each in arrivals if self._can_write_for(sender.worker, each.home)), None):
+                ttft_s, own_s = sender.ready_s + sender.own_s + leg.ttft_s, sender.own_s
+                work_s = weights.work * own_s + weights.load * sender.load_s + leg.work_s
+                stall_s = weights.stall * own_s * sender.stalled + leg.stall_s
+                terms = ttft_s, work_s, stall_s, sender.memory_s, leg.decode_s, weights.late_s * (ttft_s > self.slack_s)
+                yield Candidate(sum(terms), *terms, own_s, leg.fill, leg.home, sender.worker)
+
+    def _priced(
+        self, home: _Place, ttft_s: float, gpu_s: float, load_s: float, stalls_s: float, via: Worker | None = None
+    ) -> Candidate:
+        weights = self._weights
+        work_s, late_s = weights.work * gpu_s + weights.load * load_s, weights.late_s * (ttft_s > self.slack_s)
+        terms = ttft_s, work_s, weights.stall * stalls_s, home.memory_s, home.decode_s, late_s
+        return Candidate(sum(terms), *terms, gpu_s, home.fill, home.worker, via)
+
+    def _place(self, worker: Worker, hit: Hit, alone_s: float) -> _Place:
+        view, cost, tokens, weights = self._view, self._view.cost, self._tokens, self._weights
+        own_s, ready_s = cost.prefill_s(tokens - hit.tokens, hit.tokens), max(worker.backlog_s(view.now), hit.load_s)
+        idle_tokens, returning = worker.idle.expected(view.now)
+        needed, kv_tokens, capacity = worker.active_tokens + tokens, worker.kv_tokens, worker.cache.capacity_tokens
+        fill = max(needed / kv_tokens, (needed + idle_tokens) / capacity)  # idle sessions are safe in any tier
+        safe_fill = max(weights.safe_fill, tokens / kv_tokens)  # a prompt cannot crowd itself out
+        memory_s = weights.eviction * (fill - safe_fill) ** 2 * own_s if fill > safe_fill else 0.0
+        replies, company, decode_s = worker.active, float(worker.active), 0.0
+        if self.is_pooled:
+            replies, company = self._replies(worker)
+            ready_s += self._memory_wait_s(worker)
+            steps_s = (replies + 1) * cost.step_s(replies + 1, needed) - replies * cost.step_s(replies, needed - tokens)
+            decode_s = weights.batching * cost.reply_tokens * steps_s
+            if worker.kv_pool and (crowding := (needed + idle_tokens) / kv_tokens - safe_fill) > 0:
+                slow_s = worker.kv_pool.load_s(tokens) - view.settings.ttft_target_s / 2
+                decode_s += weights.reloading * crowding * max(0.0, slow_s)
+        decode_s += alone_s / (1 + (company + returning) / 2)
+        stalled: float = max(0, replies - worker.batch_jobs)
+        if capacity > kv_tokens:  # then `fill` no longer keeps prefills from idle sessions
+            stalled += weights.returning * returning
+        return _Place(worker, ready_s, own_s, hit.load_s, stalled, memory_s, decode_s, fill)
+
+    def _replies(self, worker: Worker) -> tuple[int, float]:
+        """Its requests that will decode there, and those again with more weight for the ones that have run long."""
+        replies, long_ones, now = worker.active, 0.0, self._view.now
+        for job in worker.jobs:
+            assert isinstance(job, Job)
+            if job.phase is Phase.AGGREGATING:
+                replies -= 1
+            elif (age_s := now - job.leg_started_at - job.predicted_prefill_s) > 0:
+                long_ones += age_s / (age_s + LONG_REPLY_S)
+        return replies, replies + self._weights.long_reply * long_ones
+
+    def _memory_wait_s(self, worker: Worker) -> float:
+        """An engine starts a request only when it fits beside those that run, and their replies."""
+        cost, active = self._view.cost, worker.active
+        spare = (active + 1) * (cost.reply_tokens + self._view.settings.block_size)
+        if not active or worker.active_tokens + self._tokens + spare <= worker.kv_tokens:
+            return 0.0
+        return self._weights.full * cost.reply_tokens * cost.step_s(active, worker.active_tokens)
+
+    def _can_write_for(self, sender: Worker, home: Worker) -> bool:
+        return through_pool(sender, home, self._view.settings) and self._view.can_hand_off(sender, home)
+
+    def _can_transfer(self, aggregator: Worker, home: Worker) -> bool:
         """KV leaves a labelled node only when the node has no home for it."""
+        view = self._view
         nearer = aggregator.is_far_from(home) and any(each.node == aggregator.node for each in self._hits)
-        return not nearer and self._view.can_hand_off(aggregator, home)
+        return not nearer and view.can_hand_off(aggregator, home) and not through_pool(aggregator, home, view.settings)

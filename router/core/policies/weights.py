@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from router.core.view import View
+
 
 @dataclass(frozen=True, slots=True)
 class Weights:
@@ -21,5 +23,17 @@ class Weights:
     crowd: float = 4  # sessions that a shared prefix may pull to one worker before it is copied
     follow: float = 2  # seconds to wait for a prefix in flight, for each second of prefill that it saves
 
+    # These act only with a pool.
+    load: float = 0  # for each second of loading
+    batching: float = 0  # for each second that its reply, and the others' slower steps, add
+    long_reply: float = 0  # further company that a reply gives once it has run long, since it is likely to go on
+    full: float = 0  # mean replies to wait for on a worker whose GPU memory is taken
+    reloading: float = 0  # for each second of a slow load, times the fill past `safe_fill` with idle sessions counted
+
 
 WEIGHTS = Weights()
+POOLED = Weights(stall=1.2, packing=5.7, on_time_s=6, load=2, batching=0.45, long_reply=1, full=1.5, reloading=1.5)
+
+
+def weights_for(view: View) -> Weights:
+    return POOLED if view.has_pool() else WEIGHTS
