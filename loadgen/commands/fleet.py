@@ -28,7 +28,7 @@ def fleet(
         str | None, typer.Option(metavar="nixl|mooncake|store|none", help="Default: nixl for vLLM, store for SGLang.")
     ] = None,
     kv_pool: Annotated[
-        int | None, typer.Option(metavar="TOKENS", help="Share a KV pool of this size, and hand off through it.")
+        int | None, typer.Option(min=1, metavar="TOKENS", help="Share a KV pool of this size, and hand off by it.")
     ] = None,
     model: Annotated[str, typer.Option(help="The model name to serve.")] = DEFAULT_MODEL,
     profile: ProfileOption = DEFAULT_PROFILE,

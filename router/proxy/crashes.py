@@ -10,7 +10,8 @@ from router.dialects import ApiError, Body
 from router.proxy.parser import ParsedRequest
 from router.runtime import Clock
 
-MOST_DEATHS = 2  # the first is most likely another request's doing, or nobody's
+# A death is most likely another request's doing, or nobody's, and a node takes several workers with it.
+MOST_DEATHS, MOST_DEATHS_BY_IDS = 3, 2
 REFUSE_S = 300.0  # outlasts an SDK's retries
 REMEMBERED = 4096
 
@@ -19,23 +20,23 @@ class Crashes:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._deaths: LruDict[int, list[float]] = LruDict(REMEMBERED)
-        self._refuses_until = 0.0
+        self._refused: dict[int, float] = {}  # until when
 
-    def record(self, body: Body) -> None:
-        """A worker has died before it began to answer this. Raises if it is not the first."""
+    def record(self, parsed: ParsedRequest, body: Body) -> None:
+        """A worker has died before it began to answer this. Raises if too many have."""
         key, now = xxh3_64_intdigest(body.data), self._clock.now()
-        self._deaths.put(key, deaths := [*self._recent(key), now])
-        if len(deaths) >= MOST_DEATHS:
-            self._refuses_until = now + REFUSE_S
+        self._deaths.put(key, deaths := [*(at for at in self._deaths.get(key, ()) if now - at < REFUSE_S), now])
+        if len(deaths) >= (MOST_DEATHS_BY_IDS if token_id_lists(parsed) else MOST_DEATHS):
+            self._refused[key] = now + REFUSE_S
             self.check(body)
 
     def check(self, body: Body | None) -> None:
-        any_refused = self._clock.now() < self._refuses_until
-        if body and any_refused and len(self._recent(xxh3_64_intdigest(body.data))) >= MOST_DEATHS:
-            raise ApiError(502, "request_kills_workers", "Two workers died on this request, so it reaches no other.")
-
-    def _recent(self, key: int) -> list[float]:
-        return [moment for moment in self._deaths.get(key, []) if self._clock.now() - moment < REFUSE_S]
+        if body and self._refused:
+            self._refused = {key: until for key, until in self._refused.items() if self._clock.now() < until}
+            if xxh3_64_intdigest(body.data) in self._refused:
+                raise ApiError(
+                    502, "request_kills_workers", "Workers keep dying on this request, so it reaches no more."
+                )
 
 
 def token_id_lists(parsed: ParsedRequest) -> list[list[Any]]:

@@ -95,7 +95,7 @@ class Upstream:
         if member.worker.up and (died or cause is Cause.CONNECT):
             self.pool.set_state(member, State.DOWN, "it takes no connection")
         if died and ctx.leg.computes and ctx.parsed.body:
-            self.crashes.record(ctx.parsed.body)
+            self.crashes.record(ctx.parsed, ctx.parsed.body)
         elif not member.worker.up or cause is Cause.STALE:
             return
         elif status == 503 and (member.legs or member.metrics.requests):

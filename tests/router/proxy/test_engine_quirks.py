@@ -1,10 +1,12 @@
 """What real engines leave out, compute regardless, or die of."""
 
+import asyncio
 import json
 
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
+from router.engines.client import STALE_S
 from tests.rig import HEAVY, body, rig, until, words
 
 OUTSIDE = 2**31
@@ -57,6 +59,20 @@ async def test_a_request_that_kills_workers_stops_at_the_second_even_if_it_is_se
             assert (answer.status, answer.error["code"]) == (502, "request_kills_workers")
         assert sum(worker.up for worker in r.fleet.workers) == 2
         assert (await r.ask("completions", body("completions", prompt=[5]))).status == 200
+
+
+async def test_a_text_that_two_workers_happen_to_die_under_is_served_by_a_third():
+    async with rig(3) as r:
+        for worker in r.fleet.workers:
+            worker.freeze()
+        asking = r.begin("chat", body("chat", "Hello"))
+        for _ in range(2):
+            await until(lambda: any(worker.up and worker.active for worker in r.fleet.workers))
+            await asyncio.sleep(STALE_S)
+            next(worker for worker in r.fleet.workers if worker.up and worker.active).kill()
+        for worker in r.fleet.workers:
+            worker.thaw()
+        assert (await asking).text
 
 
 @pytest.mark.parametrize(
