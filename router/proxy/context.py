@@ -26,6 +26,7 @@ class Transfer:
     write_time: WriteTime | None  # if it goes through a store
     fields: Fields = field(default_factory=dict)  # for the decode leg, while the sender pins KV for it
     outcome: str = "abandoned"
+    sender_cached: int = 0  # tokens that the prefill leg did not compute
     audited: Audited | None = None  # from the decode leg on
 
 

@@ -72,7 +72,7 @@ class Handoffs:
         """Waits for the write, where there is one to wait for."""
         assert ctx.transfer
         transfer, clock = ctx.transfer, self.upstream.clock
-        pool = transfer.sender.worker.kv_pool
+        pool, transfer.sender_cached = transfer.sender.worker.kv_pool, usage.cached_tokens or 0
         if transfer.write_time and (not pool or pool.answers):
             began = clock.now()
             await transfer.protocol.wait_for_write(usage)
@@ -84,7 +84,10 @@ class Handoffs:
         transfer = ctx.transfer
         if job.plan.aggregator:
             transfer.home = self.upstream.pool.member_of[job.plan.home]
-            transfer.audited = self.audit.begin(job, transfer.sender.endpoint.id, transfer.home, transfer.write_time)
+            sender, write_time = transfer.sender.endpoint.id, transfer.write_time
+            transfer.audited = self.audit.begin(job, sender, transfer.sender_cached, transfer.home, write_time)
+        else:
+            transfer.outcome = "decode_failed"
 
     def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
         """The home has begun its reply. Whether it really got the KV, only its counters will tell."""

@@ -14,6 +14,7 @@ from router.workers.pool import Pool
 from router.workers.transfer_evidence import Evidence, Result, rises
 
 FAILURES_TO_BAR = 3
+LEAST_HANDOFF = 1024  # tokens; less is lost in the rounding to blocks
 READINGS = 2  # of the home's counters after the first token; the first may have been asked for before it
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,12 @@ class TransferAudit:
     metrics: Metrics
     _accounts: WeakKeyDictionary[Member, _Account] = field(default_factory=WeakKeyDictionary)
 
-    def begin(self, job: Job, sender: str, home: Member, write_time: WriteTime | None) -> Audited:
+    def begin(self, job: Job, sender: str, sender_cached: int, home: Member, write_time: WriteTime | None) -> Audited:
         """Just before the decode leg. The caller says when it has `replied`, and must `end` it."""
-        evidence = Evidence(home.engine, home.metrics.block_size or 1, job.request.tokens, job.predicted_cached)
+        tokens, cached = job.request.tokens, job.predicted_cached
+        if write_time:  # a history that the pool had already is not this handoff's to claim
+            cached = max(cached, min(sender_cached, tokens - LEAST_HANDOFF))
+        evidence = Evidence(home.engine, home.metrics.block_size or 1, tokens, cached)
         self._account(home).legs.append(leg := Audited(sender, write_time, evidence))
         return leg
 

@@ -38,7 +38,7 @@ def rises(before: EngineMetrics, after: EngineMetrics) -> dict[str, float]:
 class Evidence:
     engine: Engine
     block_size: int
-    tokens: int  # of the prompt, and of those that the home was thought to have: both estimates
+    tokens: int  # of the prompt, and of those that the home would find without this handoff: both estimates
     cached_tokens: int
     usage: Usage = field(default_factory=Usage)
     counted: dict[str, float] = field(default_factory=dict)  # each counter's rise, from the leg's start to its reply

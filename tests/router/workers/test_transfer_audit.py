@@ -80,6 +80,19 @@ async def test_a_peers_handoff_goes_through_the_pool_whatever_the_configured_one
         assert not any(b"kv_transfer" in each.body for worker in r.fleet.workers for each in worker.requests)
 
 
+async def test_a_long_history_that_loads_does_not_hide_a_write_that_never_landed(monkeypatch):
+    monkeypatch.setattr("router.engines.handoffs.store.PATIENCE_S", 0.1)
+    async with pair(POOLED[0]) as r:
+        assert await audited(r, prefix=(history := words(20_000))) == "arrived"
+        await r.fleet.workers[1].restart()
+        await until(
+            lambda: r.member(r.fleet.workers[1]).worker.up and not r.member(r.fleet.workers[1]).worker.index.tokens
+        )
+        r.fleet.workers[0].ranks[0].engine.pool = None
+        assert await audited(r, prefix=history) == "recomputed"
+        assert r.fleet.workers[1].counters.pulled_tokens > 19_000
+
+
 async def test_a_peer_whose_kv_never_arrives_is_barred():
     async with pair({**POOLED[1], "overrides": {1: {"pool": None, "handoff": "none"}}}, kv_pool=1_000_000) as r:
         for _ in range(3):
