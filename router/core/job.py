@@ -125,6 +125,7 @@ class Job:
     uncontended: bool = False  # whether the current leg had no other prefill in its way, so that it can be timed
     first_token_at: float | None = None
     decode_start: DecodeStart = NOT_STARTED
+    decoding_since: float = 0.0
 
     undisturbed = property(attrgetter("uncontended"))  # a released name
 

@@ -125,7 +125,7 @@ class Ledger:
         home = job.plan.home
         home.end_prefill(job, now)
         home.replying.add(job)
-        home.reply_began_at, job.phase = now, Phase.DECODING
+        home.reply_began_at, job.decoding_since, job.phase = now, now, Phase.DECODING
         job.decode_start = DecodeStart(home.decoding, home.active_tokens, home.prefill_clock_s(now))
         job.uncontended &= not (job.receives and home.prefills)
 

@@ -226,9 +226,8 @@ class Scheduler:
         may_wait = queue.may_wait(job, now) and now - job.queued_at < self.settings.max_wait_s
         may_wait &= not (job.first_plan and job.first_plan.aggregator)
         shared = self.fleet.sessions, statistics.cost, self.settings, statistics.plans
-        return View(
-            now, workers.homes, workers.aggregators, *shared, may_wait, queue.others_wait(job), queue.is_full(job)
-        )
+        held = queue.held_beside(job)
+        return View(now, workers.homes, workers.aggregators, *shared, may_wait, held > 0, queue.is_full(job), held)
 
     def _ask_policy(self, job: Job, view: View) -> Decision:
         """A policy may be the user's own, and its faults are those of this job alone."""

@@ -24,6 +24,7 @@ class View:
     may_wait: bool  # when false, the policy must return a plan
     others_wait: bool = False  # whether other interactive jobs are being held
     queue_full: bool = False  # when true, a job that is told to wait is refused
+    held: int = 0  # how many other interactive jobs are being held
 
     def rotated(self) -> list[Worker]:
         """The homes, starting from a different one each turn, so that `min` rotates its ties."""

@@ -1,9 +1,10 @@
 """The jobs that the router holds: a queue for each model, its limits, and the order in which jobs are tried again."""
 
 import heapq
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 
 from router.core.cost.model import ModelStatistics
 from router.core.job import Decision, Job, Refusal, Wait
@@ -30,10 +31,11 @@ class Queues:
     def interactive_models(self) -> set[str]:
         return {model for model, queue in self._by_model.items() if not queue[0].request.batch}
 
-    def others_wait(self, job: Job) -> bool:
-        """Whether another interactive job is held for its model."""
-        queue = self._by_model.get(job.request.model)
-        return bool(queue and any(other is not job and not other.request.batch for other in queue[:2]))
+    def held_beside(self, job: Job) -> int:
+        """How many other interactive jobs are held for its model."""
+        queue = self._by_model.get(job.request.model, [])
+        interactive = bisect_left(queue, True, key=attrgetter("request.batch"))
+        return interactive - (job in self._ranks and not job.request.batch)
 
     def may_wait(self, job: Job, now: float) -> bool:
         if job.request.batch:

@@ -11,7 +11,9 @@ from router.core.policies.weights import Weights, weights_for
 from router.core.view import View, through_pool
 from router.core.worker import Worker
 
-LONG_REPLY_S = 5.0  # a reply that has run for this long is half way to counting as a long one
+MOST_HELD = 4  # requests that count toward `backed_up`
+SHORT_REPLY = 15  # tokens: a reply that has n goes on to m with a chance of about (15 + n) / (15 + m)
+LEAST_SPARE_S = 0.003  # in each step, below the TPOT target
 
 
 class Candidate(NamedTuple):
@@ -36,6 +38,7 @@ class _Place(NamedTuple):
     own_s: float
     load_s: float
     stalled: float  # replies, for each second of prefill
+    stall_s: float
     memory_s: float
     decode_s: float
     fill: float
@@ -75,7 +78,8 @@ class Scorer:
         free = [home for home in self._hits if home.backlog_s(view.now) <= most_backlog_s]
         if not (free or aggregators):
             return []
-        alone_s = weights.packing * view.busy_share() ** 4 * cost.reply_tokens * cost.step_s(1, 0)
+        packing = weights.packing * view.busy_share() ** 4 + weights.backed_up * min(MOST_HELD, view.held)
+        alone_s = packing * cost.reply_tokens * cost.step_s(1, 0)
         pools = self.is_pooled and self.is_heavy and self._job.may_hand_off
         homes = [self._place(w, hit, alone_s) for w, hit in self._hits.items() if aggregators or pools or w in free]
         senders = [self._place(each, each.cache.lookup(self._job.request, view.now), 0) for each in aggregators]
@@ -94,7 +98,7 @@ class Scorer:
         for home in homes:
             worker = home.worker
             if worker in free:
-                yield self._priced(home, home.ready_s + home.own_s, home.own_s, home.load_s, home.own_s * home.stalled)
+                yield self._priced(home, home.ready_s + home.own_s, home.own_s, home.load_s, home.stall_s)
             if sender := next((each for each in senders if self._can_transfer(each.worker, worker)), None):
                 via, new = sender.worker, self._tokens - self._hits[worker].tokens
                 done_s = sender.ready_s + sent_s[via] + view.cost.transfer_s(new, via.is_far_from(worker))
@@ -111,22 +115,22 @@ class Scorer:
                 load_s = pool.load_s(self._tokens - hit.tokens + hit.load_tokens * (hit.tier is pool))
                 wait_s = max(0.0, home.ready_s - self.least_s) + self._memory_wait_s(home.worker)
                 after_s = pool.write_s + wait_s + load_s + tail_s
-                arrivals.append(self._priced(home, after_s, tail_s, load_s, tail_s * home.stalled))
+                arrivals.append(self._priced(home, after_s, tail_s, load_s, weights.stall * tail_s * home.stalled))
         arrivals.sort(key=attrgetter("price_s"))
         for sender in senders:
             if leg := next((each for each in arrivals if self._can_write_for(sender.worker, each.home)), None):
                 ttft_s, own_s = sender.ready_s + sender.own_s + leg.ttft_s, sender.own_s
                 work_s = weights.work * own_s + weights.load * sender.load_s + leg.work_s
-                stall_s = weights.stall * own_s * sender.stalled + leg.stall_s
+                stall_s = sender.stall_s + leg.stall_s
                 terms = ttft_s, work_s, stall_s, sender.memory_s, leg.decode_s, weights.late_s * (ttft_s > self.slack_s)
                 yield Candidate(sum(terms), *terms, own_s, leg.fill, leg.home, sender.worker)
 
     def _priced(
-        self, home: _Place, ttft_s: float, gpu_s: float, load_s: float, stalls_s: float, via: Worker | None = None
+        self, home: _Place, ttft_s: float, gpu_s: float, load_s: float, stall_s: float, via: Worker | None = None
     ) -> Candidate:
         weights = self._weights
         work_s, late_s = weights.work * gpu_s + weights.load * load_s, weights.late_s * (ttft_s > self.slack_s)
-        terms = ttft_s, work_s, weights.stall * stalls_s, home.memory_s, home.decode_s, late_s
+        terms = ttft_s, work_s, stall_s, home.memory_s, home.decode_s, late_s
         return Candidate(sum(terms), *terms, gpu_s, home.fill, home.worker, via)
 
     def _place(self, worker: Worker, hit: Hit, alone_s: float) -> _Place:
@@ -137,31 +141,40 @@ class Scorer:
         fill = max(needed / kv_tokens, (needed + idle_tokens) / capacity)  # idle sessions are safe in any tier
         safe_fill = max(weights.safe_fill, tokens / kv_tokens)  # a prompt cannot crowd itself out
         memory_s = weights.eviction * (fill - safe_fill) ** 2 * own_s if fill > safe_fill else 0.0
-        replies, company, decode_s = worker.active, float(worker.active), 0.0
+        replies, decode_s, pace_s = worker.active, 0.0, 0.0
         if self.is_pooled:
-            replies, company = self._replies(worker)
+            own_replies = [job for job in worker.jobs if isinstance(job, Job) and job.phase is not Phase.AGGREGATING]
+            replies -= len(worker.jobs) - len(own_replies)
             ready_s += self._memory_wait_s(worker)
-            steps_s = (replies + 1) * cost.step_s(replies + 1, needed) - replies * cost.step_s(replies, needed - tokens)
+            step_s = cost.step_s(replies + 1, needed)
+            steps_s = (replies + 1) * step_s - replies * cost.step_s(replies, needed - tokens)
             decode_s = weights.batching * cost.reply_tokens * steps_s
             if worker.kv_pool and (crowding := (needed + idle_tokens) / kv_tokens - safe_fill) > 0:
                 slow_s = worker.kv_pool.load_s(tokens) - view.settings.ttft_target_s / 2
                 decode_s += weights.reloading * crowding * max(0.0, slow_s)
-        decode_s += alone_s / (1 + (company + returning) / 2)
-        stalled: float = max(0, replies - worker.batch_jobs)
+            pace_s = weights.pace * self._made_late(worker, own_replies, step_s, own_s)
+        decode_s += alone_s / (1 + (replies + weights.company * returning) / 2)
+        stalled = max(0.0, replies - worker.batch_jobs)
         if capacity > kv_tokens:  # then `fill` no longer keeps prefills from idle sessions
             stalled += weights.returning * returning
-        return _Place(worker, ready_s, own_s, hit.load_s, stalled, memory_s, decode_s, fill)
+        stall_s = weights.stall * own_s * stalled + pace_s
+        return _Place(worker, ready_s, own_s, hit.load_s, stalled, stall_s, memory_s, decode_s, fill)
 
-    def _replies(self, worker: Worker) -> tuple[int, float]:
-        """Its requests that will decode there, and those again with more weight for the ones that have run long."""
-        replies, long_ones, now = worker.active, 0.0, self._view.now
-        for job in worker.jobs:
-            assert isinstance(job, Job)
-            if job.phase is Phase.AGGREGATING:
-                replies -= 1
-            elif (age_s := now - job.leg_started_at - job.predicted_prefill_s) > 0:
-                long_ones += age_s / (age_s + LONG_REPLY_S)
-        return replies, replies + self._weights.long_reply * long_ones
+    def _made_late(self, worker: Worker, replies: list[Job], step_s: float, own_s: float) -> float:
+        """How many of them this prefill is expected to make miss the TPOT target: those that end too soon after it."""
+        now, late = self._view.now, 0.0
+        spare_s, backlog_s = max(LEAST_SPARE_S, self._view.settings.tpot_target_s - step_s), worker.backlog_s(now)
+        for job in replies:
+            if job.request.batch:
+                continue
+            tokens = stalled_s = 0.0
+            if job.phase is Phase.DECODING:
+                stalled_s = job.stalled_s(now)
+                tokens = max(0.0, now - job.decoding_since - stalled_s) / step_s
+                stalled_s += backlog_s
+            needed, needed_then = max(tokens, stalled_s / spare_s), max(tokens, (stalled_s + own_s) / spare_s)
+            late += (SHORT_REPLY + tokens) * (1 / (SHORT_REPLY + needed) - 1 / (SHORT_REPLY + needed_then))
+        return late
 
     def _memory_wait_s(self, worker: Worker) -> float:
         """An engine starts a request only when it fits beside those that run, and their replies."""

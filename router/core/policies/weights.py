@@ -23,16 +23,30 @@ class Weights:
     crowd: float = 4  # sessions that a shared prefix may pull to one worker before it is copied
     follow: float = 2  # seconds to wait for a prefix in flight, for each second of prefill that it saves
 
+    company: float = 1  # that an idle session which is due back gives to a reply, against a running one
     # These act only with a pool.
     load: float = 0  # for each second of loading
     batching: float = 0  # for each second that its reply, and the others' slower steps, add
-    long_reply: float = 0  # further company that a reply gives once it has run long, since it is likely to go on
-    full: float = 0  # mean replies to wait for on a worker whose GPU memory is taken
-    reloading: float = 0  # for each second of a slow load, times the fill past `safe_fill` with idle sessions counted
+    backed_up: float = 0  # more `packing`, for each request that is held
+    pace: float = 0  # for each running reply that its prefill would make too slow
+    full: float = 0  # mean replies to wait for, on a worker whose GPU memory is taken
+    reloading: float = 0  # for each second that a slow pool adds to a load, times the GPU's fill past `safe_fill`
 
 
 WEIGHTS = Weights()
-POOLED = Weights(stall=1.2, packing=5.7, on_time_s=6, load=2, batching=0.45, long_reply=1, full=1.5, reloading=1.5)
+POOLED = Weights(
+    stall=1,
+    packing=4,
+    on_time_s=5,
+    ageing=0.4,
+    company=0.5,
+    load=3,
+    batching=0.4,
+    backed_up=1,
+    pace=3,
+    full=1.5,
+    reloading=2,
+)
 
 
 def weights_for(view: View) -> Weights:
