@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from bench.policy.bench import PROFILE, Bench, print_table
-from bench.policy.capacity import HOST_KV_TOKENS
+from bench.policy.host_memory import HOST_KV_TOKENS
 from bench.policy.yardsticks import YARDSTICKS
 from loadgen.report.tables import FIGURES
 from loadgen.runs.results.score import Limits, Sample, Score, sample, score

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from bench.policy.yardsticks import YARDSTICKS, Yardstick
+from loadgen.report.text import number
 from loadgen.runs.results.folder import Contender
 from loadgen.runs.results.score import Limits, Score
 from loadgen.runs.simulated.capacity import Ladder
@@ -63,12 +64,16 @@ class Runner:
     trials: Trials
     folder: Path
 
-    def capacity(self, deployment: Deployment, first_load: float, variant: str = "") -> Contender:
+    def capacity(
+        self, deployment: Deployment, first_load: float, variant: str = "", first_stride: int = 2
+    ) -> Contender:
         path = self._path(deployment, variant, "capacity")
         if not self.bench.has(path):
-            ladder = Ladder(self.yardstick.fit(deployment), first_load, first_stride=2)
+            ladder = Ladder(self.yardstick.fit(deployment), first_load, first_stride=first_stride)
             ladder.climb(self.trials.run)
             self.bench.keep(path, ladder.contender)
+            if ladder.capacity:
+                self.bench.keep(self._path(deployment, variant, f"at-{ladder.capacity:.3g}"), ladder.result.score)
             stderr.print(f"{self.folder.name} {path.stem}: {ladder.capacity} after {len(ladder.trials)} loads")
         return msgspec.json.decode(path.read_bytes(), type=Contender)
 
@@ -78,12 +83,28 @@ class Runner:
             self.bench.keep(path, self.trials.run(self.yardstick.fit(deployment), load, may_stop=False).score)
         return msgspec.json.decode(path.read_bytes(), type=Score)
 
+    def carries(self, deployment: Deployment, load: float, variant: str = "") -> bool:
+        """Quicker than `score`, since a run that cannot meet the bar is stopped."""
+        path = self._path(deployment, variant, f"carries-{load:.3g}")
+        if not self.bench.has(path):
+            trial = self.trials.run(self.yardstick.fit(deployment), load)
+            self.bench.keep(path, trial.score.meets_bar and not trial.stopped_early)
+        return msgspec.json.decode(path.read_bytes(), type=bool)
+
     def _path(self, deployment: Deployment, variant: str, what: str) -> Path:
         parts = (deployment.policy, f"{deployment.aggregators}of{deployment.workers}", variant, what)
         return self.folder / f"{'-'.join(filter(None, parts))}.json"
+
+
+def ratio(value: float | None, base: float | None) -> str:
+    return number(value / base if value and base else None, "{:.2f}×")
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """As Markdown, to be pasted into the docs."""
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
     print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)
+
+
+def print_columns(title: str, names: Sequence[str], columns: Sequence[dict[str, str]]) -> None:
+    print_table(title, ["", *names], [[row, *(column[row] for column in columns)] for row in columns[0]])

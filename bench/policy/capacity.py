@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from bench.policy.bench import PROFILE, Bench, Runner, print_table
+from bench.policy.bench import PROFILE, Bench, Runner, print_table, ratio
 from loadgen.report.tables import FIGURES
 from loadgen.report.text import number
 from loadgen.runs.peers import usual_aggregators
@@ -30,7 +30,6 @@ BASELINES = {
 OURS = {0: (0.518, 0.0308, 0.82, 0.0051), 1: (0.538, 0.0285, 0.816), 2: (0.517,)}
 WITHOUT_ADMISSION = (0.55, 0.032, 0.82, 0.00531)
 COLUMNS = ("agentic", "claude-code", "mooncake", "claude-code-whole")
-HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 AT_CAPACITY = ("On time", "Slowdown", "TTFT p99", "TPOT p99")
 
 
@@ -45,6 +44,10 @@ def ours(runner: Runner, workload: str) -> list[Contender]:
     starts = {count: loads[column] for count, loads in OURS.items() if column < len(loads)}
     found = [runner.capacity(Deployment("aggregate", PROFILE, 8, count), load) for count, load in starts.items()]
     return sorted(found, key=lambda contender: -(contender.capacity or 0))
+
+
+def gpu_only(runner: Runner, workload: str) -> Contender:
+    return runner.capacity(Deployment("aggregate", PROFILE), OURS[0][COLUMNS.index(workload)])
 
 
 def without_admission(bench: Bench, workload: str) -> Contender:
@@ -72,7 +75,7 @@ def capacity(bench: Bench) -> None:
                 f"`{each.policy}`",
                 each.aggregators,
                 number(each.capacity, "{:.3g}"),
-                _ratio(each.capacity, rivals[0].capacity),
+                ratio(each.capacity, rivals[0].capacity),
                 number(each.concurrent_sessions, "{:.0f}"),
                 *(FIGURES[name](each.score) for name in AT_CAPACITY if each.score),
             ]
@@ -103,7 +106,7 @@ def _beside(runner: Runner, rival: Contender) -> list[str]:
         ("Latency mean", "latency_s", half, runner.score(_usual(rival.policy), rival.capacity / 2)),
     ):
         values = (getattr(getattr(score, field), name.split()[1]) for score in (mine, its))
-        cells.append(f"{FIGURES[name](mine)} / {FIGURES[name](its)} = {_ratio(*values)}")
+        cells.append(f"{FIGURES[name](mine)} / {FIGURES[name](its)} = {ratio(*values)}")
     return cells
 
 
@@ -126,17 +129,6 @@ def wrong_profile(bench: Bench) -> None:
                 cells.append(f"{'meets' if score.meets_bar else 'MISSES'}: {figures}")
         rows.append([workload, *cells])
     print_table("On time and slowdown at 90% of the right profile's capacity", ["Engines are", *told], rows)
-
-
-def host_tier(bench: Bench) -> None:
-    profile, rows = PROFILE.model_copy(update={"host_kv_tokens": HOST_KV_TOKENS}), []
-    for workload in bench.usual_workloads:
-        with bench.on(workload) as runner:
-            plain = {each.aggregators: each.capacity for each in ours(runner, workload)}
-            tiered = runner.capacity(Deployment("aggregate", profile), 1.25 * (plain[0] or 1), "host")
-        rows.append([workload, *(f"{x:.3g} ({_ratio(x, plain[0])})" for x in (plain[0], plain[1], tiered.capacity))])
-    header = ["Workload", "Neither", "One aggregator", f"{HOST_KV_TOKENS:,} tokens of host KV"]
-    print_table("Capacity of `aggregate`", header, rows)
 
 
 def chart(bench: Bench, path: Path = Path("docs/images/capacity.png")) -> None:
@@ -176,7 +168,3 @@ def _usual(policy: str) -> Deployment:
 def scaled(factor: float) -> Profile:
     times = ("prefill_token_s", "prefill_pair_s", "step_base_s", "step_experts_s", "step_token_s")
     return PROFILE.model_copy(update={name: getattr(PROFILE, name) * factor for name in times})
-
-
-def _ratio(value: float | None, base: float | None) -> str:
-    return number(value / base if value and base else None, "{:.2f}×")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from bench.policy.bench import PROFILE, SEEDS, Bench, print_table
-from bench.policy.capacity import HOST_KV_TOKENS, scaled, without_admission
+from bench.policy.bench import PROFILE, SEEDS, Bench, print_columns, print_table
+from bench.policy.capacity import scaled, without_admission
+from bench.policy.host_memory import HOST_KV_TOKENS, pooled, with_pool
 from bench.policy.yardsticks import YARDSTICKS
 from bench.replicas import Replicas
 from loadgen.report.text import number, percent
@@ -27,6 +28,7 @@ from router.core.settings import SchedulerSettings
 
 CROWDS = {"agentic": (32, 64, 256), "claude-code": (24, 48, 192), "claude-code-whole": (24, 48, 192)}
 """The first is about what fits."""
+POOL_CROWDS = {"agentic": (40, 80, 320), "claude-code": (60, 120, 480), "claude-code-whole": (72, 144, 576)}
 BIG_TOKENS = 48_000
 BACKGROUND, SURGE, SURGE_S, RECOVERY_S, AFTER_S = 0.8, 6, 200, 120, 600
 DRAIN_S = 300  # after the span, for the requests that fell due in it; any that is still open then counts as late
@@ -98,7 +100,7 @@ def _count(records: Iterable[Record], since_s: float, until_s: float, keys: dict
     return counts
 
 
-def _pooled(bench: Bench, cases: Sequence[Case], seeds: Sequence[int] = SEEDS) -> list[Counter[str]]:
+def _summed(bench: Bench, cases: Sequence[Case], seeds: Sequence[int] = SEEDS) -> list[Counter[str]]:
     for case in cases:
         bench.source(case.workload)
     with ProcessPoolExecutor(bench.processes) as pool:
@@ -127,9 +129,9 @@ def surges(bench: Bench) -> None:
     rows = []
     for workload, capacity in _capacities(bench).items():
         loads = (1, 1.5, 3, 10)
-        ours = _pooled(bench, [Case(workload, times * capacity) for times in loads])
-        concur = _pooled(bench, [Case(workload, times * capacity, CONCUR) for times in loads], SEEDS[:1])
-        off = _pooled(bench, [Case(workload, times * capacity, OFF) for times in loads[:3]], SEEDS[:1])
+        ours = _summed(bench, [Case(workload, times * capacity) for times in loads])
+        concur = _summed(bench, [Case(workload, times * capacity, CONCUR) for times in loads], SEEDS[:1])
+        off = _summed(bench, [Case(workload, times * capacity, OFF) for times in loads[:3]], SEEDS[:1])
         for times, own, theirs, plain in itertools.zip_longest(loads, ours, concur, off):
             shares = (
                 _share(own, f"{kind} {how}", kind)
@@ -149,14 +151,14 @@ def crowds(bench: Bench) -> None:
     rows = []
     for workload in (name for name in bench.workloads if name in CROWDS):
         sizes = CROWDS[workload]
-        ours = _pooled(bench, [Case(workload, crowd=size, retries=10**9) for size in sizes])
+        ours = _summed(bench, [Case(workload, crowd=size, retries=10**9) for size in sizes])
         best = max(
-            *ours, *_pooled(bench, [Case(workload, deployment=OFF, crowd=sizes[0])]), key=lambda counts: counts["turns"]
+            *ours, *_summed(bench, [Case(workload, deployment=OFF, crowd=sizes[0])]), key=lambda counts: counts["turns"]
         )
         for size, own in zip(sizes, ours, strict=True):
             plain = Case(workload, crowd=size, retries=10**9)
             others = [replace(plain, batch=True), replace(plain, deployment=CONCUR), replace(plain, deployment=OFF)]
-            rates = (f"{_rate(each, 'turns'):.2f}" for each in _pooled(bench, others, SEEDS[:1]))
+            rates = (f"{_rate(each, 'turns'):.2f}" for each in _summed(bench, others, SEEDS[:1]))
             rows.append([workload, size, _beside(own, best, "turns"), *rates])
     print_table(
         "Turns a second in a crowd", ["Workload", "Agents", "Ours", "As batch work", "`concur`", "No admission"], rows
@@ -173,7 +175,7 @@ def recovery(bench: Bench) -> None:
             replace(surge, deployment=CONCUR),
             replace(surge, deployment=OFF),
         )
-        calm, *after = _pooled(bench, [Case(workload, BACKGROUND * capacity), *cases])
+        calm, *after = _summed(bench, [Case(workload, BACKGROUND * capacity), *cases])
         shares = [_share(each, "all on time", "all") for each in (calm, *after)]
         rows.append([workload, _share(calm, "sessions refused", "sessions"), *shares])
     header = [
@@ -192,7 +194,7 @@ def fairness(bench: Bench) -> None:
     """The small key asks for 0.9 of the capacity, or for a tenth of it."""
     rows = []
     for workload, capacity in _capacities(bench).items():
-        both, lent = _pooled(
+        both, lent = _summed(
             bench, [Case(workload, (9 + small) * capacity, small_key=small / (9 + small)) for small in (0.9, 0.1)]
         )
         rows.append([workload, *(percent(each["small"] / (each["small"] + each["large"])) for each in (both, lent))])
@@ -221,9 +223,45 @@ def conditions(bench: Bench) -> None:
     }
     capacities, columns = {name: load for name, load in _capacities(bench).items() if "whole" not in name}, []
     for workload, capacity in capacities.items():
-        results = _pooled(bench, [Case(workload, 3 * capacity, **change) for change in changes.values()], SEEDS[:1])
+        results = _summed(bench, [Case(workload, 3 * capacity, **change) for change in changes.values()], SEEDS[:1])
         columns.append([f"{_rate(each):.2f}, {_share(each, 'later on time', 'later')}" for each in results])
     print_table("Goodput and later turns on time at 3×", ["", *capacities], list(zip(changes, *columns, strict=True)))
+
+
+def pool_overload(bench: Bench) -> None:
+    """The same situations, in multiples of the capacity with a pool, and with crowds that are as much larger."""
+    columns, workloads = [], [name for name in bench.workloads if name in CROWDS]
+    for workload in workloads:
+        with bench.on(workload) as runner:
+            capacity = with_pool(runner, workload).capacity or 0
+        case, sizes = Case(workload, capacity, pooled()), POOL_CROWDS[workload]
+        full, *surges = _summed(bench, [replace(case, load=times * capacity) for times in (1, 1.5, 3, 10)])
+        crowds = _summed(bench, [replace(case, load=0, crowd=size, retries=10**9) for size in sizes])
+        others = [
+            replace(case, load=BACKGROUND * capacity),
+            replace(case, surge=True),
+            replace(case, surge=True, retries=SDK_RETRIES),
+            replace(case, load=9.9 * capacity, small_key=0.9 / 9.9),
+        ]
+        calm, after, retried, keys = _summed(bench, others)
+        big = min(each["big in"] / each["big"] / (each["first in"] / each["first"]) for each in surges)
+        best = max(_rate(each, "turns") for each in crowds)
+        column = {
+            "Goodput at 1.5, 3 and 10×, over that at capacity": ", ".join(
+                f"{_rate(s) / _rate(full):.2f}" for s in surges
+            ),
+            "Later turns on time there": ", ".join(_share(each, "later on time", "later") for each in surges),
+            "Prompts over 48,000 admitted, against all; worst": f"{big:.2f}",
+            "Turns a second in three crowds, over the best": ", ".join(
+                f"{_rate(c, 'turns') / best:.2f}" for c in crowds
+            ),
+            "On time after a surge": _share(after, "all on time", "all"),
+            "The same, with SDK retries": _share(retried, "all on time", "all"),
+            "Sessions refused at 0.8×": _share(calm, "sessions refused", "sessions"),
+            "The small key's share": percent(keys["small"] / (keys["small"] + keys["large"])),
+        }
+        columns.append(column)
+    print_columns("Overload with a pool", workloads, columns)
 
 
 def concur_tuning(bench: Bench) -> None:
@@ -250,7 +288,7 @@ def concur_tuning(bench: Bench) -> None:
             cases = [
                 Case(w, loads[w][0], CONCUR, tuning=tuning) for tuning in fresh for w in loads if w in bench.workloads
             ]
-            for case, counts in zip(cases, _pooled(bench, cases, [4]), strict=True):
+            for case, counts in zip(cases, _summed(bench, cases, [4]), strict=True):
                 tried[case.tuning] = tried.get(case.tuning, 0) + _rate(counts) / loads[case.workload][1]
             best = max(tried, key=tried.__getitem__)
         if best == before:

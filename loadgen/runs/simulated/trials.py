@@ -1,5 +1,6 @@
 """Simulated runs on every core, pooled over seeds."""
 
+import gc
 import multiprocessing
 import signal
 from collections import Counter
@@ -93,6 +94,7 @@ _traffic: Traffic  # in each process of the pool, so that a large trace is sent 
 def _start(traffic: Traffic) -> None:
     global _traffic
     _traffic = traffic
+    gc.freeze()  # or every full collection would walk the trace
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
 
 
