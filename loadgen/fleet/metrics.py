@@ -46,7 +46,10 @@ class _Metrics(Collector):
 
 def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
     counters, size = engine.counters, engine.profile.block_size
-    received = counters.pulled_tokens + counters.masked_tokens
+    masked = counters.masked_tokens
+    if worker.settings.connector == "nixl" and worker.settings.engine_version.startswith("0.32."):
+        masked = counters.pooled_tokens - counters.loaded_tokens  # it starts a failed transfer's request afresh
+    received = counters.pulled_tokens + masked
     external = received + counters.reloaded_tokens
     plain = {
         "num_requests_running": engine.running,
@@ -71,7 +74,7 @@ def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
     yield from _split(
         "prompt_tokens_by_source_total",
         "source",
-        local_compute=counters.computed_tokens - counters.masked_tokens,
+        local_compute=counters.computed_tokens - masked,
         local_cache_hit=counters.cached_tokens,
         external_kv_transfer=external,
     )

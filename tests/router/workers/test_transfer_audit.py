@@ -14,7 +14,10 @@ from tests.rig import PATHS, body, routed, until, words
 
 _seeds = itertools.count(1)
 PREFIX = words(1500)
-DIRECT = [{"handoff": "nixl"}, {"handoff": "mooncake"}, {"handoff": "nixl", "pool": "mooncake"}]
+DIRECT = [
+    {"handoff": "mooncake"},
+    *({"handoff": "nixl", **more} for more in ({}, {"pool": "mooncake"}, {"version": "0.32.0"})),
+]
 POOLED = [{"kv_pool": 1_000_000, "engine": engine} for engine in ("vllm", "sglang")]
 
 

@@ -165,7 +165,7 @@ async def test_a_killed_aggregator_fails_no_request_and_the_kv_lost_behind_a_war
         assert await rig.metric("handoffs_total", outcome="prefill_failed") == 1
 
         counted = await tokens_by_source(vllm.home) - before
-        assert counted["local_cache_hit"] >= 96 and counted["external_kv_transfer"] >= 2 * HEAVY_WORDS  # wrongly
+        assert counted["local_cache_hit"] >= 96 and counted["local_compute"] >= 4 * HEAVY_WORDS
         assert await metric(vllm.home, "vllm:nixl_num_failed_transfers_total") >= 1
         await until(lambda: rig.count("transfers_total", result="recomputed") == 1, WAIT_S)
         assert await rig.metric("transfers_total") == 1
