@@ -58,7 +58,7 @@ def serve(config: Config) -> None:
 @cli.command()
 @takes(_config)
 def check(config: Config, json: JsonFlag = False) -> None:
-    """Try the config and the fleet with a few short prompts and real handoffs, and say what to change."""
+    """Try the config and the fleet with a few prompts, real handoffs and pool loads, and say what to change."""
     from router.preflight import check_fleet, show  # not loaded for `serve`
 
     report = run_async(check_fleet(config))

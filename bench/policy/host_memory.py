@@ -18,7 +18,7 @@ HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 SPEEDS = (10, 3, 1)  # GB/s
 # Where each search starts, for each of COLUMNS. A poor start only makes it longer.
 POOLED = {10: (0.67, 0.077, 0.96, 0.0175), 3: (0.645, 0.049, 0.95, 0.0099), 1: (0.61, 0.035, 0.91, 0.0066)}
-PRIVATE = {10: (0.575, 0.0479, 0.91, 0.0113), 3: (0.575, 0.04, 0.91, 0.0075), 1: (0.555, 0.032, 0.89, 0.0056)}
+PRIVATE = (0.575, 0.0479, 0.91, 0.0113)
 LMETRIC = (0.625, 0.069, 0.83, 0.0168)
 TOLD = ("lmetric", "kv-cost", "warm-first", "disaggregated", "threshold")  # the others look at no index of the router's
 RULES = (*TOLD, "sticky", "cache-aware")
@@ -38,8 +38,8 @@ def with_pool(runner: Runner, workload: str, gb_per_s: int = 10) -> Contender:
     return runner.capacity(pooled(gb_per_s=gb_per_s), POOLED[gb_per_s][COLUMNS.index(workload)], f"pool-{gb_per_s}", 1)
 
 
-def with_tiers(runner: Runner, workload: str, gb_per_s: int = 10) -> Contender:
-    return runner.capacity(private(gb_per_s), PRIVATE[gb_per_s][COLUMNS.index(workload)], f"private-{gb_per_s}", 1)
+def with_tiers(runner: Runner, workload: str) -> Contender:
+    return runner.capacity(private(), PRIVATE[COLUMNS.index(workload)], "private-10", 1)
 
 
 def _rules(gb_per_s: int) -> dict[str, Deployment]:
@@ -96,13 +96,12 @@ def slow_pool(bench: Bench) -> None:
         column = {}
         with bench.on(workload) as runner:
             for speed in SPEEDS[1:]:
-                own, tiers = with_pool(runner, workload, speed), with_tiers(runner, workload, speed)
-                assert own.capacity
-                rules = _rules(speed).items()
-                level = [name for name, rule in rules if runner.carries(rule, own.capacity, _variant(rule, speed))]
-                column[f"Pool at {speed} GB/s"] = f"{own.capacity:.3g}"
-                column[f"Private tiers at {speed} GB/s"] = f"{tiers.capacity:.3g}"
-                column[f"Baselines that carry as much at {speed} GB/s"] = ", ".join(level) or "none"
+                load = with_pool(runner, workload, speed).capacity or 0
+                rivals = {name: (rule, _variant(rule, speed)) for name, rule in _rules(speed).items()}
+                rivals["private tiers"] = private(speed), f"private-{speed}"
+                level = [name for name, (rival, tag) in rivals.items() if runner.carries(rival, load, tag)]
+                column[f"Pool at {speed} GB/s"] = f"{load:.3g}"
+                column[f"What else carries that at {speed} GB/s"] = ", ".join(level) or "nothing"
         columns.append(column)
     print_columns("Capacity with slower loads", bench.workloads, columns)
 

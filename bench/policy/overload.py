@@ -229,21 +229,22 @@ def conditions(bench: Bench) -> None:
 
 
 def pool_overload(bench: Bench) -> None:
-    """The same situations, in multiples of the capacity with a pool, and with crowds that are as much larger."""
+    """The same situations, in multiples of the capacity with a pool, and with crowds that are as much larger. One seed."""
     columns, workloads = [], [name for name in bench.workloads if name in CROWDS]
     for workload in workloads:
         with bench.on(workload) as runner:
             capacity = with_pool(runner, workload).capacity or 0
         case, sizes = Case(workload, capacity, pooled()), POOL_CROWDS[workload]
-        full, *surges = _summed(bench, [replace(case, load=times * capacity) for times in (1, 1.5, 3, 10)])
-        crowds = _summed(bench, [replace(case, load=0, crowd=size, retries=10**9) for size in sizes])
+        summed = partial(_summed, bench, seeds=SEEDS[:1])
+        full, *surges = summed([replace(case, load=times * capacity) for times in (1, 1.5, 3, 10)])
+        crowds = summed([replace(case, load=0, crowd=size, retries=10**9) for size in sizes])
         others = [
             replace(case, load=BACKGROUND * capacity),
             replace(case, surge=True),
             replace(case, surge=True, retries=SDK_RETRIES),
             replace(case, load=9.9 * capacity, small_key=0.9 / 9.9),
         ]
-        calm, after, retried, keys = _summed(bench, others)
+        calm, after, retried, keys = summed(others)
         big = min(each["big in"] / each["big"] / (each["first in"] / each["first"]) for each in surges)
         best = max(_rate(each, "turns") for each in crowds)
         column = {

@@ -32,7 +32,7 @@ def calibrate(
     out: Annotated[Path | None, typer.Option(metavar="FILE|DIR", help="Where to write; default: under runs/.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure a worker's prefill, decode, KV capacity and transfer, and write them as a profile."""
+    """Measure a worker's prefill, decode, KV capacity, transfers and loads, and write them as a profile."""
     if handoff.lower() not in HANDOFFS:
         raise InputError(f"no handoff {handoff!r}; {nearest(handoff, HANDOFFS)}")
     sender = None

@@ -42,6 +42,7 @@ from router.profiles import DEFAULT_PROFILE, load_profile
 
 USUAL_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
 SEEDS = 3
+USUAL_HOST_BYTES = 98 * 10**9
 
 
 @takes_trace
@@ -57,7 +58,12 @@ def capacity(
     ] = None,
     host_kv: Annotated[
         int | None,
-        typer.Option(min=1, metavar="TOKENS", help="Also try with this much KV in each worker's host memory."),
+        typer.Option(
+            min=0,
+            metavar="TOKENS",
+            help="Host memory for each worker, tried as private tiers and as one pool; 0 for neither.",
+            show_default="the profile's, or 98 GB",
+        ),
     ] = None,
     span: SpanOption = None,
     seed: SeedOption = 1,
@@ -69,8 +75,9 @@ def capacity(
     out: OutOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find the highest load that each policy and layout carries on a trace, and recommend one."""
+    """Find the highest load that each policy, layout and use of host memory carries on a trace, and recommend one."""
     engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
+    tiered, engines = engines, engines.model_copy(update={"host_kv_tokens": 0})
     shares = [count for count in (0, max(1, workers // 8), workers // 4) if count < workers]
     deployments = [
         Deployment(name, engines, workers, count, settings)
@@ -80,8 +87,8 @@ def capacity(
     source, notes = within_context(source, engines)
     first_load, usual_span_s = size_up(source, engines, workers)
     ladders = [Ladder(deployment, first_load) for deployment in deployments]
-    if host_kv:
-        ladders += _with_host_tier(ladders, host_kv)
+    if host_kv != 0:
+        ladders += _with_host_memory(ladders, host_kv or tiered.host_kv_tokens, asked=bool(aggregators))
 
     span_s, limits = usual_span_s if span is None else span, Limits(ttft_limit, tpot_limit / 1e3)
     notes += [*source.warnings, *_span_warnings(source, first_load, span_s)]
@@ -113,17 +120,19 @@ def capacity(
     show(folder / "report.html", [], [search], as_json=as_json)
 
 
-def _with_host_tier(ladders: list[Ladder], tokens: int) -> list[Ladder]:
-    """The first policy's layouts again."""
+def _with_host_memory(ladders: list[Ladder], tokens: int, asked: bool) -> list[Ladder]:
+    """The first policy again. `asked` is whether the user chose its layouts."""
     first = ladders[0].deployment
-    if tokens <= first.profile.kv_tokens:
-        raise InputError(f"--host-kv holds a copy of the GPU's KV too, so give over {first.profile.kv_tokens:,} tokens")
-    profile = first.profile.model_copy(update={"host_kv_tokens": tokens})
-    return [
-        Ladder(replace(ladder.deployment, profile=profile), ladder.first_load, label=" + host KV")
-        for ladder in ladders
-        if ladder.deployment.policy == first.policy
-    ]
+    gpu_tokens = first.profile.kv_tokens
+    if 0 < tokens <= gpu_tokens:
+        raise InputError(f"host memory holds a copy of the GPU's KV too, so give --host-kv over {gpu_tokens:,}, or 0")
+    tokens = tokens or max(round(USUAL_HOST_BYTES // first.profile.kv_token_bytes, -4), 2 * gpu_tokens)
+    profile, load = first.profile.model_copy(update={"host_kv_tokens": tokens}), ladders[0].first_load
+    layouts = [ladder.deployment for ladder in ladders if ladder.deployment.policy == first.policy]
+    private = [Ladder(replace(each, profile=profile), load, label=advice.PRIVATE) for each in layouts]
+    # With a pool any worker prefills for another, so fixed aggregators add no capacity.
+    pooled = [replace(each, pool_tokens=tokens * each.workers) for each in (layouts if asked else layouts[:1])]
+    return private + [Ladder(each, load, label=advice.POOLED) for each in pooled]
 
 
 def _span_warnings(source: Source, load: float, span_s: float) -> list[str]:
@@ -146,10 +155,12 @@ def _progress(ladders: list[Ladder]) -> str:
 def _save_config(folder: Path, choice: Ladder | None, profile: str) -> str:
     if choice is None:
         return ""
-    if choice.label:
+    if choice.deployment.profile.host_kv_tokens:
         profile = str(folder / "profile.yaml")
         save_profile(choice.deployment.profile, Path(profile))
     text = advice.config(choice, str(Path(profile).resolve()) if Path(profile).is_file() else profile)
     (folder / "router.yaml").write_text(text, encoding="utf-8")
+    (folder / "node.env").write_text(advice.node_settings(choice), encoding="utf-8")
     stderr.print(f"Wrote {folder / 'router.yaml'}, for `router serve --config`.", soft_wrap=True)
+    stderr.print(f"Wrote {folder / 'node.env'}, for `deploy/up.py --settings`.", soft_wrap=True)
     return text

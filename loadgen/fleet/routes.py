@@ -203,6 +203,7 @@ def _server_info(worker: Worker) -> Json:
         "enable_metrics": True,
         "enable_priority_scheduling": settings.priority_scheduling,
         "enable_cache_report": settings.usage_details,
+        "reasoning_parser": "qwen3" if settings.reasoning_parser else None,
         "enable_hierarchical_cache": bool(settings.pool_kind) or profile.host_kv_tokens > 0,
         "hicache_storage_backend": settings.pool_kind,
         "kv_events": source and _event_summary(worker, source),

@@ -8,6 +8,7 @@ from statistics import median
 
 from loadgen.runs.live.client import Target, connect
 from loadgen.studies.fit import Fit, Timing, fit_prefill, fit_steps, fit_transfer
+from loadgen.studies.loads import measure_loads
 from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt
 from router.console import stderr
 from router.core.cost.profile import Profile
@@ -66,12 +67,17 @@ async def calibrate_worker(
                 fits["transfer"] = fit_transfer(transfers, known.kv_token_bytes)
             except ProbeError as error:
                 transfer_error = str(error)
+        warnings = _warnings(server, fits, known)
+        try:
+            fits |= await measure_loads(worker, known.model_copy(update=fits["prefill"].constants), budget_s)
+        except ProbeError as error:
+            warnings.append(f"Loads from host memory were not timed: {error}.")
 
     fitted = {key: value for fit in fits.values() for key, value in fit.constants.items()}
     profile = Profile.model_validate(known.model_dump() | fitted)
     constants = [key for key in Profile.model_fields if key not in ("version", "name")]
     origins = {key: "fitted" if key in fitted else "reported" if key in reported else "kept" for key in constants}
-    return Calibration(profile, fits, origins, _warnings(server, fits, profile), transfer_error)
+    return Calibration(profile, fits, origins, [*_misfits(fits), *warnings], transfer_error)
 
 
 def _reported(server: Server) -> dict[str, int]:
@@ -84,12 +90,16 @@ def _reported(server: Server) -> dict[str, int]:
     return {key: value for key, value in facts.items() if value}
 
 
-def _warnings(server: Server, fits: dict[str, Fit], profile: Profile) -> list[str]:
-    warnings = [
+def _misfits(fits: dict[str, Fit]) -> list[str]:
+    return [
         f"The {name} fit is off by {fit.mean_error:.0%} on average. Is other work running on the worker's machine?"
         for name, fit in fits.items()
         if fit.mean_error > 0.1
     ]
+
+
+def _warnings(server: Server, fits: dict[str, Fit], profile: Profile) -> list[str]:
+    warnings = []
     if server.metrics.requests:
         warnings.append("The worker was serving other requests, which slow the probes: calibrate an idle one.")
     if not server.metrics.kv_tokens:

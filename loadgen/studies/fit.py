@@ -1,4 +1,4 @@
-"""Fits a profile's three curves to timings."""
+"""Fits a profile's curves to timings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,6 +63,10 @@ def fit_prefill(timings: Sequence[Timing], step_base_s: float, step_budget: int)
 
 
 def fit_transfer(timings: Sequence[Timing], kv_token_bytes: int) -> Fit:
+    return fit_move(timings, kv_token_bytes, "transfer_base_s", "link_bytes_per_s")
+
+
+def fit_move(timings: Sequence[Timing], kv_token_bytes: int, base: str, speed: str) -> Fit:
     """Each timing is the time to move a prompt's KV. Only the time for a token is seen, so its size must be given."""
     tokens, seconds, _ = np.array(timings, dtype=float).T
     (base_s, token_s), fitted = _solve([1, tokens], seconds)
@@ -70,7 +74,7 @@ def fit_transfer(timings: Sequence[Timing], kv_token_bytes: int) -> Fit:
         # Noise hid the slope. Charging it all to the tokens errs on the slow side; an endless link would not.
         (token_s,), fitted = _solve([tokens], seconds)
         base_s = 0
-    return _fit({"transfer_base_s": base_s, "link_bytes_per_s": kv_token_bytes / token_s}, timings, fitted)
+    return _fit({base: base_s, speed: kv_token_bytes / token_s}, timings, fitted)
 
 
 def _solve(terms: Sequence[ArrayLike], seconds: _Floats, known_s: _Floats | float = 0) -> tuple[_Floats, _Floats]:

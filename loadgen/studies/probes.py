@@ -64,8 +64,8 @@ class Server:
             raise InputError(f"no worker answers at {endpoint.url}: {str(error) or 'timed out'}") from None
         return cls(client, endpoint, identity, metrics)
 
-    async def received_tokens(self) -> float | None:
-        return (await scrape(self.client, self.endpoint, self.identity.engine)).received_tokens
+    async def scrape(self) -> EngineMetrics:
+        return await scrape(self.client, self.endpoint, self.identity.engine)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Prober:
         url, handoff = aggregator.endpoint.url, kind(aggregator.client, sender)
         try:
             async with asyncio.timeout(self.target.timeout_s):
-                before = await self.server.received_tokens()
+                before = await self.server.scrape()
                 leg = msgspec.json.encode(self._body(prompt, 1) | await handoff.prefill_fields())
                 status, reply = await aggregator.client.call(url + "/v1/completions", leg, aggregator.endpoint.headers)
                 if status != 200:
@@ -93,15 +93,16 @@ class Prober:
                 await handoff.wait_for_write(DIALECTS["/v1/completions"].usage(document))
                 pulling_s = await self.first_token_s(prompt, fields)
                 at_home_s = min([await self.first_token_s(prompt) for _ in range(2)])
-                after = await self.server.received_tokens()
+                after = await self.server.scrape()
         except (HandoffError, msgspec.DecodeError, *TransportError) as error:
             raise ProbeError(f"aggregator {url}: {str(error) or 'timed out'}") from None
         # A worker whose transfer fails may prefill the prompt itself, and its reply does not show that.
-        if before is None or after is None:
+        if before.received_tokens is None or after.received_tokens is None:
             raise ProbeError("the worker's /metrics has no count of transferred tokens to prove a handoff by")
-        if after - before < 0.9 * len(prompt):
+        received = 0 if has_failed_loads(before, after) else after.received_tokens - before.received_tokens
+        if received < 0.9 * len(prompt):
             raise ProbeError(
-                f"only {after - before:,.0f} of {len(prompt):,} tokens reached the worker by transfer; "
+                f"only {received:,.0f} of {len(prompt):,} tokens reached the worker by transfer; "
                 "check --handoff and both engines' connectors"
             )
         return pulling_s, at_home_s
@@ -125,6 +126,12 @@ class Prober:
 
     def _now_s(self) -> float:
         return time.perf_counter() * self.speed
+
+
+def has_failed_loads(before: EngineMetrics, after: EngineMetrics) -> bool:
+    """vLLM may count the tokens of one as received."""
+    counts = [(each.failed_transfers or 0) + (each.failed_pool_loads or 0) for each in (before, after)]
+    return counts[1] > counts[0]
 
 
 def shared_step(streams: list[list[tuple[float, int]]], prompt_tokens: int) -> Timing | None:

@@ -37,13 +37,12 @@ class Fleet:
         self.models = defaultdict[str, ModelStatistics](
             lambda: ModelStatistics(CostModel(profile), settings.tuner.build())
         )
-        self._profile = profile
+        self._profile, self._pool_of = profile, settings.pool_of
         self.kv_pools = [
             KvPool(
                 PrefixIndex(each.tokens or 0),
                 self._load_curve(profile.pool_bytes_per_s),
                 name=each.name,
-                nodes=frozenset(each.nodes),
                 write_s=profile.write_s,
             )
             for each in settings.kv_pool
@@ -70,7 +69,8 @@ class Fleet:
     def add_worker(self, worker_id: str, aggregator: bool, node: str | None) -> Worker:
         profile = self._profile
         tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
-        pools = [each for each in self.kv_pools if node in each.nodes] or [p for p in self.kv_pools if not p.nodes]
+        declared = self._pool_of(node)
+        pools = [pool for pool in self.kv_pools if declared and pool.name == declared.name]
         idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
         worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
         self.workers[worker_id] = worker

@@ -114,6 +114,10 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     def guaranteed_share(self) -> float:
         return 0 if self.admission is False and "batch_share" not in self.model_fields_set else self.batch_share
 
+    def pool_of(self, node: str | None) -> KvPoolSettings | None:
+        named = [pool for pool in self.kv_pool if node in pool.nodes]
+        return next(iter(named or [pool for pool in self.kv_pool if not pool.nodes]), None)
+
     def allowed_ttft_s(self, least_prefill_s: float) -> float:
         """The rule for "on time"."""
         return self.ttft_target_s + 2 * least_prefill_s

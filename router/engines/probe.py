@@ -67,6 +67,12 @@ class SglangFlags(msgspec.Struct):
     default_priority_value: int | None = None
     enable_cache_report: bool = False
     version: str = "0"
+    reasoning_parser: str | None = "unknown"
+
+    @property
+    def cannot_think(self) -> bool:
+        """It then refuses Anthropic's `thinking`, which Claude Code always sends."""
+        return not self.reasoning_parser
 
     @property
     def reports_hits(self) -> bool:

@@ -1,14 +1,15 @@
 """Checks of one worker: that it generates, reports its figures, and finds a conversation's last turn in its cache."""
 
+import math
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any
 
 from router.core import Usage
-from router.engines import Engine, events
+from router.engines import Engine, events, probe
 from router.preflight.report import Finding, Result
-from router.preflight.target import CHAT, CheckError, CheckTarget, Counted, answering, fresh_text
+from router.preflight.target import CHAT, SPARE_TOKENS, CheckError, CheckTarget, Counted, answering, fresh_text
 
 MESSAGES = "/v1/messages"
 _LARGE_BLOCK = 512
@@ -26,6 +27,11 @@ _TOOLS = {
     Engine.VLLM: "For agents, start it with --enable-auto-tool-choice and the model's --tool-call-parser.",
     Engine.SGLANG: "For agents, start it with the model's --tool-call-parser.",
 }
+_THINKING = {
+    Engine.VLLM: "For Claude Code, start it with the model's --reasoning-parser or, for a model that does not think, "
+    """with --reasoning-config '{"reasoning_start_str":"<think>","reasoning_end_str":"</think>"}'."""
+}
+_LEAST_BUDGET = 1024
 _LATE_SYSTEM = (
     "Claude Code adds system messages in mid-conversation. Give the engine a --chat-template that leaves them in "
     "place: if they move to the front, each turn is prefilled again. An old vLLM must be upgraded too."
@@ -113,6 +119,26 @@ async def _check_claude_code(target: CheckTarget) -> AsyncIterator[Finding]:
             yield target.found(check, Result.FAILED, error.detail, advice)
     else:
         yield _judge_hit(target, check, sent, usage, counted, _LATE_SYSTEM)
+        yield await _check_thinking(target)
+
+
+async def _check_thinking(target: CheckTarget) -> Finding:
+    """Claude Code sends one form or the other with every request, by the name of its model."""
+    check, hello = "Claude Code thinking", [{"role": "user", "content": "Hello"}]
+    if (target.identity.context or math.inf) < _LEAST_BUDGET + SPARE_TOKENS:
+        return target.found(check, Result.SKIPPED, "its context is too short to try")
+    try:
+        async with answering(target.config.failures.hang_s):
+            if (
+                target.engine is Engine.SGLANG
+                and (await probe.sglang_flags(target.client, target.endpoint)).cannot_think
+            ):
+                return target.found(check, Result.OK, "it has no reasoning parser, so the router leaves that field out")
+        for thinking in {"type": "adaptive"}, {"type": "enabled", "budget_tokens": _LEAST_BUDGET}:
+            await target.begin(MESSAGES, {"messages": hello, "max_tokens": _LEAST_BUDGET + 1, "thinking": thinking})
+    except CheckError as error:
+        return target.found(check, Result.WARNING, error.detail, _THINKING.get(target.engine, error.advice))
+    return target.found(check, Result.OK, "it takes both forms of the field")
 
 
 def _as_claude_code(messages: list[dict[str, str]], tools: list[dict[str, Any]]) -> dict[str, Any]:

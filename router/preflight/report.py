@@ -66,7 +66,7 @@ def show(report: Report) -> None:
 
 
 def _lines(findings: list[Finding], brief: bool) -> list[str]:
-    subjects, unit = defaultdict(list), "pairs" if findings[0].check == "handoff" else "workers"
+    subjects, unit = defaultdict(list), "pairs" if "→" in findings[0].subject else "workers"
     for finding in findings:
         subjects[finding.detail].append(finding.subject)
     return [

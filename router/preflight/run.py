@@ -2,14 +2,17 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from itertools import compress
 
 from router.app import require_extras, worker_client
 from router.config import Config
 from router.console import stderr
-from router.engines import Endpoint, EngineClient
+from router.core import Profile
+from router.engines import HANDOFFS, Endpoint, EngineClient, Store
 from router.preflight.cache import check_worker
 from router.preflight.compare import check_alike, check_config
-from router.preflight.handoff import check_handoff
+from router.preflight.handoff import Pair
+from router.preflight.pools import check_pools, members
 from router.preflight.report import Finding, Report, Result
 from router.preflight.target import CHAT, CheckError, CheckTarget, reach
 from router.profiles import load_profile
@@ -18,15 +21,16 @@ from router.profiles import load_profile
 async def check_fleet(config: Config) -> Report:
     """Raises InputError for a config that `serve` would refuse."""
     require_extras(config)
-    load_profile(config.profile)
+    profile = load_profile(config.profile)
     config.tls.for_clients()
     async with worker_client(config) as client:
-        return await _Preflight(config, client).run()
+        return await _Preflight(config, profile, client).run()
 
 
 @dataclass
 class _Preflight:
     _config: Config
+    _profile: Profile
     _client: EngineClient
     _findings: list[Finding] = field(default_factory=list)
     _template_tokens: dict[str, int | None] = field(default_factory=dict)  # of each worker that generates
@@ -43,9 +47,9 @@ class _Preflight:
         working = [target for target in targets if target.id in self._template_tokens]
         findings += check_alike(working, self._template_tokens)
 
-        if aggregators := [target for target in working if target.aggregator]:
-            stderr.print("Handing KV over...")
-            await asyncio.gather(*(self._try_handoffs(aggregators, home) for home in working if not home.aggregator))
+        findings += [finding async for finding in check_pools(config, self._profile, working)]
+        await self._try_handoffs(working)
+        await self._try_pools(working)
 
         checks = list(dict.fromkeys(finding.check for finding in findings))
         findings.sort(key=lambda finding: (checks.index(finding.check), finding.subject))
@@ -71,14 +75,44 @@ class _Preflight:
             self._template_tokens[target.id] = hello.prompt_tokens
             self._findings += [target.found("answers", Result.OK, "up and generating"), *found]
 
-    async def _try_handoffs(self, aggregators: list[CheckTarget], home: CheckTarget) -> None:
-        """One at a time, so that the home's counters tell them apart."""
-        for aggregator in aggregators:
+    async def _try_handoffs(self, working: list[CheckTarget]) -> None:
+        """Those that go through a declared pool are that pool's to try."""
+        config, homes = self._config, [target for target in working if not target.aggregator]
+        if config.kv_pool and config.handoff == "store":
+            return
+        for aggregator in (target for target in working if target.aggregator):
+            stderr.print("Handing KV over...")
+            pairs = [Pair(aggregator, home, HANDOFFS[config.handoff]) for home in homes]
+            if passed := await self._try_pairs("handoff", pairs):
+                verdict = await passed[0].time(self._profile, pooled=False)
+                self._findings.append(Finding("transfer time", passed[0].id, *verdict))
+
+    async def _try_pools(self, working: list[CheckTarget]) -> None:
+        """Each worker writes for the next, so every one is seen to write and to load."""
+        for pool in self._config.kv_pool:
+            shared, passed = members(pool, self._config, working), []
+            for model in dict.fromkeys(target.model for target in shared):
+                if len(ring := [target for target in shared if target.model == model]) > 1:
+                    stderr.print("Loading KV from the pool...")
+                    for pair in (Pair(ring[place - 1], home, Store) for place, home in enumerate(ring)):
+                        passed += await self._try_pairs("pool load", [pair])
+            if passed:
+                self._findings.append(
+                    Finding("pool speed", pool.name, *await passed[0].time(self._profile, pooled=True))
+                )
+
+    async def _try_pairs(self, check: str, pairs: list[Pair]) -> list[Pair]:
+        """All at once, so no two may share a home. Returns those that pass."""
+
+        async def passes(pair: Pair) -> bool:
             # KV is never sent between unlike engines, and KV of another prompt could harm the home.
-            if aggregator.model == home.model:
-                alike = self._kind(aggregator) == self._kind(home)
-                found = await check_handoff(aggregator, home) if alike else (Result.SKIPPED, "they differ", None)
-                self._findings.append(Finding("handoff", f"{aggregator.id} → {home.id}", *found))
+            alike = self._kind(pair.sender) == self._kind(pair.home)
+            verdict = await pair.check() if alike else (Result.SKIPPED, "they differ", None)
+            self._findings.append(Finding(check, pair.id, *verdict))
+            return verdict[0] is Result.OK
+
+        pairs = [pair for pair in pairs if pair.sender.model == pair.home.model]
+        return list(compress(pairs, await asyncio.gather(*map(passes, pairs))))
 
     def _kind(self, target: CheckTarget) -> tuple[object, ...]:
         return target.engine, target.identity.version, self._template_tokens[target.id]

@@ -2,11 +2,11 @@
 
 import asyncio
 import random
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 import aiohttp
 
@@ -29,12 +29,22 @@ class CheckError(Exception):
         self.detail, self.advice, self.status = detail, advice, status
 
 
-class Counted(NamedTuple):
-    """Prompt tokens by where they came from; None where the engine has no such counter."""
+@dataclass(frozen=True)
+class Counted:
+    """What a request did to the counters: prompt tokens by where they came from, or None for no such counter."""
 
     hit: int | None
     received: int | None
     computed: int | None
+    failures: int  # of transfers and loads
+    seconds: float
+
+    @classmethod
+    def between(cls, before: EngineMetrics, after: EngineMetrics, seconds: float) -> "Counted":
+        tokens = attrgetter("hit_tokens", "received_tokens", "computed_tokens")
+        hit, received, computed = map(_rise, tokens(before), tokens(after))
+        failures = [(each.failed_transfers or 0) + (each.failed_pool_loads or 0) for each in (before, after)]
+        return cls(hit, received, computed, round(failures[1] - failures[0]), seconds)
 
 
 @dataclass(frozen=True)
@@ -86,22 +96,33 @@ class CheckTarget:
         async with answering(self.config.failures.hang_s):
             status, data = await self.client.call(self.endpoint.url + path, body.edited(edits), self.endpoint.headers)
         if status != 200:
-            raise CheckError(f"{path} answered {status}: {engine_error(status, data).message[:300]}", _SEE_LOG, status)
+            raise _refused(path, status, data)
         document = as_dict(try_loads(data))
         return dialect.usage(document), document
 
     async def ask_and_count(self, path: str, fields: Fields, edits: Edits | None = None) -> tuple[Usage, Counted]:
-        before = await self._scrape()
+        before = await self.scrape()
+        began = time.perf_counter()
         usage, _ = await self.ask(path, fields, edits)
+        seconds = time.perf_counter() - began
         for _ in range(10 * _COUNTER_LAG_S):
-            after = await self._scrape()
+            after = await self.scrape()
             if after.progress is None or after.progress != before.progress:
                 break
             await asyncio.sleep(0.1)
-        counters = attrgetter("hit_tokens", "received_tokens", "computed_tokens")
-        return usage, Counted(*map(_rise, counters(before), counters(after)))
+        return usage, Counted.between(before, after, seconds)
 
-    async def _scrape(self) -> EngineMetrics:
+    async def begin(self, path: str, fields: Fields) -> None:
+        """Hangs up as soon as the engine has accepted the request."""
+        headers = {"Content-Type": "application/json", **self.client.auth, **self.endpoint.headers}
+        body = dumps({"model": self.model, "stream": True, **fields})
+        async with answering(self.config.failures.hang_s):
+            reply = await self.client.send("POST", self.endpoint.url + path, headers, body, fresh=True)
+            async with reply:
+                if reply.status != 200:
+                    raise _refused(path, reply.status, await reply.read())
+
+    async def scrape(self) -> EngineMetrics:
         async with answering(self.config.failures.hang_s):
             return await probe.scrape(self.client, self.endpoint, self.engine)
 
@@ -149,6 +170,10 @@ async def answering(within_s: float) -> AsyncIterator[None]:
         raise CheckError(f"no answer in {within_s:g} s", "It is hung or overloaded. " + _SEE_LOG) from None
     except TransportError as error:
         raise CheckError(f"its reply broke off ({type(error).__name__})", _SEE_LOG) from None
+
+
+def _refused(path: str, status: int, data: bytes) -> CheckError:
+    return CheckError(f"{path} answered {status}: {engine_error(status, data).message[:300]}", _SEE_LOG, status)
 
 
 def _rise(before: float | None, after: float | None) -> int | None:

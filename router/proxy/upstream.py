@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from yarl import URL
 
 from router.core import Cause
-from router.dialects import ApiError, Edits
+from router.dialects import REMOVE, ApiError, Edits
 from router.engines import (
     Engine,
     EngineClient,
@@ -120,6 +120,8 @@ def _for_worker(ctx: Context, member: Member, edits: Edits, marks: bool) -> tupl
     body, headers, rank, added = ctx.parsed.body, ctx.headers, member.endpoint.rank, member.endpoint.headers
     if body and member.engine is Engine.SGLANG:
         edits = {**ctx.dialect.for_sglang(body), **edits}
+        if member.cannot_think and ctx.dialect.name == "messages" and "thinking" in body.fields:
+            edits = {**edits, "thinking": REMOVE}
         if rank is not None and ctx.http.path == "/generate":  # which ignores the rank's header
             edits = {**edits, "routed_dp_rank": rank}
     if body and member.tags_sessions and ctx.job and ctx.job.request.generates:

@@ -87,6 +87,7 @@ class HealthChecker:
                 async with asyncio.timeout(self.failures.probe_interval_s):
                     flags = await probe.sglang_flags(self.client, member.endpoint)
                 member.interactive_priority = priorities.interactive_priority(flags)
+                member.cannot_think = flags.cannot_think
                 member.reports_hits.update(("chat", "completions", "messages") if flags.reports_hits else ())
 
     def _observe(self, identity: probe.Identity, metrics: EngineMetrics) -> None:

@@ -50,6 +50,7 @@ class Member:
     tags_sessions: bool = False  # whether requests carry their session's id, for its KV events
     interactive_priority: int | None = None  # for an SGLang server; None until it has said
     reports_hits: set[str] = field(default_factory=set)  # the dialects in which it is known to
+    cannot_think: bool = False
     vocabulary: float | None = None  # its size, once asked; infinite if the engine does not say
     by_admin: bool = False  # so only the state file can bring it back after a restart
 

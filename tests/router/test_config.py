@@ -32,6 +32,18 @@ def test_a_variable_lists_workers_as_people_type_them(value, monkeypatch):
     assert [worker.url for worker in load_config().workers] == ["http://a:1", "http://b:2"]
 
 
+@pytest.mark.parametrize("value", ["8000000", "8,000,000", "8_000_000", " 8 000 000", '[{"tokens": 8000000}]'])
+def test_a_pools_size_is_read_as_people_type_it(value, monkeypatch):
+    monkeypatch.setenv("ROUTER_KV_POOL", value)
+    for config in load_config(workers=["a:1"]), load_config(workers=["a:1"], kv_pool=value):
+        assert ([pool.tokens for pool in config.kv_pool], config.handoff) == ([8_000_000], "store")
+
+
+def test_a_pool_may_be_an_address_and_leaves_a_chosen_handoff_alone(load):
+    config = load(WORKER + "kv_pool: master:9003/metrics\nhandoff: nixl")
+    assert (str(config.kv_pool[0].metrics_url), config.handoff) == ("http://master:9003/metrics", "nixl")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it_gives_the_same_config(load, encoding):
     typed = (WORKER + "\npolicy: Round_Robin\naggregators:\nlimits:\n").replace("\n", "\r\n")
@@ -46,6 +58,13 @@ def test_a_file_as_windows_saves_it_gives_the_same_config(load, encoding):
         ("workers: [{url: 'a:1', nodes: x}]", "workers.0.nodes: unknown key; did you mean 'node'?"),
         (WORKER + "policy: stiky", "did you mean 'sticky'?"),
         (WORKER + "handoff: rdma", "choose from mooncake, nixl, store"),
+        (WORKER + "kv_pool: 800GB", "kv_pool.0: give the pool's size in tokens"),
+        (WORKER + "kv_pool: true", "expected `key: value` pairs"),
+        (WORKER + "kv_pool: 0", "greater than 0"),
+        (WORKER + "kv_pool: {nodes: [a]}", "needs `tokens`, or a `metrics_url`"),
+        (WORKER + "kv_pool: {token: 5}", "did you mean 'tokens'?"),
+        (WORKER + "kv_pool: [5000, 6000]", "all pools but one must list their `nodes`"),
+        (WORKER + "kv_pool: [{tokens: 5, nodes: [a, b]}, {tokens: 5, nodes: [b]}]", "node 'b' is in two pools"),
         (WORKER + "version: 2", "version"),
         (WORKER + "aggregators: ['127.0.0.1:8101']", "listed twice"),
         (WORKER + "workers: ['127.0.0.1:8102']", "line 2"),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from router.core.admission.arrivals import Arrivals
 from router.core.admission.line import Line, Rank, fingerprint
-from router.core.admission.memory import Memory
+from router.core.admission.memory import RUNNING_LIMIT, Memory
 from router.core.admission.queue import HEAVIEST_S, Queues
 from router.core.admission.shares import Shares
 from router.core.cost.model import ModelStatistics
@@ -69,7 +69,7 @@ class Admission:
         self._refused_at = self._roomy_at = -math.inf
 
     def load(self, now: float, batch: bool = True) -> float:
-        """The fuller of the fleet's cache and its prefill queue. Without `batch`, only its guaranteed share counts."""
+        """The fullest of the fleet's cache, GPUs and prefill queue. Without `batch`, only its guarantee counts."""
         if not (workers := self._workers()):
             return 0.0
         if (memory := self._memory).is_stale(now):
@@ -80,7 +80,9 @@ class Admission:
         )
         prefill_s = self.queue.prefill_s(self.statistics, batch) + self.held_elsewhere_s
         prefill_s += sum([min(HEAVIEST_S, worker.backlog_s(now)) for worker in workers])
-        load = max(fill / memory.limit, prefill_s / (BURST_S + PREFILL_S * len(workers)))
+        load = max(
+            fill / memory.limit, memory.running / RUNNING_LIMIT, prefill_s / (BURST_S + PREFILL_S * len(workers))
+        )
         self._roomy_at = now if load < 1 else -math.inf
         return load
 

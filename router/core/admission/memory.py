@@ -19,6 +19,8 @@ GAIN = 0.2  # the most that one turn of every session can take off the limit
 UNDERSHOOT = 0.8  # the limit stays this near the fill, since sessions that are in already take time to end
 PAST_FIRST = 0.1  # above the first limit it rises this much more slowly, since an eviction shows late
 FORGET_S = 600.0  # a limit that keeps nobody out returns to the first
+RUNNING_LIMIT = 0.6  # of the GPUs' memory. With a pool it runs out first, and requests do not pack evenly either
+RUNNING_S = 30.0
 MOST_SESSIONS = 256  # that are looked at on one worker, newest first
 SESSIONS_PER_S = 300  # that measuring may look at, which bounds its cost
 
@@ -32,6 +34,7 @@ class Memory:
     interactive: float = 0.0
     batch: float = 0.0
     sessions: float = 0.0  # that are expected to send another turn
+    running: float = 0.0  # of the GPUs' own memory, the share lately in open interactive requests; only with a pool
     _added: float = 0.0
     _capacity_tokens: int = 1
     _homes: int = 0
@@ -76,6 +79,9 @@ class Memory:
                 self.admit(job)
         if self.interactive + self.batch < self.limit / 2:
             self.limit += (FIRST_LIMIT - self.limit) * (1 - math.exp(min(0, self._measured_at - now) / FORGET_S))
+        pooled = [home for home in homes if home.kv_pool and home.kv_pool.usable]
+        running = sum([_interactive_tokens(home) / home.kv_tokens for home in pooled]) / max(1, len(pooled))
+        self.running += (running - self.running) * (1 - math.exp(min(0, self._measured_at - now) / RUNNING_S))
         self._measured_at = now
         self._added, self._measure_at = 0.0, now + max(0.5, len(table) / SESSIONS_PER_S)
 
@@ -109,3 +115,7 @@ class Memory:
         statistics = self.statistics
         tokens = max(0, statistics.session_tokens - session.tokens) + GROWTH_TURNS * statistics.turn_tokens
         return statistics.pauses(session).chance(0) * tokens
+
+
+def _interactive_tokens(worker: Worker) -> int:
+    return worker.active_tokens - sum([job.request.tokens for job in worker.jobs if job.request.batch])

@@ -21,7 +21,6 @@ class _Write(NamedTuple):
 @dataclass(slots=True, eq=False, kw_only=True)
 class KvPool(Tier):
     name: str
-    nodes: frozenset[str]  # of the workers that share it; none stands for all that no other pool has
     write_s: float  # from the end of a prefill until other workers can load it: a moving mean
     answers: bool = True  # whether its metrics can be read, where they are
     loads: Counter[str] = field(default_factory=Counter)  # by result

@@ -57,6 +57,39 @@ def test_what_it_finds_over_http_is_the_engines_true_cost(monkeypatch):
         assert found.step_s(batch, tokens) == pytest.approx(truth.step_s(batch, tokens), rel=0.03)
 
 
+SMALL = {"kv_tokens": 51_200, "context": 9000, "load_base_s": 0.02}
+
+
+def calibrated(monkeypatch, truth, budget_s=30, fail_loads=0, **settings):
+    async def run():
+        async with Fleet(1, profile=truth, **settings) as fleet:
+            fleet.pool.fail_loads(fail_loads)
+            return await calibrate_worker(Target(fleet.urls[0], fleet.model), None, load_profile(), budget_s, 1)
+
+    return run_in_virtual_time(run(), monkeypatch)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_loads_from_private_host_memory_are_timed(monkeypatch, engine):
+    truth = load_profile().model_copy(update=SMALL | {"host_kv_tokens": 204_800, "host_bytes_per_s": 2e9})
+    found = calibrated(monkeypatch, truth, engine=engine, handoff="none")
+    assert (found.origins["host_bytes_per_s"], found.origins["pool_bytes_per_s"]) == ("fitted", "kept")
+    assert found.profile.reload_s(20_000) == pytest.approx(truth.reload_s(20_000), rel=0.03)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_loads_from_a_pool_are_timed(monkeypatch, engine):
+    truth = load_profile().model_copy(update=SMALL | {"pool_bytes_per_s": 2e9})
+    found = calibrated(monkeypatch, truth, engine=engine, handoff="store", kv_pool=10**6)
+    assert found.profile.pool_load_s(20_000) == pytest.approx(truth.pool_load_s(20_000), rel=0.03)
+
+
+@pytest.mark.parametrize(("options", "says"), [({"budget_s": 1}, "a --budget of"), ({"fail_loads": 1000}, "only 0 of")])
+def test_loads_that_cannot_be_timed_keep_the_base_profiles_speed(monkeypatch, options, says):
+    found = calibrated(monkeypatch, load_profile().model_copy(update=SMALL), handoff="store", kv_pool=10**6, **options)
+    assert found.origins["pool_bytes_per_s"] == "kept" and says in found.warnings[-1]
+
+
 async def test_a_worker_and_its_aggregator_give_a_profile_that_loads(tmp_path):
     async with Fleet(2, profile=SLOW, api_key="secret", ranks=2) as fleet:
         urls = ("--url", fleet.urls[0], "--aggregator", fleet.urls[1], "--api-key", "secret")

@@ -26,8 +26,8 @@ def scheduler(policy="sticky", homes="ab", aggregators="", kv_tokens=1000, **set
     return made
 
 
-def join(made, name, aggregator=False, models="m", **seen):
-    worker = made.add_worker(name, aggregator)
+def join(made, name, aggregator=False, models="m", node=None, **seen):
+    worker = made.add_worker(name, aggregator, node)
     made.observed(worker, Observation(frozenset(models), **seen))
     made.set_up(worker, True)
     return worker
@@ -45,6 +45,7 @@ def served(made, request, now=0.0, cached=None):
     job = made.arrive(request, now)
     if job.plan.aggregator:
         made.prefilled(job, now)
+        made.written(job, now)
     made.first_token(job, now)
     made.finish(job, now, Usage(request.tokens, 5, cached))
     check_fleet(made.fleet)

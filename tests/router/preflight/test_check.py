@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import sys
 
@@ -11,6 +12,8 @@ from loadgen.fleet import Fleet
 from router import Config
 from router.inputs import InputError
 from router.preflight import check_fleet
+from router.profiles import load_profile
+from tests.virtual_time import run_in_virtual_time
 
 
 def simulated(workers=3, **settings):
@@ -84,6 +87,73 @@ async def test_a_lost_transfer_fails_whether_or_not_the_home_answers(load_failur
         fleet.workers[1].lose_transfers(1)
         (failure,) = having(await check(fleet), "failed")
     assert failure.detail.startswith(says)
+
+
+async def test_a_transfer_that_fails_behind_a_hit_is_not_taken_for_an_arrival():
+    async with simulated(2, handoff="store", kv_pool=10**7) as fleet:
+        fleet.pool.fail_loads(1)
+        (failure,) = having(await check(fleet, handoff="store"), "failed")
+    assert "counted a failed load" in failure.detail
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_every_worker_is_seen_to_load_from_a_pool_whose_size_its_metrics_give(engine):
+    async with simulated(engine=engine, handoff="store", kv_pool=5_120_000) as fleet:
+        report = await check(fleet, aggregators=0, kv_pool=fleet.control_url + "/pool/metrics")
+        assert all(worker.counters.pulled_tokens for worker in fleet.workers)
+    found = [(finding.check, finding.detail) for finding in report.findings if finding.check.startswith("pool")]
+    assert having(report, "ok") == report.findings
+    assert [check for check, _ in found] == ["pool", "pool load", "pool load", "pool load", "pool speed"]
+    assert found[0][1].startswith("3 workers on 5,1") and "GB/s" in found[-1][1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "config", "says"),
+    [
+        ({"pool_bytes_per_s": 4e8}, {"kv_pool": 10**7}, "the pool is too slow to help"),
+        ({"link_bytes_per_s": 4e8}, {}, "transfers are slow"),
+    ],
+)
+def test_a_slow_way_for_kv_is_timed_and_named(monkeypatch, changes, config, says):
+    async def checked():
+        profile = load_profile().model_copy(update=changes)
+        async with Fleet(2, profile=profile, handoff="store" if config else "nixl") as fleet:
+            return await check(fleet, **config)
+
+    report = run_in_virtual_time(checked(), monkeypatch)
+    (warning,) = having(report, "warning")
+    assert having(report, "failed") == [] and warning.detail.startswith(says)
+    assert float(re.search(r"\(([\d.]+) GB/s", warning.detail)[1]) == pytest.approx(0.4, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("kv_pool", "result", "says"),
+    [
+        (98, "warning", "their GPUs hold"),
+        ({"tokens": 10**7, "nodes": ["a"]}, "warning", "no worker that answers is in it"),
+        ("{control}/nothing", "failed", "answered 404"),
+    ],
+)
+async def test_a_pool_that_is_declared_wrongly_is_named(kv_pool, result, says):
+    async with simulated(2, handoff="store") as fleet:
+        kv_pool = kv_pool.format(control=fleet.control_url) if isinstance(kv_pool, str) else kv_pool
+        (finding,) = having(await check(fleet, aggregators=0, kv_pool=kv_pool), result)
+    assert finding.check == "pool" and says in finding.detail
+
+
+async def test_a_worker_outside_the_declared_pool_fails():
+    async with simulated(2, handoff="store", overrides={1: {"handoff": "none"}}) as fleet:
+        failures = having(await check(fleet, aggregators=0, kv_pool=10**7), "failed")
+    assert [failure.check for failure in failures] == ["pool load"] * 2
+
+
+@pytest.mark.parametrize(
+    ("engine", "result", "says"), [("vllm", "warning", "--reasoning-config"), ("sglang", "ok", "leaves that field out")]
+)
+async def test_claude_codes_thinking_is_tried(engine, result, says):
+    async with simulated(1, engine=engine, reasoning_parser=False) as fleet:
+        (found,) = [each for each in (await check(fleet, aggregators=0)).findings if "thinking" in each.check]
+    assert found.result == result and says in found.detail + (found.advice or "")
 
 
 @pytest.mark.parametrize(("fault", "says"), [("kill", "no connection"), ("freeze", "no answer"), ("sleep", "asleep")])

@@ -102,3 +102,10 @@ async def test_a_thinking_budget_does_not_keep_a_request_from_a_store_handoff():
         thinking = {"type": "enabled", "budget_tokens": 1024}
         answer = await r.ask("messages", body("messages", words(2 * HEAVY), max_tokens=2048, thinking=thinking))
         assert answer.reason == "heavy" and json.loads(r.fleet.workers[1].requests[0].body)["thinking"] == thinking
+
+
+async def test_thinking_is_left_out_for_an_sglang_server_that_would_refuse_it():
+    async with rig(1, fleet={"engine": "sglang", "reasoning_parser": False}) as r:
+        await until(lambda: all(member.cannot_think for member in r.router.pool.members.values()))
+        answer = await r.ask("messages", body("messages", "Hello", thinking={"type": "adaptive"}))
+        assert answer.status == 200 and "thinking" not in json.loads(r.fleet.workers[0].requests[-1].body)

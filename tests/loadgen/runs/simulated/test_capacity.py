@@ -24,7 +24,9 @@ def climbed(limit, policy="aggregate", aggregators=0, label=""):
         share = 0.95 if load <= limit else 0.5
         return Trial(Score(100, 0, share, 1.5, None, None, None, None, 0), False, 10 * load, Counter(thrashed=50))
 
-    ladder = Ladder(Deployment(policy, PROFILE, 8, aggregators), 1.0, label=label)
+    profile = PROFILE.model_copy(update={"host_kv_tokens": 10**6 * (label == advice.PRIVATE)})
+    pool_tokens = 8 * 10**6 * (label == advice.POOLED)
+    ladder = Ladder(Deployment(policy, profile, 8, aggregators, pool_tokens=pool_tokens), 1.0, label=label)
     ladder.climb(run)
     return ladder
 
@@ -46,7 +48,15 @@ def test_capacity_is_found_to_two_percent_from_any_start(limit):
         ([(1.02, "aggregate", 1), (1, "aggregate", 0)], ["with no aggregator among", "about the same"]),
         ([(2, "lmetric"), (1, "aggregate")], ["Run aggregate", "lmetric carries the most", "does not offer"]),
         ([(2, "lmetric")], ["--policy aggregate"]),
-        ([(2, "aggregate", 0, "+"), (1, "aggregate", 1)], ["host KV on each", "Without the host tier"]),
+        (
+            [(2, "aggregate", 0, advice.PRIVATE), (1, "aggregate", 1), (0.5, "sticky")],
+            ["host KV on each", "With GPU memory alone it carries 50% less", "sticky, carries 5"],
+        ),
+        (
+            [(3, "aggregate", 0, advice.POOLED), (2, "aggregate", 0, advice.PRIVATE), (1, "aggregate")],
+            ["a KV pool of 8,000,000 tokens", "With private host memory it carries 3", "loads at 10 GB/s"],
+        ),
+        ([(2, "aggregate", 0, advice.POOLED), (2, "aggregate", 0, advice.PRIVATE)], ["host KV on each"]),
         ([(0, "sticky"), (0, "aggregate")], ["nearly idle fleet", "50% of requests thrashed", "offers is sticky"]),
     ],
 )
@@ -66,12 +76,16 @@ def test_a_hopeless_run_stops_early_and_names_the_cause(monkeypatch, changes, li
 
 
 def test_the_command_ends_with_a_config_that_the_router_accepts(tmp_path):
-    words = ["capacity", "agentic", "--policy", "aggregate", "--workers", "3", "--aggregators", "1", "--span", "40"]
+    words = ["capacity", "agentic", "--policy", "aggregate", "--workers", "3", "--aggregators", "1", "--span", "20"]
     words += ["--max-turns", "2"]
     options = ["--ttft-limit", "3", "--out", str(tmp_path), "--json"]
     result = CliRunner().invoke(build_cli(("capacity",)), words + options, catch_exceptions=False)
     [search] = json.loads(result.stdout)["searches"]
     assert search["contenders"][0]["score"]["requests"] > 0
+    assert sorted(each["policy"] for each in search["contenders"]) == [
+        "aggregate" + label for label in ("", advice.POOLED, advice.PRIVATE)
+    ]
+    assert "AGGREGATORS=1\n" in (tmp_path / "node.env").read_text()
     config = load_config(tmp_path / "router.yaml")
     assert [each.url for each in config.aggregators + config.workers] == [f"http://127.0.0.1:810{n}" for n in range(3)]
     assert (config.policy, config.ttft_target_s) == ("aggregate", 3)

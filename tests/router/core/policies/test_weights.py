@@ -7,7 +7,7 @@ import pytest
 
 from router.core.job import Wait
 from router.core.policies.aggregate import aggregate
-from router.core.policies.weights import WEIGHTS, Weights
+from router.core.policies.weights import POOLED, WEIGHTS, Weights
 from tests.router.core.desk import served
 from tests.router.core.policies.test_aggregate import decoding, fleet, prompt
 
@@ -18,9 +18,16 @@ def opening(story, shared, own, **fields):
     return request
 
 
-def state(homes="ab", cached=(), replies=None, prefilling=(), began_at=-100, host_tokens=0):
-    """`cached` and `prefilling` are prompts on `a`. A count of `replies` is of small ones, and a list gives sizes."""
-    made = fleet(homes)
+def state(
+    homes="ab", cached=(), replies=None, prefilling=(), began_at=-100, host_tokens=0, held=0, pool=None, young=""
+):
+    """`cached` and `prefilling` are prompts on `a`. A count of `replies` is of small ones, and a list gives sizes.
+
+    `pool` is the seconds in which a pool loads a thousand tokens.
+    """
+    made = fleet(homes, **({"kv_pool": 10**7, "admission": False} if pool else {}))
+    for each in made.fleet.kv_pools:
+        each.load.rates[1] = pool / 1000
     for worker in made.fleet.workers.values():
         worker.host_index.capacity_tokens = host_tokens
     for request in cached:
@@ -30,8 +37,13 @@ def state(homes="ab", cached=(), replies=None, prefilling=(), began_at=-100, hos
             decoding(made, name, sizes, began_at)
         for size in sizes if isinstance(sizes, list) else ():
             made.first_token(made.arrive(prompt(size, size, pinned_to=name), began_at), began_at)
+    for name in young:
+        decoding(made, name, 1, -0.3)
     for request in prefilling:
         made.arrive(replace(request, pinned_to="a"), 0)
+    made.policy = lambda job, view: None
+    for story in range(held):
+        made.arrive(prompt(800 + story, 100), 0)
     return made
 
 
@@ -57,6 +69,24 @@ TABLE = [
 ]
 
 
+FAST = {"pool": 0.01}
+POOLED_TABLE = [
+    ("load", FAST | {"cached": [prompt(1, 100)], "replies": {"a": 5}}, prompt(1, 100), 0, "a"),
+    ("batching", FAST | {"replies": {"a": [100], "b": 1}}, prompt(1, 1), 0, "b"),
+    ("backed_up", FAST | {"homes": "abcd", "replies": {"b": 1}, "held": 4}, prompt(1, 1), 0, "b"),
+    ("company", FAST | {"cached": IDLE, "held": 4}, prompt(1, 1), 0, "a"),
+    ("pace", FAST | {"replies": {"b": [2]}, "young": "a"}, prompt(1, 12), 0, "b"),
+    ("full", FAST | {"cached": [prompt(1, 100)], "replies": {"a": [190]}}, prompt(1, 100), 0, "b"),
+    (
+        "reloading",
+        {"pool": 0.1, "cached": [prompt(n, 130) for n in (2, 3, 4, 5)], "replies": {"b": 1}},
+        prompt(1, 19),
+        0,
+        "b",
+    ),
+]
+
+
 def choice(made, request, waited_s, weights):
     made.policy = lambda job, view: None
     job = made.arrive(request, 0)
@@ -71,5 +101,13 @@ def test_the_choice_and_the_weight_that_makes_it(weight, setup, request_, waited
     assert choice(state(**setup), request_, waited_s, replace(WEIGHTS, **{weight: 0})) != expected
 
 
+@pytest.mark.parametrize(
+    ("weight", "setup", "request_", "waited_s", "expected"), POOLED_TABLE, ids=[row[0] for row in POOLED_TABLE]
+)
+def test_the_choice_with_a_pool_and_the_weight_that_makes_it(weight, setup, request_, waited_s, expected):
+    assert choice(state(**setup), request_, waited_s, POOLED) == expected
+    assert choice(state(**setup), request_, waited_s, replace(POOLED, **{weight: 0})) != expected
+
+
 def test_every_weight_has_a_row():
-    assert {row[0] for row in TABLE} == {weight.name for weight in fields(Weights)}
+    assert {row[0] for row in TABLE + POOLED_TABLE} == {weight.name for weight in fields(Weights)}

@@ -1,0 +1,203 @@
+"""Decisions with a KV pool. Prompts are in thousands of tokens, and the default profile loads 100k in a second."""
+
+import pytest
+
+from router.core.job import Phase, Refusal, Wait
+from router.core.request import Usage
+from router.core.retry import Retry
+from tests.accounts import check_fleet
+from tests.router.core import desk
+from tests.router.core.desk import fail, served, where
+from tests.router.core.policies.test_aggregate import decoding, fleet, prompt
+
+
+def pooled(homes="ab", aggregators="", **settings):
+    return fleet(homes, aggregators, **{"kv_pool": 8_000_000, "admission": False} | settings)
+
+
+def stalled_home(made, story=1, now=10):
+    """A session of 100k tokens at `a`, which then begins a long prefill."""
+    served(made, prompt(story, 100, pinned_to="a"), now - 5)
+    return made.arrive(prompt(500 + story, 100, pinned_to="a"), now)
+
+
+def crowded(made):
+    """Requests are held and `b` is decoding, so that `a` is better kept for prefills. Returns a heavy job."""
+    decoding(made, "b", 2)
+    policy, made.policy = made.policy, lambda job, view: None
+    held = [made.arrive(prompt(800 + story, 100), 0) for story in range(4)]
+    made.policy = policy
+    job = made.arrive(prompt(1, 30), 0)
+    for each in held:
+        made.finish(each, 0)
+    return job
+
+
+def test_a_warm_turn_leaves_a_stalled_home_and_is_expected_to_load():
+    stalled_home(made := pooled())
+    job = made.arrive(prompt(1, 101), 10)
+    assert (where(job), job.leg_cached, job.leg_load.tokens) == (("b", None, "moved"), 100_000, 100_000)
+
+
+def test_it_stays_at_a_home_that_is_free():
+    served(made := pooled(), prompt(1, 100, pinned_to="a"))
+    assert where(made.arrive(prompt(1, 101), 10)) == ("a", None, "home")
+
+
+def test_nothing_is_expected_of_a_write_that_has_not_landed():
+    served(made := pooled(), prompt(1, 100, pinned_to="a"))
+    for now, tokens in (0.2, 0), (0.4, 100_000):
+        made.poll(now)
+        assert made.fleet.workers["b"].cache.lookup(prompt(1, 101), now).tokens == tokens
+
+
+def test_a_slow_pool_is_learnt_from_its_loads_and_then_sessions_stay():
+    made, now = pooled(), 10
+    for story in 2, 3, 4:
+        served(made, prompt(story, 100, pinned_to="a"), now)
+        job = made.arrive(prompt(story, 100, pinned_to="b"), now := now + 1)
+        made.first_token(job, now := now + 33)
+        made.finish(job, now, Usage(100_001, 1, 100_000))
+    assert made.fleet.kv_pools[0].load_s(100_000) == pytest.approx(33, rel=0.25)
+    assert made.fleet.statistics("m").cost.prefill.timings == 0
+    served(made, prompt(1, 100, pinned_to="a"), now)
+    made.arrive(prompt(9, 40, pinned_to="a"), now + 5)
+    assert where(made.arrive(prompt(1, 101), now + 5)) == ("a", None, "home")
+
+
+def test_sessions_stay_while_the_pool_does_not_answer():
+    served(made := pooled(), prompt(1, 100, pinned_to="a"))
+    made.arrive(prompt(2, 40, pinned_to="a"), 10)
+    made.pool_observed(made.fleet.kv_pools[0], False)
+    assert where(made.arrive(prompt(1, 101), 10)) == ("a", None, "home")
+    assert made.fleet.workers["b"].cache.lookup(prompt(1, 101), 10).tokens == 0
+    made.pool_observed(made.fleet.kv_pools[0], True)
+    assert made.fleet.workers["b"].cache.lookup(prompt(1, 101), 10).tokens == 100_000
+
+
+def test_misses_pause_a_pool_for_ever_longer_and_one_load_ends_that():
+    made = pooled(kv_tokens=10**7)
+    (pool,), stories = made.fleet.kv_pools, iter(range(1, 100))
+
+    def move(now, cached):
+        served(made, prompt(story := next(stories), 50, pinned_to="a"), now)
+        served(made, prompt(story, 51, pinned_to="b"), now + 1, cached)
+
+    def usable_at(now):
+        made.poll(now)
+        return pool.usable
+
+    for now in 0, 2, 4:
+        assert usable_at(now)
+        move(now, cached=0)
+    assert [usable_at(34), usable_at(35)] == [False, True]
+    move(40, cached=0)
+    assert [usable_at(100), usable_at(101)] == [False, True]
+    move(110, cached=50_000)
+    move(120, cached=0)
+    assert usable_at(121) and pool.loads == {"missed": 5, "loaded": 1}
+
+
+def test_a_workers_restart_leaves_the_pool_alone():
+    served(made := pooled(), prompt(1, 100, pinned_to="a"))
+    made.poll(1)
+    made.cache_lost(home := made.fleet.workers["a"])
+    assert home.cache.lookup(prompt(1, 101), 1)[:2] == (100_000, pytest.approx(0.988, abs=0.001))
+
+
+def test_workers_load_only_from_their_own_nodes_pool():
+    made = pooled("", kv_pool=[{"tokens": 10**6, "nodes": ["x"]}, {"tokens": 10**6}])
+    workers = [desk.join(made, name, node=node) for name, node in zip("abcd", ["x", "x", "y", None], strict=True)]
+    for story, worker in enumerate("ac"):
+        served(made, prompt(story, 50, pinned_to=worker))
+    made.poll(1)
+    found = [[worker.cache.match(prompt(story, 50).blocks) for worker in workers] for story in (0, 1)]
+    assert found == [[50, 50, 0, 0], [0, 0, 50, 50]]
+
+
+def test_a_combined_worker_prefills_for_another_and_the_home_is_chosen_after_the_write():
+    made = pooled("abc")
+    decoding(made, "c", 40)
+    job, workers = crowded(made), made.fleet.workers
+    assert (where(job), job.through_pool) == (("b", "a", "heavy"), True)
+    assert job not in workers["b"].jobs
+    made.set_up(workers["b"], False)
+    made.prefilled(job, 4, Usage(30_001, 1, 0))
+    made.written(job, 4.3)
+    assert (where(job), job.phase, job.leg_cached, job.predicted_cached) == (
+        ("c", "a", "heavy"),
+        Phase.PREFILLING,
+        30_000,
+        0,
+    )
+    made.first_token(job, 5)
+    made.finish(job, 6, Usage(30_001, 5, 30_000))
+    assert job.session.home == "c" and not workers["a"].jobs
+    check_fleet(made.fleet)
+
+
+@pytest.mark.parametrize(("down", "expected"), [("b", ("a", None, "fallback")), ("ab", Refusal.NO_WORKER)])
+def test_when_no_other_home_is_left_the_sender_decodes(down, expected):
+    job = crowded(made := pooled())
+    made.prefilled(job, 4, Usage(30_001, 1, 0))
+    for name in down:
+        made.set_up(made.fleet.workers[name], False)
+    made.written(job, 4.3)
+    assert (job.refusal or where(job)) == expected
+
+
+def test_after_a_failed_prefill_leg_another_worker_takes_the_plain_request():
+    job = crowded(made := pooled())
+    assert fail(made, job, 1) is Retry.WITHOUT_HANDOFF
+    made.poll(200)
+    assert (where(job), job.leg_cached, made.fleet.workers["a"].jobs) == (("b", None, "fallback"), 0, set())
+
+
+@pytest.mark.parametrize("barred", [False, True])
+def test_nothing_is_handed_through_a_dead_pool_or_to_a_home_that_bars_the_sender(barred):
+    made = pooled(aggregators="x")
+    if barred:
+        made.set_barred(made.fleet.workers["b"], {"a", "x"})
+        made.set_barred(made.fleet.workers["a"], {"b", "x"})
+    else:
+        made.pool_observed(made.fleet.kv_pools[0], False)
+    assert where(crowded(made))[:2] == ("a", None)
+
+
+def test_a_fixed_aggregator_takes_a_later_turns_heavy_prefill():
+    made = pooled("a", "x")
+    served(made, prompt(1, 100, pinned_to="a"), -5)
+    decoding(made, "a", 3)
+    job = made.arrive(prompt(1, 110), 0)
+    assert (where(job), job.leg_load.tokens) == (("a", "x", "cold"), 100_000)
+
+
+def test_with_another_handoff_a_fixed_aggregator_still_uses_it():
+    decoding(made := pooled("a", "x", handoff="nixl"), "a", 3)
+    job = made.arrive(prompt(1, 60), 0)
+    assert (where(job), job.through_pool, job in made.fleet.workers["a"].jobs) == (("a", "x", "heavy"), False, True)
+
+
+def test_a_prefix_on_its_way_through_an_aggregator_is_waited_for():
+    decoding(made := pooled("a", "x"), "a", 3)
+    made.arrive(prompt(1, 60), 0)
+    twin = desk.prompt(1, 61, "twin", block_size=1000)
+    assert made.decide(made.arrive(twin, 0.1), 0.1).decision is Wait.PREFIX
+
+
+def test_admission_counts_a_pool_once_and_only_while_it_works():
+    made = pooled("abcd", kv_pool=4_000_000)
+    made.arrive(prompt(1, 100, pinned_to="a"), 0)
+    memory = made.admission(made.fleet.statistics("m"))._memory
+    shares = []
+    for now, answers in (10, True), (20, False):
+        made.pool_observed(made.fleet.kv_pools[0], answers)
+        made.admission(made.fleet.statistics("m")).load(now)
+        shares.append(memory.interactive)
+    assert shares == pytest.approx([100_200 / 4_000_000, 100_200 / (4 * 280_000)], rel=0.01)
+
+
+def test_with_a_pool_new_sessions_wait_once_open_requests_have_filled_the_gpus():
+    made = pooled("a", admission=True)
+    made.first_token(made.arrive(prompt(1, 250, pinned_to="a"), 0), 0)
+    assert not made.arrive(prompt(2, 2), 120).admitted

@@ -1,0 +1,33 @@
+"""The default policy and a pool, over HTTP."""
+
+from tests.rig import HEAVY, body, rig, until, words
+
+
+async def test_a_session_leaves_its_stalled_home_and_loads_its_kv():
+    async with rig(2, fleet={"kv_pool": 10**7, "handoff": "store"}) as r:
+        opening, (pool,) = words(20_000), r.router.scheduler.fleet.kv_pools
+        first = await r.ask("chat", body("chat", opening), "s")
+        await until(lambda: r.router.scheduler.poll(r.router.clock.now()) or pool.index.tokens)
+        home, other = sorted(r.fleet.workers, key=lambda worker: worker.url != first.worker)
+        home.freeze()
+        stall = r.begin("chat", body("chat", opening + words(60_000, 2), stream=True))
+        await until(lambda: home.active)
+        second = await r.ask("chat", body("chat", opening, first.text, "Go on."), "s")
+        assert (second.worker, second.reason) == (other.url, "moved")
+        assert other.counters.pulled_tokens > 19_000 > 10 * other.counters.computed_tokens
+        home.thaw()
+        assert (await stall).status == 200
+
+
+async def test_the_decode_leg_goes_to_a_home_that_is_still_there():
+    async with rig(2, 1, {"kv_pool": 10**7, "handoff": "store"}, policy="threshold") as r:
+        (sender, *homes), scheduler = r.fleet.workers, r.router.scheduler
+        sender.freeze()
+        answer = r.begin("chat", body("chat", words(2 * HEAVY), stream=True))
+        await until(lambda: sender.active)
+        (job,) = scheduler.fleet.workers[sender.url].jobs
+        r.router.pool.remove(r.router.pool.members[planned := job.plan.home.id])
+        sender.thaw()
+        (home,) = (each for each in homes if each.url != planned)
+        assert ((await answer).worker, (await answer).headers["x-router-prefill-worker"]) == (home.url, sender.url)
+        assert home.counters.pulled_tokens > HEAVY > home.counters.computed_tokens
