@@ -21,6 +21,7 @@ PARTS = {
     "aggregators": "host_memory",
     "engine-flags": "host_memory",
     "ablation": "ablation",
+    "pool-ablation": "ablation",
     "surges": "overload",
     "crowds": "overload",
     "recovery": "overload",

@@ -1,6 +1,7 @@
 """What each of the policy's weights earns: the same runs, with that one set to zero and nobody refused."""
 
 import random
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields, replace
 from functools import partial
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 
 from bench.policy.bench import PROFILE, Bench, print_table
-from bench.policy.host_memory import HOST_KV_TOKENS
+from bench.policy.host_memory import HOST_KV_TOKENS, pooled
 from bench.policy.yardsticks import YARDSTICKS
 from loadgen.report.tables import FIGURES
 from loadgen.runs.results.score import Limits, Sample, Score, sample, score
@@ -20,7 +21,7 @@ from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.agentic import BLOCK_SIZE, CONTEXT, agentic
 from loadgen.traces.trace import Session, Trace, Turn
 from router.core.policies.aggregate import aggregate
-from router.core.policies.weights import Weights
+from router.core.policies.weights import POOLED, WEIGHTS, Weights
 from router.core.settings import SchedulerSettings
 
 TUNING_SEEDS = range(4, 8)
@@ -33,6 +34,7 @@ class Case(NamedTuple):
     load: float  # near capacity
     aggregators: int = 0
     host_kv_tokens: int = 0
+    pool_gb_per_s: int = 0
 
 
 CASES = [
@@ -43,22 +45,36 @@ CASES = [
     Case("fan-out", 0.5, 1),
     Case("one-prefix", 0.5),
 ]
+POOL_CASES = [Case("agentic", 0.7, pool_gb_per_s=10), Case("claude-code", 0.04, pool_gb_per_s=1)]
+OF_POOLS = ("load", "full", "pace", "backed_up", "batching", "company", "reloading")
 
 
 def ablation(bench: Bench) -> None:
-    cases = [case for case in CASES if case.workload in bench.workloads or case.workload not in YARDSTICKS]
+    names = [weight.name for weight in fields(Weights) if weight.name not in OF_POOLS]
+    _ablate(bench, CASES, WEIGHTS, names, TUNING_SEEDS)
+
+
+def pool_ablation(bench: Bench) -> None:
+    _ablate(bench, POOL_CASES, POOLED, OF_POOLS, TUNING_SEEDS[:2])
+
+
+def _ablate(bench: Bench, cases: list[Case], whole: Weights, zeroed: Sequence[str], seeds: Sequence[int]) -> None:
+    cases = [case for case in cases if case.workload in bench.workloads or case.workload not in YARDSTICKS]
     for workload in bench.usual_workloads:
         bench.source(workload)
     with ProcessPoolExecutor(bench.processes) as pool:
 
         def scores(weights: Weights) -> list[Score]:
-            return [score(*pool.map(partial(run, bench.traces, case, weights), TUNING_SEEDS)) for case in cases]
+            return [score(*pool.map(partial(run, bench.traces, case, weights), seeds)) for case in cases]
 
-        rows = [["None", *map(shown, scores(Weights()))]]
-        for weight in fields(Weights):
-            rows.append([f"`{weight.name}`", *map(shown, scores(replace(Weights(), **{weight.name: 0})))])
-    names = [f"{case.workload} at {case.load}" + ", host KV" * bool(case.host_kv_tokens) for case in cases]
-    print_table("On time, slowdown and TPOT p99", ["Set to zero", *names], rows)
+        rows = [["None", *map(shown, scores(whole))]]
+        rows += [[f"`{name}`", *map(shown, scores(replace(whole, **{name: 0})))] for name in zeroed]
+    print_table("On time, slowdown and TPOT p99", ["Set to zero", *map(_named, cases)], rows)
+
+
+def _named(case: Case) -> str:
+    memory = f", pool at {case.pool_gb_per_s} GB/s" if case.pool_gb_per_s else ", host KV" * bool(case.host_kv_tokens)
+    return f"{case.workload} at {case.load}{memory}"
 
 
 def shown(result: Score) -> str:
@@ -71,9 +87,9 @@ def run(traces: Path, case: Case, weights: Weights, seed: int) -> Sample:
     else:
         trace = {"fan-out": _fan_out, "one-prefix": _one_prefix}[case.workload](case.load, seed)
     profile = PROFILE.model_copy(update={"host_kv_tokens": case.host_kv_tokens})
-    simulation = Simulation(
-        trace, Deployment("aggregate", profile, 8, case.aggregators, SchedulerSettings(admission=False))
-    )
+    deployment = Deployment("aggregate", profile, 8, case.aggregators)
+    deployment = pooled(gb_per_s=case.pool_gb_per_s) if case.pool_gb_per_s else deployment
+    simulation = Simulation(trace, replace(deployment, settings=SchedulerSettings(admission=False)))
     simulation.proxy.scheduler.policy = partial(aggregate, weights=weights)
     return sample(list(simulation.records()), Limits())
 

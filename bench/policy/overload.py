@@ -229,7 +229,7 @@ def conditions(bench: Bench) -> None:
 
 
 def pool_overload(bench: Bench) -> None:
-    """The same situations, in multiples of the capacity with a pool, and with crowds that are as much larger. One seed."""
+    """The same situations on one seed, scaled to the capacity with a pool."""
     columns, workloads = [], [name for name in bench.workloads if name in CROWDS]
     for workload in workloads:
         with bench.on(workload) as runner:

@@ -58,6 +58,7 @@ def simulate(
     aggregators: Annotated[
         int | None, typer.Option(min=0, help="For the policies that hand off.", show_default="1; half if disaggregated")
     ] = None,
+    kv_pool: Annotated[int, typer.Option(min=0, metavar="TOKENS", help="A KV pool that all workers share.")] = 0,
     load: LoadOption = None,
     span: SpanOption = None,
     seed: SeedOption = 1,
@@ -84,7 +85,7 @@ def simulate(
     engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
     settings = settings.model_copy(update={"admission": admission})
     deployments = [
-        Deployment(name, engines, workers, count, settings)
+        Deployment(name, engines, workers, count, settings, pool_tokens=kv_pool)
         for name in peers.policy_names(policy or [DEFAULT_POLICY])
         for count in layouts(name, workers, [] if aggregators is None else [aggregators])
     ]
@@ -97,6 +98,7 @@ def simulate(
             **demand.shown(),
             "workers": str(workers),
             "aggregators": str(deployment.aggregators),
+            **({"KV pool": f"{kv_pool:,} tokens"} if kv_pool else {}),
             **shown_settings(settings),
             "trace notes": " ".join(workload.notes) or "none",
         }

@@ -58,6 +58,8 @@ class Peers:
         if job.phase is Phase.DONE or not job.plan:
             return SessionChange(SessionRecord.served(job.session, self._fleet, now))
         prompt = job.plan.home.cache.in_flight.get(job) or InFlight((), 0, now)
+        if job.through_pool and job.phase is Phase.AGGREGATING:  # no home has been told of it yet
+            prompt = InFlight((), 0, job.leg_started_at + job.predicted_prefill_s, by_handoff=True)
         record = SessionRecord.of(job.session, job.turn, 0, now)
         return SessionChange(record, True, prompt.new_tokens, max(0, prompt.ready_at - now), prompt.by_handoff)
 

@@ -6,7 +6,7 @@ from router.core.request import Usage
 
 LEAST_PREFILL_TOKENS = 256
 LEAST_REPLY_TOKENS = 8  # below these, a timing is mostly the network and the engine's bookkeeping
-LEAST_LOAD = 0.25  # of its prediction; a quicker one most likely found the blocks on the GPU after all
+LEAST_LOAD = 0.25  # of its prediction; a quicker load may have been a hit on the GPU, and has only this weight
 MOST_STALLED = 0.25  # a reply is timed if its worker had prefills outstanding for at most this share of it
 
 
@@ -29,22 +29,30 @@ def from_reply(job: Job, now: float, usage: Usage) -> None:
         if decode := _decode_amounts(cost, job, usage, now, now - job.first_token_at):
             running_s = now - job.first_token_at - job.stalled_s(now)
             cost.decode.learn(decode, running_s / cost.decode.seconds(decode))
-    elif job.uncontended and not aggregator and not job.leg_load:
+    elif job.uncontended and not job.receives:
         _learn_whole(cost, job, usage, now)
 
 
 def from_prefill(job: Job, usage: Usage, took_s: float) -> None:
     amounts = _prefill_amounts(cost := job.statistics.cost, job, usage)
     prefill_s = cost.prefill.seconds(amounts)
-    if not (load := job.leg_load):
-        if amounts[0] >= LEAST_PREFILL_TOKENS:
-            cost.prefill.learn(amounts, took_s / prefill_s)
-    elif load.tier.load and amounts[0] < job.request.tokens - job.leg_cached + load.tokens / 2:  # else it missed
-        # The load is what the prefill leaves unexplained, so it counts for as much as it was of the whole.
-        predicted_s = load.tier.load_s(load.tokens)
-        load_s = max(took_s - prefill_s - load.nearer_s, predicted_s * LEAST_LOAD)
-        share = 1 - prefill_s / (prefill_s + max(load_s, predicted_s))
-        load.tier.load.learn((1, load.tokens), load_s / predicted_s, share)
+    if job.leg_load:
+        _learn_load(job, amounts[0], took_s, prefill_s)
+    elif amounts[0] >= LEAST_PREFILL_TOKENS:
+        cost.prefill.learn(amounts, took_s / prefill_s)
+
+
+def _learn_load(job: Job, computed_tokens: float, took_s: float, computing_s: float) -> None:
+    """A load is the time that computing leaves unexplained, so it counts for as much as it was of the whole."""
+    load = job.leg_load
+    assert load and load.tier.load
+    if computed_tokens >= job.request.tokens - job.leg_cached + load.tokens / 2:
+        return  # it missed
+    predicted_s, load_s = load.tier.load_s(load.tokens), took_s - computing_s - load.nearer_s
+    share = 1 - computing_s / (computing_s + max(load_s, predicted_s))
+    if load_s < LEAST_LOAD * predicted_s:
+        load_s, share = LEAST_LOAD * predicted_s, LEAST_LOAD * share
+    load.tier.load.learn((1, load.tokens), load_s / predicted_s, share)
 
 
 def _learn_whole(cost: CostModel, job: Job, usage: Usage, now: float) -> None:
@@ -55,6 +63,9 @@ def _learn_whole(cost: CostModel, job: Job, usage: Usage, now: float) -> None:
     prefill = _prefill_amounts(cost, job, usage)
     decode = _decode_amounts(cost, job, usage, now, took_s) or (0, 0, 0)
     prefill_s, decode_s = cost.prefill.seconds(prefill), cost.decode.seconds(decode)
+    if job.leg_load:
+        _learn_load(job, prefill[0], took_s - job.stalled_s(now), prefill_s + decode_s)
+        return
     ratio, share = (took_s - job.stalled_s(now)) / (prefill_s + decode_s), prefill_s / (prefill_s + decode_s)
     if prefill[0] >= LEAST_PREFILL_TOKENS:
         cost.prefill.learn(prefill, ratio, share)

@@ -23,11 +23,11 @@ KNOWN_ADAPTERS = 10_000
 
 
 def capacity_tokens(workers: Iterable[Worker]) -> int:
-    """A pool counts once, however many share it."""
+    """A pool counts once, however many workers share it, and its models have equal parts."""
     own: Counter[Tier] = Counter()
     for worker in workers:
         own[worker.cache.largest] += worker.kv_tokens
-    return sum([max(tier.index.capacity_tokens, gpu_tokens) for tier, gpu_tokens in own.items()])
+    return sum([max(tier.index.capacity_tokens // tier.models, gpu_tokens) for tier, gpu_tokens in own.items()])
 
 
 class Fleet:
@@ -37,7 +37,7 @@ class Fleet:
         self.models = defaultdict[str, ModelStatistics](
             lambda: ModelStatistics(CostModel(profile), settings.tuner.build())
         )
-        self._profile, self._pool_of = profile, settings.pool_of
+        self._profile, self._settings = profile, settings
         self.kv_pools = [
             KvPool(
                 PrefixIndex(each.tokens or 0),
@@ -69,8 +69,8 @@ class Fleet:
     def add_worker(self, worker_id: str, aggregator: bool, node: str | None) -> Worker:
         profile = self._profile
         tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
-        declared = self._pool_of(node)
-        pools = [pool for pool in self.kv_pools if declared and pool.name == declared.name]
+        declared = self._settings.pool_of(node)
+        pools = [pool for pool, its in zip(self.kv_pools, self._settings.kv_pool, strict=True) if its is declared]
         idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
         worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
         self.workers[worker_id] = worker
@@ -82,6 +82,9 @@ class Fleet:
         for adapter, base in seen.base_models.items():
             self._base_models.put(adapter, base)
         worker.idle.forecast = self.statistics_of(worker).cost.outlook
+        if pool := worker.kv_pool:
+            members = [each for each in self.workers.values() if each.kv_pool is pool and each.models]
+            pool.models = max(1, len(set(map(self.statistics_of, members))))
         capacity = capacity_tokens(self.workers.values())
         self._session_tokens = SESSION_MEMORY * max(capacity, self._profile.kv_tokens)
         for session in self.sessions.at(worker.id) if joins else ():

@@ -53,8 +53,7 @@ class Ledger:
     def dispatched(self, job: Job, plan: Plan, now: float) -> None:
         request, session, (home, aggregator, _) = job.request, job.session, plan
         if first := job.first_plan:
-            wrote = first.aggregator and first.aggregator is not home and first.aggregator.shares_pool_with(home)
-            sender = first.aggregator if wrote else None
+            sender = first.aggregator if first.aggregator and home.can_load_from(first.aggregator) else None
             job.plan, aggregator = Plan(home, sender, first.reason if sender else Reason.FALLBACK), None
             job.through_pool = sender is not None
         else:
@@ -108,6 +107,8 @@ class Ledger:
         _release(job, job.plan.aggregator, now)
         job.failed_on.add(job.plan.aggregator.id)
         job.phase, job.plan, job.first_plan = Phase.WAITING, None, Plan(job.plan.home, None, Reason.FALLBACK)
+        job.turn.home = None
+        self._fleet.sessions.add(job.session)
 
     def fell_back(self, job: Job, now: float) -> None:
         """The handoff is off, and the home prefills the plain request."""
@@ -193,20 +194,21 @@ class Ledger:
             return
         cached = usage.cached_tokens * job.request.tokens / usage.prompt_tokens
 
-        def lacks(tokens: float) -> bool:
+        def is_short(found: float, expected: float) -> bool:
             """Text blocks are only estimates of the engine's, so a small shortfall proves nothing."""
-            return cached < 0.75 * tokens - self._settings.block_size
+            return found < 0.75 * expected - self._settings.block_size
 
-        if job.held_since and lacks(job.request.reusable(job.held_blocks[worker])):
+        if job.held_since and is_short(cached, job.request.reusable(job.held_blocks[worker])):
             worker.index.evict_through(job.held_since)
         if not (load := job.leg_load):
             return
-        if isinstance(load.tier, KvPool) and lacks(job.leg_cached):
+        missed, would_show = is_short(cached, job.leg_cached), is_short(job.leg_cached - load.tokens, job.leg_cached)
+        if not isinstance(load.tier, KvPool):
+            load.tier.index.evict_through(load.last_use if missed else 0)
+        elif missed:
             load.tier.missed(load.last_use, now)
-        elif isinstance(load.tier, KvPool) and load.tokens > job.leg_cached / 2:
+        elif would_show:
             load.tier.loaded()
-        elif lacks(job.leg_cached):
-            load.tier.index.evict_through(load.last_use)
 
 
 def _expect(job: Job, worker: Worker, ready_at: float) -> None:

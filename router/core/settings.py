@@ -59,7 +59,10 @@ class KvPoolSettings(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_s
 
 def _one_or_more(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = json.loads(value)
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise ValueError(f"a list of pools must be JSON, and this is not: {error}") from None
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
@@ -67,6 +70,8 @@ def _disjoint(pools: list[KvPoolSettings]) -> list[KvPoolSettings]:
     for node, count in Counter(node for pool in pools for node in set(pool.nodes) or [None]).items():
         if count > 1:
             raise ValueError(f"node {node!r} is in two pools" if node else "all pools but one must list their `nodes`")
+    if len({pool.name for pool in pools}) < len(pools):
+        raise ValueError("two pools would have one name in the metrics; list the `nodes` of each")
     return pools
 
 

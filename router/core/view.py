@@ -70,7 +70,7 @@ class View:
             return False
         if sender.aggregator and not (self.settings.kv_pool and self.settings.handoff == "store"):
             return True
-        return bool(home.kv_pool and home.kv_pool.usable and home.kv_pool is sender.kv_pool)
+        return home.can_load_from(sender)
 
     def plan(self, job: Job, home: Worker, aggregator: Worker | None = None) -> Plan:
         """Adds the reason to a choice."""

@@ -144,6 +144,10 @@ class Worker:
     def shares_pool_with(self, other: "Worker") -> bool:
         return self.kv_pool is not None and self.kv_pool is other.kv_pool
 
+    def can_load_from(self, sender: "Worker") -> bool:
+        pool = self.kv_pool
+        return bool(pool and pool.usable and pool is sender.kv_pool and sender is not self)
+
     def own_load(self, now: float) -> Load:
         backlog = self.backlog_tokens - self.replicas.backlog_tokens, self.backlog_s(now) - self.replicas.backlog_s
         return Load(len(self.jobs), self.own_tokens, len(self.replying), *backlog)

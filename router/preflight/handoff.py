@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from router.core import Profile
 from router.dialects import DIALECTS, Body, dumps
-from router.engines import Engine, Handoff, HandoffError, Sender, WriteTime
+from router.engines import Engine, Handoff, HandoffError, Sender, Store
 from router.preflight.report import Result
 from router.preflight.target import CHAT, SPARE_TOKENS, CheckError, CheckTarget, Counted, fresh_text
 
 Verdict = tuple[Result, str, str | None]
 
 TIMED_TOKENS, TIMED_PREFILL_S = 16_384, 0.5  # a timed prompt grows until it reaches either
-SLOW_WRITE_S = 0.6  # waited where no counter shows the write; the router learns its own wait
+LEAST_WRITE_S = 0.6  # these prompts are so short that the last one's write could pass for theirs
 SESSION_TOKENS = 50_000  # of a usual agent session
 _HYBRID = (
     "For a hybrid Mamba model, set VLLM_SSM_CONV_STATE_LAYOUT=DS, and put "
@@ -91,15 +91,14 @@ class Pair:
         sender, home, speed = self.sender, self.home, self.home.config.speed
         messages = [{"role": "user", "content": fresh_text(words)}]
         chat, leg = {"messages": messages}, "prefill"
-        facts = Sender(sender.endpoint, sender.engine, sender.metrics.block_size, WriteTime(SLOW_WRITE_S))
-        handoff = self.kind(sender.client, facts)
+        handoff = self.kind(sender.client, Sender(sender.endpoint, sender.engine, sender.metrics.block_size))
         try:
             async with asyncio.timeout(home.config.failures.hang_s):
                 edits = {**DIALECTS[CHAT].one_token(Body(dumps(chat))), **await handoff.prefill_fields()}
                 began = time.perf_counter()
                 usage, reply = await sender.ask(CHAT, chat, edits)
                 prefill_s, fields = time.perf_counter() - began, handoff.decode_fields(reply)
-            await handoff.wait_for_write(usage)
+            await asyncio.gather(handoff.wait_for_write(usage), asyncio.sleep(LEAST_WRITE_S * (self.kind is Store)))
             leg, before = "decode", await home.scrape()
             usage, counted = await home.ask_and_count(CHAT, chat, fields)
             later = [*messages, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}]

@@ -41,8 +41,6 @@ def eligible(
     if tokens > homes[0].context:  # it fits nowhere, and the client needs the engine's error now
         home = min(homes, key=lambda worker: (worker.id != job.session.home, worker.active))
         return Plan(home, None, job.reason_for(home))
-    if job.first_plan and (sender := job.first_plan.aggregator):
-        homes = _prefer(homes, lambda w: w is not sender and w.shares_pool_with(sender) and sender.id not in w.barred)
     if len(homes) == len(serving) or not job.may_hand_off or homes[0].aggregator:
         return Eligible(homes, [])
     return Eligible(homes, [w for w in serving if w.aggregator and not w.draining and tokens <= w.context])

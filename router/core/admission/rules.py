@@ -17,14 +17,19 @@ def narrow(
     job: Job, workers: Eligible, queues: Queues, settings: SchedulerSettings, owed: bool, now: float
 ) -> Eligible | Wait:
     """`owed` is whether batch work has had less than its guaranteed share."""
-    if job.request.batch and not job.first_plan:
+    sender = job.first_plan and job.first_plan.aggregator  # it has prefilled the job, and written to its pool
+    if job.request.batch and not sender:
         spare = _spare(job, workers, queues.interactive_models(), now)
         if not spare.homes and not owed:
             return Wait.NO_SPARE
         workers = spare if spare.homes else workers
     if settings.max_active:
-        own = job.session.home if queues.may_wait(job, now) else None  # it waits for room rather than leave its cache
+        # It waits for room rather than leave its cache.
+        own = job.session.home if queues.may_wait(job, now) and not sender else None
         workers = workers._replace(homes=[w for w in workers.homes if w.id == own or has_room(job, w, settings)])
+    if sender:
+        loaders = [home for home in workers.homes if home.can_load_from(sender) and sender.id not in home.barred]
+        workers = workers._replace(homes=loaders or workers.homes)
     return workers if workers.homes else Wait.MAX_ACTIVE
 
 

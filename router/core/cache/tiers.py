@@ -19,6 +19,7 @@ class Tier:
     index: PrefixIndex
     load: Curve | None = None  # the time to bring KV to the GPU: fixed, and for each token
     usable: bool = True
+    models: int = 1  # that share it
 
     def load_s(self, tokens: int) -> float:
         return self.load.rates[0] + self.load.rates[1] * tokens if self.load and tokens else 0.0

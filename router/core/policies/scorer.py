@@ -113,7 +113,7 @@ class Scorer:
             if (pool := home.worker.kv_pool) and pool.usable:
                 hit = self._hits[home.worker]
                 load_s = pool.load_s(self._tokens - hit.tokens + hit.load_tokens * (hit.tier is pool))
-                wait_s = max(0.0, home.ready_s - self.least_s) + self._memory_wait_s(home.worker)
+                wait_s = max(0.0, home.worker.backlog_s(view.now) - self.least_s) + self._memory_wait_s(home.worker)
                 after_s = pool.write_s + wait_s + load_s + tail_s
                 arrivals.append(self._priced(home, after_s, tail_s, load_s, weights.stall * tail_s * home.stalled))
         arrivals.sort(key=attrgetter("price_s"))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from router.core.fleet import capacity_tokens
 from router.core.job import Phase, Refusal, Wait
 from router.core.request import Usage
 from router.core.retry import Retry
@@ -51,13 +52,28 @@ def test_nothing_is_expected_of_a_write_that_has_not_landed():
         assert made.fleet.workers["b"].cache.lookup(prompt(1, 101), now).tokens == tokens
 
 
-def test_a_slow_pool_is_learnt_from_its_loads_and_then_sessions_stay():
+def load(made, story, now, took_s, streams=True):
+    served(made, prompt(story, 100, pinned_to="a"), now)
+    job = made.arrive(prompt(story, 100, pinned_to="b", streams=streams), now := now + 1)
+    made.poll(now := now + took_s)
+    if streams:
+        made.first_token(job, now)
+    made.finish(job, now, Usage(100_001, 1, 100_000))
+    return now
+
+
+def test_hits_on_the_gpu_that_were_taken_for_loads_do_not_make_a_pool_look_fast():
+    made, now = pooled(), 10
+    for story in range(40):
+        now = load(made, story, now, 0.01 if story % 2 else 5)
+    assert made.fleet.kv_pools[0].load_s(100_000) == pytest.approx(5, rel=0.3)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_slow_pool_is_learnt_from_its_loads_and_then_sessions_stay(streams):
     made, now = pooled(), 10
     for story in 2, 3, 4:
-        served(made, prompt(story, 100, pinned_to="a"), now)
-        job = made.arrive(prompt(story, 100, pinned_to="b"), now := now + 1)
-        made.first_token(job, now := now + 33)
-        made.finish(job, now, Usage(100_001, 1, 100_000))
+        now = load(made, story, now, 33, streams)
     assert made.fleet.kv_pools[0].load_s(100_000) == pytest.approx(33, rel=0.25)
     assert made.fleet.statistics("m").cost.prefill.timings == 0
     served(made, prompt(1, 100, pinned_to="a"), now)
@@ -96,6 +112,15 @@ def test_misses_pause_a_pool_for_ever_longer_and_one_load_ends_that():
     move(110, cached=50_000)
     move(120, cached=0)
     assert usable_at(121) and pool.loads == {"missed": 5, "loaded": 1}
+
+
+def test_a_load_of_under_half_a_prompt_counts_between_misses():
+    made = pooled(kv_tokens=10**7)
+    for story in range(1, 8):
+        served(made, prompt(story, 60, pinned_to="b"), 10 * story)
+        served(made, prompt(story, 100, pinned_to="a"), 10 * story + 1)
+        served(made, prompt(story, 100, pinned_to="b"), 10 * story + 2, 60_000 if story % 2 else 100_000)
+    assert made.fleet.kv_pools[0].usable and made.fleet.kv_pools[0].loads["missed"] == 4
 
 
 def test_a_workers_restart_leaves_the_pool_alone():
@@ -144,6 +169,34 @@ def test_when_no_other_home_is_left_the_sender_decodes(down, expected):
         made.set_up(made.fleet.workers[name], False)
     made.written(job, 4.3)
     assert (job.refusal or where(job)) == expected
+
+
+def test_the_sender_decodes_if_the_pool_has_died_meanwhile():
+    job = crowded(made := pooled())
+    made.pool_observed(made.fleet.kv_pools[0], False)
+    made.prefilled(job, 4, Usage(30_001, 1, 0))
+    made.written(job, 4.3)
+    assert (where(job), job.leg_cached) == (("a", None, "fallback"), 30_000)
+
+
+def test_the_sender_decodes_if_no_other_home_has_room():
+    job = crowded(made := pooled(max_active=3))
+    decoding(made, "b", 1)
+    made.prefilled(job, 4, Usage(30_001, 1, 0))
+    made.written(job, 4.3)
+    assert where(job) == ("a", None, "fallback")
+
+
+def test_a_session_lives_where_it_was_served_after_a_failed_prefill_leg():
+    made = pooled("ab", "x")
+    for name in "ab":
+        decoding(made, name, 3)
+    job = made.arrive(prompt(1, 60), 0)
+    made.set_draining(planned := job.plan.home, True)
+    fail(made, job, 1)
+    made.poll(200)
+    made.finish(job, 220, Usage(60_001, 1, 0))
+    assert job.session.home == job.plan.home.id != planned.id
 
 
 def test_after_a_failed_prefill_leg_another_worker_takes_the_plain_request():
@@ -195,6 +248,12 @@ def test_admission_counts_a_pool_once_and_only_while_it_works():
         made.admission(made.fleet.statistics("m")).load(now)
         shares.append(memory.interactive)
     assert shares == pytest.approx([100_200 / 4_000_000, 100_200 / (4 * 280_000)], rel=0.01)
+
+
+def test_models_on_one_pool_count_on_equal_parts_of_it():
+    made = pooled("a")
+    desk.join(made, "b", models="n")
+    assert capacity_tokens([made.fleet.workers["a"]]) == 4_000_000
 
 
 def test_with_a_pool_new_sessions_wait_once_open_requests_have_filled_the_gpus():

@@ -79,7 +79,7 @@ POOLED_TABLE = [
     ("full", FAST | {"cached": [prompt(1, 100)], "replies": {"a": [190]}}, prompt(1, 100), 0, "b"),
     (
         "reloading",
-        {"pool": 0.1, "cached": [prompt(n, 130) for n in (2, 3, 4, 5)], "replies": {"b": 1}},
+        {"pool": 1, "cached": [prompt(n, 130) for n in range(2, 10)], "replies": {"b": 1}},
         prompt(1, 19),
         0,
         "b",
