@@ -18,7 +18,7 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-TOOLS = Path(__file__).parents[3] / ".tools"
+TOOLS = (Path(__file__).parents[3] / ".tools").resolve()  # Ollama refuses a model behind a link
 MODEL, CONTEXT, KV_TOKEN_BYTES = "smol", 4096, 46_080
 START_S = 1200
 WORDS = "the small house holds a red lamp and blue book from old boat near this door with green coat".split()

@@ -106,8 +106,8 @@ async def command(module, *arguments):
     return process.returncode, json.loads(out)
 
 
-async def check(pair, handoff):
+async def check(pair, handoff, *options):
     """Returns its exit status and the last finding of each check, which is about the home."""
     fleet = "--aggregator", pair.aggregator, "--worker", pair.home, "--heavy-threshold", 128
-    status, report = await command("router", "check", *fleet, "--handoff", handoff)
+    status, report = await command("router", "check", *fleet, "--handoff", handoff, *options)
     return status, {finding["check"]: finding for finding in report["findings"]}

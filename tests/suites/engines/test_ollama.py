@@ -6,11 +6,11 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
-TOOLS = Path(__file__).parents[3] / ".tools"
+from tests.suites.engines.processes import TOOLS
+
 OLLAMA = TOOLS / "ollama/bin/ollama"
 TRAINED_CONTEXT = 8192
 

@@ -98,8 +98,9 @@ async def test_a_session_that_moves_loads_its_kv(pooled):
 
 
 async def test_check_passes_the_pair(pooled):
-    _, findings = await check(pooled.pair, "store")
-    for name in "metrics", "prefix cache", "usage details", "Claude Code turn", "handoff":
+    status, findings = await check(pooled.pair, "store", "--kv-pool", mooncake.METRICS, "--profile", pooled.profile)
+    assert status == 0
+    for name in "metrics", "prefix cache", "usage details", "Claude Code turn", "pool load":
         assert findings[name]["result"] == "ok"
 
 
