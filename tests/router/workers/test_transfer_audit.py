@@ -113,12 +113,11 @@ async def test_a_pool_that_dies_in_a_handoff_fails_no_request_and_is_then_left_a
         r.fleet.pool.kill()
         r.fleet.workers[0].thaw()
         assert (await asking).text
-        await until(
-            lambda: r.count("transfers_total", result="recomputed") and not r.count("kv_pool_up", pool="default")
-        )
+        await until(lambda: not r.count("kv_pool_up", pool="default"))
         for dialect in PATHS:
             answer = await r.ask(dialect, body(dialect, words(6000, next(_seeds))))
             assert answer.text and "x-router-prefill-worker" not in answer.headers
+        assert not r.count("transfers_total", result="arrived")
 
 
 LOADS = {"received_tokens": 30_000, "computed_tokens": 30_000, "pool_loads": 3, "failed_pool_loads": 0}
