@@ -99,15 +99,16 @@ class Ledger:
         if pool and pool.usable:
             pool.write_s += (now - job.leg_started_at - pool.write_s) / WRITE_MEMORY
             pool.index.store(blocks, job.request.tokens_in(len(blocks)))
-        job.phase, job.plan, job.first_plan = Phase.WAITING, None, job.plan
+        job.first_plan = job.plan
+        job.phase, job.plan = Phase.WAITING, None
 
     def not_written(self, job: Job, now: float) -> None:
         """The prefill leg of a handoff through a pool has failed. The job waits for a plan with no handoff."""
         assert job.plan and job.plan.aggregator
         _release(job, job.plan.aggregator, now)
         job.failed_on.add(job.plan.aggregator.id)
-        job.phase, job.plan, job.first_plan = Phase.WAITING, None, Plan(job.plan.home, None, Reason.FALLBACK)
-        job.turn.home = None
+        job.first_plan = Plan(job.plan.home, None, Reason.FALLBACK)
+        job.phase, job.plan, job.turn.home = Phase.WAITING, None, None
         self._fleet.sessions.add(job.session)
 
     def fell_back(self, job: Job, now: float) -> None:
