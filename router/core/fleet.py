@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from router.core.cache.index import PrefixIndex
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import Cache, InFlight, Tier
-from router.core.cost.curve import Curve
 from router.core.cost.model import CostModel, ModelStatistics
 from router.core.cost.profile import Profile
+from router.core.curve import Curve
 from router.core.lru import LruDict
 from router.core.sessions.idle import IdleSessions
 from router.core.sessions.session import Session, Turn

@@ -15,6 +15,7 @@ Verdict = tuple[Result, str, str | None]
 
 TIMED_TOKENS, TIMED_PREFILL_S = 16_384, 0.5  # a timed prompt grows until it reaches either
 LEAST_WRITE_S = 0.6  # these prompts are so short that the last one's write could pass for theirs
+NOISE_S = 0.005
 SESSION_TOKENS = 50_000  # of a usual agent session
 _HYBRID = (
     "For a hybrid Mamba model, set VLLM_SSM_CONV_STATE_LAYOUT=DS, and put "
@@ -70,10 +71,12 @@ class Pair:
             return Result.FAILED, f"with about {words:,} tokens, {error.detail}", self.kind.advice
         if (verdict := self._judge(trial))[0] is not Result.OK:
             return verdict
-        token_s = max(trial.move_s, 1e-4) / trial.tokens
+        token_s, moved = trial.move_s / trial.tokens, f"{trial.tokens:,} tokens {'load' if pooled else 'move'} in"
+        if trial.move_s < NOISE_S:
+            return Result.OK, f"{moved} no time that shows, and are computed in {trial.prefill_s:.2f} s", None
         detail = (
-            f"{trial.tokens:,} tokens {'load' if pooled else 'move'} in {trial.move_s:.2f} s and are computed in "
-            f"{trial.prefill_s:.2f} s ({profile.kv_token_bytes / token_s / 1e9:.2g} GB/s, by the profile's token size)"
+            f"{moved} {trial.move_s:.2f} s and are computed in {trial.prefill_s:.2f} s "
+            f"({profile.kv_token_bytes / token_s / 1e9:.3g} GB/s, by the profile's token size)"
         )
         usual = min(room, SESSION_TOKENS if pooled else config.heavy_threshold)
         if usual * token_s <= config.ttft_target_s:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from router.core.cache.blocks import common_blocks
 from router.core.cache.index import PrefixIndex
-from router.core.cost.curve import Curve
+from router.core.curve import Curve
 from router.core.request import Request
 
 OWN_TIERS = 2

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from router.core.cost.curve import Curve
 from router.core.cost.profile import Profile
 from router.core.cost.tokens import TokenEstimator
 from router.core.cost.tuner import BatchTuner
+from router.core.curve import Curve
 from router.core.sessions.session import Session
 from router.core.sessions.think_times import Outlook, ThinkTimes
 

@@ -104,7 +104,7 @@ async def test_every_worker_is_seen_to_load_from_a_pool_whose_size_its_metrics_g
     found = [(finding.check, finding.detail) for finding in report.findings if finding.check.startswith("pool")]
     assert having(report, "ok") == report.findings
     assert [check for check, _ in found] == ["pool", "pool load", "pool load", "pool load", "pool speed"]
-    assert found[0][1].startswith("3 workers on 5,1") and "GB/s" in found[-1][1]
+    assert found[0][1].startswith("3 workers on 5,1") and "tokens load in" in found[-1][1]
 
 
 @pytest.mark.parametrize(
