@@ -187,7 +187,8 @@ async def test_without_the_store_named_sessions_keep_one_home_and_sharing_resume
     routers = [await site.start() for _ in range(3)]
     talks = [Talk(seed) for seed in range(4)]
     await take_turns(talks, routers, 1)
-    await until(lambda: all(len(sessions_of(router)) == 4 for router in routers))
+    # A turn whose end was never published leaves no session on the other replicas.
+    await until(lambda: all(sum(not each.active for each in sessions_of(router)) == 4 for router in routers))
     harm, mend = {
         "down": (valkey.kill, valkey.start),
         "frozen": [lambda s=s: valkey.process.send_signal(s) for s in (signal.SIGSTOP, signal.SIGCONT)],
