@@ -84,8 +84,8 @@ groups:
           summary: Over 10% of handoffs fail
           description: >-
             Clients see no error, but homes do the heavy prefills themselves. `prefill_failed` and `prefill_late`
-            point to the aggregator, and `decode_failed` to the home's connector. Run `router check`, which makes a
-            handoff to each worker and names the flag to change.
+            point to the aggregator, `no_loader` to the pool, and `decode_failed` to the home's connector. Run
+            `router check`, which makes a handoff to each worker and names the flag to change.
 
       - alert: RouterKvNotArriving
         expr: >-

@@ -3,7 +3,7 @@
 import math
 
 from loadgen.studies.fit import Fit, Timing, fit_move
-from loadgen.studies.probes import ProbeError, Prober, has_failed_loads, new_prompt
+from loadgen.studies.probes import ProbeError, Prober, new_prompt
 from router.console import stderr
 from router.core.cost.profile import Profile
 
@@ -49,7 +49,7 @@ async def measure_loads(worker: Prober, profile: Profile, budget_s: float) -> di
 
     from_host = (after.host_hit_tokens or 0) - (before.host_hit_tokens or 0)
     from_pool = (after.pool_hit_tokens or 0) - (before.pool_hit_tokens or 0)
-    loaded = 0 if has_failed_loads(before, after) else max(from_host, from_pool)
+    loaded = 0 if after.failures_since(before) > 0 else max(from_host, from_pool)
     if loaded < 0.9 * sum(lengths):
         raise ProbeError(f"the worker's counters show only {loaded:,.0f} of {sum(lengths):,} tokens loaded")
     timings = [Timing(size, max(LEAST_S, loading_s[size] - on_gpu_s[size])) for size in sorted(loading_s)]

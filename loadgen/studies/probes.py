@@ -99,7 +99,7 @@ class Prober:
         # A worker whose transfer fails may prefill the prompt itself, and its reply does not show that.
         if before.received_tokens is None or after.received_tokens is None:
             raise ProbeError("the worker's /metrics has no count of transferred tokens to prove a handoff by")
-        received = 0 if has_failed_loads(before, after) else after.received_tokens - before.received_tokens
+        received = 0 if after.failures_since(before) > 0 else after.received_tokens - before.received_tokens
         if received < 0.9 * len(prompt):
             raise ProbeError(
                 f"only {received:,.0f} of {len(prompt):,} tokens reached the worker by transfer; "
@@ -126,12 +126,6 @@ class Prober:
 
     def _now_s(self) -> float:
         return time.perf_counter() * self.speed
-
-
-def has_failed_loads(before: EngineMetrics, after: EngineMetrics) -> bool:
-    """vLLM may count the tokens of one as received."""
-    counts = [(each.failed_transfers or 0) + (each.failed_pool_loads or 0) for each in (before, after)]
-    return counts[1] > counts[0]
 
 
 def shared_step(streams: list[list[tuple[float, int]]], prompt_tokens: int) -> Timing | None:

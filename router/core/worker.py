@@ -145,8 +145,7 @@ class Worker:
         return self.kv_pool is not None and self.kv_pool is other.kv_pool
 
     def can_load_from(self, sender: "Worker") -> bool:
-        pool = self.kv_pool
-        return bool(pool and pool.usable and pool is sender.kv_pool and sender is not self)
+        return bool(self.kv_pool and self.kv_pool.usable and self.shares_pool_with(sender) and sender is not self)
 
     def own_load(self, now: float) -> Load:
         backlog = self.backlog_tokens - self.replicas.backlog_tokens, self.backlog_s(now) - self.replicas.backlog_s

@@ -63,6 +63,11 @@ class EngineMetrics:
     failed_transfers: float | None = None
     uses_lmcache: bool = False
 
+    def failures_since(self, before: "EngineMetrics") -> int:
+        """Of transfers and pool loads, whose tokens vLLM may count as received all the same."""
+        then, now = ((each.failed_transfers or 0) + (each.failed_pool_loads or 0) for each in (before, self))
+        return round(now - then)
+
 
 def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
     """Of one data-parallel rank, or of all. Raises ValueError."""

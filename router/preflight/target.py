@@ -43,8 +43,7 @@ class Counted:
     def between(cls, before: EngineMetrics, after: EngineMetrics, seconds: float) -> "Counted":
         tokens = attrgetter("hit_tokens", "received_tokens", "computed_tokens")
         hit, received, computed = map(_rise, tokens(before), tokens(after))
-        failures = [(each.failed_transfers or 0) + (each.failed_pool_loads or 0) for each in (before, after)]
-        return cls(hit, received, computed, round(failures[1] - failures[0]), seconds)
+        return cls(hit, received, computed, after.failures_since(before), seconds)
 
 
 @dataclass(frozen=True)

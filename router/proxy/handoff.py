@@ -36,7 +36,8 @@ class Handoffs:
         """Returns once the aggregator has the KV."""
         assert job.plan and job.plan.aggregator and ctx.parsed.body
         member_of, clock = self.upstream.pool.member_of, self.upstream.clock
-        aggregator, home, document = member_of[job.plan.aggregator], member_of[job.plan.home], {}
+        aggregator, document = member_of[job.plan.aggregator], {}
+        home = aggregator if job.through_pool else member_of[job.plan.home]  # a pool's is chosen after the write
         protocol = Store if job.through_pool else self.protocol
         write_time = self.write_times[aggregator.worker.kv_pool]
         sender = Sender(aggregator.endpoint, aggregator.engine, aggregator.metrics.block_size, write_time)
@@ -87,7 +88,7 @@ class Handoffs:
             sender, write_time = transfer.sender.endpoint.id, transfer.write_time
             transfer.audited = self.audit.begin(job, sender, transfer.sender_cached, transfer.home, write_time)
         else:
-            transfer.outcome = "decode_failed"
+            transfer.outcome = "no_loader"
 
     def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
         """The home has begun its reply. Whether it really got the KV, only its counters will tell."""

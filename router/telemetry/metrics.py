@@ -15,7 +15,7 @@ SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60,
 TOKEN_SECONDS = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 5, 30, 120)
 OVERHEAD_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 
-HANDOFF_OUTCOMES = "completed prefill_failed prefill_late decode_failed abandoned"
+HANDOFF_OUTCOMES = "completed prefill_failed prefill_late no_loader decode_failed abandoned"
 RETRY_CAUSES = "connect broken status hung"
 TRANSFER_RESULTS = "arrived partial recomputed not_needed unverified"
 PATHS = ("local", "offloaded")

@@ -31,3 +31,17 @@ async def test_the_decode_leg_goes_to_a_home_that_is_still_there():
         (home,) = (each for each in homes if each.url != planned)
         assert ((await answer).worker, (await answer).headers["x-router-prefill-worker"]) == (home.url, sender.url)
         assert home.counters.pulled_tokens > HEAVY > home.counters.computed_tokens
+
+
+async def test_a_pool_that_dies_during_the_prefill_is_not_blamed_on_the_home():
+    async with rig(1, 1, {"kv_pool": 10**7, "handoff": "store"}, policy="threshold") as r:
+        (sender, home), (pool,) = r.fleet.workers, r.router.scheduler.fleet.kv_pools
+        sender.freeze()
+        answer = r.begin("chat", body("chat", words(2 * HEAVY), stream=True))
+        await until(lambda: sender.active)
+        r.fleet.pool.kill()
+        await until(lambda: not pool.usable)
+        sender.thaw()
+        assert ((await answer).worker, (await answer).reason) == (home.url, "fallback")
+        await r.settled()
+        assert r.count("handoffs_total", outcome="no_loader") == await r.metric("handoffs_total") == 1
