@@ -22,6 +22,7 @@ COMMANDS = (
     "tune",
     "breakdown",
     "crossover",
+    "profile",
     "calibrate",
     "ctxsweep",
 )

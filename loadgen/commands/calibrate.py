@@ -1,13 +1,13 @@
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from loadgen.commands.options import ApiKeyOption, ModelOption, SpeedOption, positive
+from loadgen.commands.profile import ProfileOut, profile_path
 from loadgen.report.calibrate import print_calibration
 from loadgen.runs.live.client import Target, find_model
-from loadgen.runs.results.folder import as_builtins, make_folder, new_folder, save_profile
+from loadgen.runs.results.folder import as_builtins, save_profile
 from loadgen.studies.calibrate import Sender, calibrate_worker
 from loadgen.studies.probes import ProbeError
 from router.console import JsonFlag, print_json, run_async, stderr
@@ -29,7 +29,7 @@ def calibrate(
     api_key: ApiKeyOption = None,
     profile: Annotated[str, typer.Option(metavar="NAME|FILE", help="Supplies what is not measured.")] = DEFAULT_PROFILE,
     speed: SpeedOption = 1.0,
-    out: Annotated[Path | None, typer.Option(metavar="FILE|DIR", help="Where to write; default: under runs/.")] = None,
+    out: ProfileOut = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a worker's prefill, decode, KV capacity, transfers and loads, and write them as a profile."""
@@ -42,7 +42,7 @@ def calibrate(
     target = Target(url, model, api_key, timeout_s=max(300, budget))
     target = replace(target, model=run_async(find_model(target)))
     base = load_profile(profile).model_copy(update={"name": target.model})
-    path = _profile_path(out)
+    path = profile_path(out, "calibrate")
     try:
         calibration = run_async(calibrate_worker(target, sender, base, budget, speed))
     except ProbeError as error:
@@ -56,11 +56,3 @@ def calibrate(
     stderr.print(f"Wrote {path}; `router serve` and `loadgen simulate` take it as --profile.", soft_wrap=True)
     if calibration.transfer_error:
         raise typer.Exit(1)
-
-
-def _profile_path(out: Path | None) -> Path:
-    path = out if out and out.suffix.lower() in (".yaml", ".yml") else new_folder(out, "calibrate") / "profile.yaml"
-    if path.exists():
-        raise InputError(f"{path} already exists: give another --out, or delete it")
-    make_folder(path.parent)
-    return path

@@ -74,8 +74,8 @@ async def calibrate_worker(
             warnings.append(f"Loads from host memory were not timed: {error}.")
 
     fitted = {key: value for fit in fits.values() for key, value in fit.constants.items()}
-    profile = Profile.model_validate(known.model_dump() | fitted)
-    constants = [key for key in Profile.model_fields if key not in ("version", "name")]
+    profile = Profile.model_validate(known.model_dump() | fitted | {"estimated": False})
+    constants = [key for key in Profile.model_fields if key not in ("version", "name", "estimated")]
     origins = {key: "fitted" if key in fitted else "reported" if key in reported else "kept" for key in constants}
     return Calibration(profile, fits, origins, [*_misfits(fits), *warnings], transfer_error)
 

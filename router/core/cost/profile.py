@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     version: Literal[1] = 1
-    name: str
+    name: str = Field(description="Its label in reports")
+    estimated: bool = Field(False, description="Whether its times come from data sheets, with nothing measured")
     prefill_token_s: float = Field(gt=0, description="Prefill time for each new token")
     prefill_pair_s: float = Field(ge=0, description="Attention time for each pair of a new and an earlier token")
     step_base_s: float = Field(gt=0, description="Fixed time of an engine step")

@@ -1,0 +1,176 @@
+"""A profile from a model's shape and a GPU's figures: bytes over bandwidth, arithmetic over speed, and overheads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loadgen.profiles import EstimateError
+from loadgen.profiles.config import read_config
+from loadgen.profiles.gpus import Gpu
+from loadgen.profiles.shape import Attention, Shape, read_shape
+
+GIB = 2**30
+WEIGHT_BYTES = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5625, "int4": 0.5625}  # 4 bits come with a scale for each group
+KV_BYTES = {"bf16": 2, "fp8": 1}
+TP_SIZES = (1, 2, 4, 8, 16)
+
+MEMORY_SHARE, WORKING_GIB = 0.9, 3
+"""The share of a GPU that engines take by default, and what activations and CUDA graphs need of it."""
+SESSION_TOKENS = 32_768
+"""A session's windows and state take memory whatever its length. They are spread over this many tokens."""
+LEAST_KV_TOKENS = 4096
+BLOCK_SIZE, STEP_BUDGET = 512, 8192
+TRANSFER_BASE_S, LINK_BYTES_PER_S, HOST_BYTES_PER_S, POOL_BYTES_PER_S = 0.035, 3.125e9, 25e9, 10e9
+"""The default profile's. Speeds are for each GPU, which has its own way out."""
+
+
+class Overheads(NamedTuple):
+    """How far engines fall short of a data sheet."""
+
+    read_share: float = 0.75  # of the memory's bandwidth, for weights
+    kv_read_share: float = 0.8
+    layer_s: float = 40e-6  # launches and small kernels, in each step
+    expert_layer_s: float = 25e-6
+    sync_s: float = 15e-6  # a layer's two all-reduces, for each doubling of the GPUs
+    passes: float = 25  # over a token's activations, in each layer
+    link_share: float = 0.7
+
+
+OVERHEADS = Overheads()
+
+
+class Model(NamedTuple):
+    """A model as it is served."""
+
+    name: str
+    shape: Shape
+    weights: str
+    kv: str
+    context: int | None = None  # None: the model's own, or as much as fits
+
+    @property
+    def dense_format(self) -> str:
+        """Checkpoints of 4-bit MoE models keep all but the experts in 16 bits."""
+        return "bf16" if self.shape.expert_weights and self.weights in ("fp4", "int4") else self.weights
+
+    @property
+    def step_bytes(self) -> float:
+        """The weights that every step reads."""
+        return self.shape.dense_weights * WEIGHT_BYTES[self.dense_format] + 2 * self.shape.output_weights
+
+    @property
+    def expert_bytes(self) -> float:
+        return self.shape.expert_weights * WEIGHT_BYTES[self.weights]
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.step_bytes + self.expert_bytes + 2 * self.shape.input_weights
+
+    def kv_bytes(self, attention: Attention, tp: int) -> int:
+        """Of one token on one GPU. GPUs that outnumber the KV heads keep copies."""
+        return attention.layers * math.ceil(attention.kv_heads / tp) * attention.head_values * KV_BYTES[self.kv]
+
+    def token_bytes(self, tp: int) -> int:
+        return tp * sum(self.kv_bytes(each, tp) for each in self.shape.attention if not each.forgets)
+
+    def kv_tokens(self, gpu: Gpu, tp: int) -> int:
+        free = tp * (MEMORY_SHARE * gpu.memory_gib - WORKING_GIB) * GIB - self.weight_bytes
+        windows = tp * sum(self.kv_bytes(each, tp) * each.window for each in self.shape.attention if each.forgets)
+        tokens = free / (self.token_bytes(tp) + (windows + self.shape.state_bytes) / SESSION_TOKENS)
+        return max(int(tokens) // BLOCK_SIZE * BLOCK_SIZE, 0)
+
+    def splits(self, tp: int) -> bool:
+        kv_heads = [each.kv_heads for each in self.shape.attention]
+        return self.shape.heads % tp == 0 and all(heads % tp == 0 or tp % heads == 0 for heads in kv_heads)
+
+    def tp_sizes(self, gpu: Gpu) -> list[int]:
+        """The usual ones that it can run at."""
+        needed = self.context or LEAST_KV_TOKENS
+        return [tp for tp in TP_SIZES if self.splits(tp) and self.kv_tokens(gpu, tp) >= needed]
+
+
+def open_model(
+    name: str, env: Mapping[str, str], weights: str | None = None, kv: str | None = None, context: int | None = None
+) -> Model:
+    """`name` is a folder, a config.json or a Hugging Face name. The formats default to the checkpoint's own."""
+    config = read_config(name, env)
+    try:
+        shape = read_shape(config)
+    except EstimateError as error:
+        raise EstimateError(f"{name}: {error}") from None
+    path = Path(name).expanduser().absolute()
+    short = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+    return Model(short, shape, weights or shape.weight_format, kv or shape.kv_format, context)
+
+
+def estimate(model: Model, gpu: Gpu, tp: int, overheads: Overheads = OVERHEADS) -> dict[str, Any]:
+    """The keys of a profile, for one worker of `tp` GPUs."""
+    _check(model, gpu, tp)
+    kv_tokens = model.kv_tokens(gpu, tp)
+    return {
+        "version": 1,
+        "name": f"{gpu.name}-tp{tp}-{model.name}-estimate".lower(),
+        "estimated": True,
+        **{key: float(f"{value:.4g}") for key, value in _times(model, gpu, tp, overheads).items()},
+        "step_expert_share": model.shape.expert_share,
+        "transfer_base_s": TRANSFER_BASE_S,
+        "kv_token_bytes": model.token_bytes(tp),
+        "link_bytes_per_s": tp * LINK_BYTES_PER_S,
+        "host_bytes_per_s": tp * HOST_BYTES_PER_S,
+        "pool_bytes_per_s": tp * POOL_BYTES_PER_S,
+        "kv_tokens": kv_tokens,
+        "block_size": BLOCK_SIZE,
+        "step_budget": STEP_BUDGET,
+        "context": model.context or min(model.shape.context, kv_tokens),
+    }
+
+
+def _check(model: Model, gpu: Gpu, tp: int) -> None:
+    shape, sizes = model.shape, model.tp_sizes(gpu)
+    advice = f"try TP {' or '.join(map(str, sizes))}" if sizes else "try a larger GPU, or fewer bits"
+    if not model.splits(tp):
+        kv_heads = shape.attention[0].kv_heads
+        heads = f"{shape.heads} attention heads" + f" and {kv_heads} KV heads" * (kv_heads > 1)
+        raise EstimateError(f"TP {tp} does not divide the {heads} of {model.name}; {advice}")
+    if (kv_tokens := model.kv_tokens(gpu, tp)) < LEAST_KV_TOKENS:
+        raise EstimateError(
+            f"{model.name} does not fit on {tp} × {gpu.name}: its {model.weights} weights take "
+            f"{model.weight_bytes / GIB:,.0f} of {tp * gpu.memory_gib:,.0f} GiB, and leave no room for KV; {advice}"
+        )
+    if kv_tokens < (model.context or 0):
+        raise EstimateError(
+            f"a context of {model.context:,} tokens does not fit: {model.name} on {tp} × {gpu.name} has KV for about "
+            f"{kv_tokens:,}; shorten it, or {advice}"
+        )
+
+
+def _times(model: Model, gpu: Gpu, tp: int, over: Overheads) -> dict[str, float]:
+    shape, bandwidth = model.shape, gpu.memory_gb_per_s * 1e9
+
+    def compute_s(flops: float, number_format: str = "bf16") -> float:
+        return flops / (gpu.tflops.get(number_format, gpu.tflops["bf16"]) * 1e12 * gpu.sustained)
+
+    def pair_s(each: Attention) -> float:
+        return compute_s(each.layers * each.prefill_flops / (tp if each.split else 1))
+
+    def read_s(each: Attention) -> float:
+        arithmetic_s = compute_s(each.layers * each.decode_flops / (tp if each.split else 1))
+        return max(model.kv_bytes(each, tp) / (bandwidth * over.kv_read_share), arithmetic_s)
+
+    token_s = compute_s(2 * shape.dense_weights / tp, model.dense_format)
+    token_s += compute_s(2 * shape.expert_weights * shape.expert_share / tp, model.weights)
+    activation_bytes = 2 * shape.hidden * shape.layers
+    token_s += over.passes * activation_bytes / bandwidth
+    token_s += 4 * (1 - 1 / tp) * activation_bytes / (gpu.link_gb_per_s * 1e9 * over.link_share)
+    layer_s = over.layer_s + over.expert_layer_s * bool(shape.expert_weights) + over.sync_s * math.log2(tp)
+    weight_byte_s = 1 / (tp * bandwidth * over.read_share)
+    return {
+        "prefill_token_s": token_s + sum(pair_s(each) * each.window for each in shape.attention),
+        "prefill_pair_s": sum(pair_s(each) for each in shape.attention if not each.window),
+        "step_base_s": model.step_bytes * weight_byte_s + shape.layers * layer_s,
+        "step_experts_s": model.expert_bytes * weight_byte_s,
+        "step_token_s": sum(read_s(each) for each in shape.attention if not each.window),
+    }

@@ -1,0 +1,31 @@
+"""Small configs, whose sizes can be worked out by hand."""
+
+import json
+
+DENSE = {
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "intermediate_size": 4096,
+    "vocab_size": 1000,
+    "max_position_embeddings": 32_768,
+}
+MOE = DENSE | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+MLA = MOE | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+SLIDING = DENSE | {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": 128}
+LINEAR = DENSE | {"full_attention_interval": 4, "linear_num_value_heads": 16, "linear_value_head_dim": 128}
+MAMBA = DENSE | {"hybrid_override_pattern": "M-M*-M", "ssm_state_size": 128, "expand": 2}
+LARGE = DENSE | {"num_hidden_layers": 80, "hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28_672}
+LARGE |= {"num_key_value_heads": 8, "max_position_embeddings": 131_072}  # 68B weights
+
+DEFAULT_MODEL = MOE | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "head_dim": 128}
+DEFAULT_MODEL |= {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+DEFAULT_MODEL |= {"vocab_size": 151_936, "max_position_embeddings": 262_144}
+
+
+def saved(parent, config, name="model"):
+    (parent / name).mkdir(exist_ok=True)
+    (parent / name / "config.json").write_text(json.dumps(config))
+    return str(parent / name)

@@ -1,0 +1,156 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loadgen.commands.model_options import Served, open_served
+from loadgen.profiles import EstimateError
+from loadgen.profiles.estimate import Model
+from loadgen.profiles.gpus import GPUS, find_gpu
+from loadgen.profiles.shape import read_shape
+from router.inputs import InputError
+from router.profiles import load_profile
+from tests.loadgen.cli import document, run
+from tests.loadgen.profiles.configs import DEFAULT_MODEL, DENSE, LARGE, LINEAR, MAMBA, MLA, MOE, SLIDING, saved
+
+LAYER_KV = 2 * 2 * 128 * 2  # keys and values, of 2 heads of 128, in 2 bytes
+
+
+def estimated(config, gpu="H100", tp=1, weights="bf16", kv="bf16"):
+    return Served(Model("model", read_shape(config), weights, kv), find_gpu(gpu)).profile(tp)
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "token_bytes"),
+    [
+        (DENSE, 1, 4 * LAYER_KV),
+        (DENSE, 2, 4 * LAYER_KV),
+        (DENSE, 8, 4 * LAYER_KV * 4),  # four copies of each KV head
+        ({"text_config": DENSE, "vision_config": {"hidden_size": 1}}, 1, 4 * LAYER_KV),
+        (DENSE | {"sliding_window": 4096, "use_sliding_window": False}, 1, 4 * LAYER_KV),
+        (DENSE | {"sliding_window": 4096}, 1, 4 * LAYER_KV),
+        (DENSE | {"sliding_window": 4096, "model_type": "gemma2"}, 1, 2 * LAYER_KV),
+        (MLA, 1, 4 * 576 * 2),
+        (MLA, 4, 4 * 576 * 2 * 4),
+        (SLIDING, 1, LAYER_KV),
+        (LINEAR, 1, LAYER_KV),
+        (MAMBA, 1, LAYER_KV),
+    ],
+)
+def test_the_size_of_a_tokens_kv(config, tp, token_bytes):
+    assert estimated(config, tp=tp).kv_token_bytes == token_bytes
+    assert estimated(config, tp=tp, kv="fp8").kv_token_bytes == token_bytes / 2
+
+
+def test_weights_are_counted_by_how_they_are_used():
+    attention, expert = 1024 * (8 + 2) * 256, 3 * 1024 * 256
+    assert read_shape(DENSE).dense_weights == 4 * (attention + 3 * 1024 * 4096)
+    shape = read_shape(MOE | {"first_k_dense_replace": 1, "n_shared_experts": 1})
+    assert (shape.expert_weights, shape.expert_share) == (3 * 16 * expert, 1 / 8)
+    assert shape.dense_weights == 4 * attention + 3 * 1024 * 4096 + 3 * (expert + 1024 * 16)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "formats"),
+    [
+        (None, ("bf16", "bf16")),
+        ({"quant_method": "fp8"}, ("fp8", "bf16")),
+        ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, ("fp4", "fp8")),
+        ({"quant_method": "awq", "bits": 4}, ("int4", "bf16")),
+        ({"config_groups": {"a": {"weights": {"num_bits": 4, "symmetric": True, "type": "float"}}}}, ("fp4", "bf16")),
+        ({"config_groups": {"a": {"weights": {"num_bits": 8, "type": "float"}}}}, ("fp8", "bf16")),
+    ],
+)
+def test_a_checkpoint_says_its_formats(quantization, formats):
+    shape = read_shape(DENSE | {"quantization_config": quantization})
+    assert (shape.weight_format, shape.kv_format) == formats
+
+
+def test_fp8_weights_are_quicker_and_leave_more_room():
+    plain, small = estimated(LARGE, tp=4), estimated(LARGE, tp=4, weights="fp8")
+    assert small.step_base_s < 0.8 * plain.step_base_s and small.prefill_token_s < 0.8 * plain.prefill_token_s
+    assert (small.kv_tokens - plain.kv_tokens) * plain.kv_token_bytes == pytest.approx(68.4e9, rel=0.01)
+
+
+def test_the_default_profiles_model_comes_out_near_what_was_reported():
+    ours, reported = estimated(DEFAULT_MODEL, "H20"), load_profile()
+    assert ours.kv_token_bytes == reported.kv_token_bytes
+    assert ours.kv_tokens == pytest.approx(reported.kv_tokens, rel=0.05)
+    assert ours.prefill_s(65_536) == pytest.approx(15.6, rel=0.15)
+    assert ours.step_s(1, 16_384) == pytest.approx(0.007, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("h20", "H20"),
+        ("NVIDIA H20-3e", "H20-3e"),
+        ("h200_sxm", "H200"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("H100 PCIe", "H100-PCIe"),
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
+        ("a100 40g", "A100-40GB"),
+        *((gpu.name, gpu.name) for gpu in GPUS),
+    ],
+)
+def test_a_gpu_is_found_as_people_write_it(typed, name):
+    assert find_gpu(typed).name == name
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (LARGE, "--gpu H100 --tp 1", "does not fit on 1 × H100: its bf16 weights take 128 of 80 GiB.*TP 2 or 4"),
+        (LARGE | {"num_hidden_layers": 800}, "--gpu H100", "does not fit on 8 × H100.*a larger GPU"),
+        (LARGE, "--gpu H100 --tp 2 --max-model-len 131072", "a context of 131,072 tokens does not fit.*TP 4"),
+        (LARGE, "--gpu H100 --tp 3", "TP 3 does not divide the 64 attention heads and 8 KV heads"),
+        (DENSE, "--gpu H2000", "no figures for the GPU 'H2000'; choose from .*H20,"),
+        (DENSE, "--gpu A100", "A100-40GB or A100-80GB"),
+        (DENSE, "", "needs --gpu"),
+        (DENSE, "--gpu H20 --weights fp9", "--weights: no format 'fp9'; did you mean"),
+        (DENSE | {"hidden_size": "1024"}, "--gpu H20", "hidden_size .* is not a whole number"),
+        (DENSE | {"layer_types": ["conv"]}, "--gpu H20", "layers of the kind 'conv'.*calibrate"),
+        (DENSE | {"compress_ratios": [4]}, "--gpu H20", "does not cover"),
+        ({"tokenizer_class": "x"}, "--gpu H20", "has no num_hidden_layers"),
+    ],
+)
+def test_what_cannot_be_estimated_says_why(tmp_path, config, options, message):
+    with pytest.raises(InputError, match=message):
+        run("profile", saved(tmp_path, config), *options.split(), "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+ODD = st.sampled_from([None, 0, 1, 3, -1, 2.5, True, "", "x", [], [1], [[]], {}, {"a": 1}, 10**9, 10**400])
+KINDS = [DENSE, MOE, MLA, SLIDING, LINEAR, MAMBA]
+KEYS = sorted({key for kind in KINDS for key in kind} | {"rope_scaling", "quantization_config", "moe_layer_freq"})
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.sampled_from(KINDS), st.dictionaries(st.sampled_from(KEYS), ODD, max_size=2))
+def test_any_config_gives_a_profile_or_a_message(config, changes):
+    try:
+        assert estimated(config | changes).estimated
+    except (EstimateError, InputError) as error:
+        assert len(str(error)) > 20
+
+
+def test_the_command_writes_a_labelled_profile_at_the_smallest_size_that_fits(tmp_path):
+    folder = saved(tmp_path, LARGE, "Large-70B")
+    assert open_served(folder, "h100").tp_sizes() == [2, 4, 8]
+    text = run("profile", folder, "--gpu", "h100", "--out", tmp_path / "p.yaml")
+    assert "on 2 × H100" in text and "This is an estimate" in text and "131,072 tokens does not fit" in text
+    profile = load_profile(str(tmp_path / "p.yaml"))
+    assert (profile.name, profile.estimated) == ("h100-tp2-large-70b-estimate", True)
+    assert profile.context == profile.kv_tokens
+    assert document("profile", folder, "--gpu", "h100", "--out", tmp_path / "q")["profile"] == profile.model_dump()
+    with pytest.raises(InputError, match="already exists"):
+        run("profile", folder, "--gpu", "h200", "--out", tmp_path / "p.yaml")
+
+
+def test_nvidias_checkpoints_keep_their_formats_in_a_second_file(tmp_path):
+    folder = saved(tmp_path, DENSE)
+    formats = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "model/hf_quant_config.json").write_text(json.dumps(formats))
+    assert open_served(folder, "H20").model[2:4] == ("fp8", "fp8")
+    assert open_served(folder, "H20", "BFloat16", "auto").model[2:4] == ("bf16", "fp8")
