@@ -3,12 +3,15 @@
 import importlib
 import math
 import sys
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
+from loadgen.memory import ADVICE, within_free_memory
 from router.console import new_cli, run_cli
+from router.inputs import InputError
 
 COMMANDS = (
     "demo",
@@ -29,13 +32,23 @@ COMMANDS = (
 
 
 class _Command(TyperCommand):
-    """Refuses NaN in every option: it passes any `min` and `max`, since no comparison with it is true."""
+    """Refuses NaN in every option: it passes any `min` and `max`, since no comparison with it is true.
+
+    It also puts running out of memory into words.
+    """
 
     def invoke(self, ctx: Any) -> Any:
         for option in self.params:
             if isinstance(value := ctx.params.get(option.name), float) and math.isnan(value):
                 raise typer.BadParameter("must be a number", ctx, param_hint=option.opts[0])
-        return super().invoke(ctx)
+        try:
+            with within_free_memory():
+                return super().invoke(ctx)
+        except MemoryError:
+            problem = "out of memory"
+        except BrokenExecutor:
+            problem = "a worker process was killed, most likely because memory ran out"
+        raise InputError(f"{problem}. {ADVICE}")  # out here, the error no longer keeps the command's data alive
 
 
 def build_cli(names: tuple[str, ...] = COMMANDS) -> typer.Typer:

@@ -27,6 +27,7 @@ from loadgen.commands.simulate import (
 )
 from loadgen.commands.trace_options import SpanOption, takes_trace
 from loadgen.report.show import show
+from loadgen.report.verdict import qualified
 from loadgen.runs import peers
 from loadgen.runs.progress import Progress
 from loadgen.runs.results.folder import Search, Setup, new_folder, save_profile, save_search
@@ -113,7 +114,7 @@ def capacity(
         ),
         load_unit=source.load_unit,
         contenders=[ladder.contender for ladder in ranked],
-        verdict=advice.verdict(ranked, source.load_unit),
+        verdict=qualified(advice.verdict(ranked, source.load_unit), source.caveats()),
         config=_save_config(folder, advice.recommended(ranked), profile),
     )
     save_search(folder, search)

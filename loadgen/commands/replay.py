@@ -92,6 +92,7 @@ def replay(
         profile=load_profile(profile),
         limits=Limits(ttft_limit, tpot_limit / 1e3),
         settings=settings,
+        caveats=source.caveats(workload),
     )
     folder = new_folder(out, "replay")
     writer = RunWriter(folder, setup)

@@ -111,6 +111,7 @@ def simulate(
             limits=limits,
             settings=shown,
             notes=notes,
+            caveats=source.caveats(workload),
         )
         runs.append(save_run(folder / name, setup, _run(workload, deployment, demand.clients())))
     finish(folder, runs, as_json=as_json, may_refuse=demand.overloads)

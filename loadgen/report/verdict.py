@@ -21,12 +21,21 @@ SOURCES = {
 def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
     if searches:
         return searches[0].verdict
-    best, *others = sorted(runs, key=lambda run: (-(run.score.on_time_share or 0), run.score.slowdown or math.inf))
-    top = best.score
-    if top.failed == top.requests:
+    if all(run.score.failed == run.score.requests for run in runs):
         return "No request succeeded." if any(run.records for run in runs) else "No request ended."
     if any(len(_lags_s(run)) > SPOILT_SHARE * len(run.records) for run in runs):
         return "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle."
+    return qualified(_outcome(runs), [caveat for run in runs for caveat in run.setup.caveats])
+
+
+def qualified(verdict: str, caveats: Sequence[str]) -> str:
+    """People quote a verdict without the notes around it, so it carries its own."""
+    return f"{verdict} This verdict is rough: {'; '.join(dict.fromkeys(caveats))}." if caveats else verdict
+
+
+def _outcome(runs: Sequence[Run]) -> str:
+    best, *others = sorted(runs, key=lambda run: (-(run.score.on_time_share or 0), run.score.slowdown or math.inf))
+    top = best.score
     if all(_is_crowd(run) for run in runs):
         rates = sorted(((_turns_per_s(run), run.setup.name) for run in runs), reverse=True)
         return (

@@ -26,6 +26,11 @@ class Cuts:
 
 
 def cut(trace: Trace, cuts: Cuts) -> Trace:
+    kept = _apply(trace, cuts)
+    return kept if kept is trace or trace.uncut else replace(kept, uncut=trace.extent)
+
+
+def _apply(trace: Trace, cuts: Cuts) -> Trace:
     if cuts.main_only:
         trace = _keep(trace, "of sub-agents", (s for s in trace.sessions if s.parent is None))
     if cuts.sessions:

@@ -46,7 +46,11 @@ def read_trace(path: Path, block_size: int | None = None, time_unit: str | None 
     sessions = _group(rows, times.tolist(), ids, names, inferred)
     if inferred:
         notes.append(f"The trace marks no sessions; {len(sessions):,} were inferred from its prompts.")
-    return Trace(path.name or str(path), sessions, size, unit, rows[0].conversation is None, inferred, tuple(notes))
+    has_ids = any(row.hash_ids for row in rows)
+    unsure = {"prefixes": not has_ids, "sessions": inferred, "time unit": unit_reason.startswith("assumed")}
+    guesses = tuple(name for name, guessed in unsure.items() if guessed)
+    has_clock = rows[0].conversation is None
+    return Trace(path.name or str(path), sessions, size, unit, has_clock, inferred, tuple(notes), guesses)
 
 
 def _read_files(path: Path) -> Recording:

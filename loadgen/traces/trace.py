@@ -1,6 +1,7 @@
 """Sessions and their turns: what a reader returns, and what replay and the simulator send."""
 
-from typing import TypeAlias
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -43,6 +44,15 @@ class Session(Struct, frozen=True, eq=False, gc=False):
         return max(self.start_s + turn.offset_s, previous_end_s)
 
 
+class Extent(NamedTuple):
+    """What cuts can take from."""
+
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    pauses_s: float
+
+
 class Trace(Struct, frozen=True, eq=False):
     """A recording, or a workload made from one. A workload always has a clock, and its sessions are in start order."""
 
@@ -53,6 +63,8 @@ class Trace(Struct, frozen=True, eq=False):
     has_clock: bool = True  # without one, `start_s` counts from the start of each conversation
     inferred: bool = False  # the sessions are our guess, so no request may wait for the one before it
     notes: tuple[str, ...] = ()  # what was worked out or left out, for the user to read
+    guesses: tuple[str, ...] = ()  # what the file did not say, such as "time unit"
+    uncut: Extent | None = None  # set by the first cut
 
     @property
     def requests(self) -> int:
@@ -61,6 +73,18 @@ class Trace(Struct, frozen=True, eq=False):
     @property
     def input_tokens(self) -> int:
         return sum(turn.input_tokens for session in self.sessions for turn in session.turns)
+
+    @property
+    def duration_s(self) -> float:
+        starts_s = [session.start_s for session in self.sessions]
+        return max(session.start_s + session.turns[-1].offset_s for session in self.sessions) - min(starts_s)
+
+    @property
+    def extent(self) -> Extent:
+        output_tokens = sum(turn.output_tokens for session in self.sessions for turn in session.turns)
+        pairs = (pair for session in self.sessions for pair in pairwise(session.turns))
+        pauses_s = sum(b.offset_s - a.offset_s if b.think_s is None else b.think_s for a, b in pairs)
+        return Extent(self.requests, self.input_tokens, output_tokens, 0.0 if self.inferred else pauses_s)
 
     def noting(self, note: str) -> "Trace":
         return replace(self, notes=(*self.notes, note))

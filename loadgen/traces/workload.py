@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from loadgen.traces import agentic
 from loadgen.traces.blocks import BlockSet
+from loadgen.traces.caveats import TRUSTED_DURATION_S, TRUSTED_SESSIONS, cut_much, guessed, short
 from loadgen.traces.cuts import Cuts, cut
 from loadgen.traces.read import read_trace
 from loadgen.traces.rows import MAX_TOKENS
@@ -28,8 +29,6 @@ CONVERSATION_LOAD = 0.02
 CONVERSATION_SPAN_S = 6_000.0  # long conversations need longer to reach a steady state
 MAX_SESSIONS = 500_000
 DRAWN_AT_ONCE = 200
-TRUSTED_SESSIONS = 100
-TRUSTED_DURATION_S = 300.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +93,14 @@ class Source:
         if self.has_clock and self._duration_s < TRUSTED_DURATION_S:
             found.append(f"it lasts {self._duration_s:,.0f} s, so its rate is uncertain and its sessions are cut off")
         return tuple(f"The trace is too short to trust: {why}." for why in found)
+
+    def caveats(self, workload: Trace | None = None) -> list[str]:
+        """What a verdict must admit. A run gives its workload, which `--span` may have made less than the trace."""
+        trace = self.trace
+        used = workload if workload and (self.has_clock or not self.recording) else trace
+        kept, whole = used.extent, used.uncut or (trace if self.recording else used).extent
+        shortest = min(trace, workload or trace, key=lambda each: each.requests) if self.recording else used
+        return [*guessed(trace), *short(shortest, self.has_clock), *cut_much(kept, whole)]
 
     def checked_load(self, load: float | None) -> float:
         return _positive("--load", self.default_load if load is None else load)

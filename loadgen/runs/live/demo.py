@@ -7,10 +7,11 @@ because a fast clock multiplies this machine's own delays too.
 import asyncio
 import gc
 import signal
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import Pool
+from multiprocessing import active_children
 from pathlib import Path
 
 from loadgen.fleet import Fleet
@@ -46,11 +47,17 @@ class Demo:
 
     def run(self) -> list[Run]:
         """On Ctrl-C the processes are ended with their servers, and the records that they had written are returned."""
-        pool = Pool(len(POLICIES), signal.signal, (signal.SIGINT, signal.SIG_IGN))
+        pool = ProcessPoolExecutor(len(POLICIES), None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
         with suppress(KeyboardInterrupt), pool, Progress() as progress:
-            for policy in POLICIES:
-                progress.watch(partial(self._status, policy))
-            pool.map(self._run_one, POLICIES, chunksize=1)
+            try:
+                for policy in POLICIES:
+                    progress.watch(partial(self._status, policy))
+                for run in as_completed([pool.submit(self._run_one, policy) for policy in POLICIES]):
+                    run.result()
+            except BaseException:
+                for process in active_children():
+                    process.terminate()
+                raise
         return [
             load_results(path.parent)[0][0] for policy in POLICIES for path in self.folder.glob(f"{policy}/run.json")
         ]

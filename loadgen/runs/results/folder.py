@@ -36,6 +36,7 @@ class Setup(msgspec.Struct, kw_only=True):
     limits: Limits = Limits()
     settings: dict[str, str] = {}  # shown as they are: {"load": "0.45 sessions/s", "workers": "8"}
     notes: list[str] = []  # warnings, and what was left out
+    caveats: list[str] = []  # what a run's verdict must admit
     made_at: str = msgspec.field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
 
     @property

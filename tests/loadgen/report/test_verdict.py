@@ -1,8 +1,10 @@
 import pytest
 
 from loadgen.report.verdict import verdict, warnings
-from loadgen.runs.results.folder import Run
+from loadgen.runs.results.folder import Run, load_results
+from tests.loadgen.cli import document
 from tests.loadgen.runs.made import record, setup
+from tests.loadgen.traces.samples import lines, row, save
 
 LATE = record(first_token_s=9.0, end_s=10.0)
 
@@ -56,5 +58,15 @@ def test_runs_of_different_traffic_are_not_like_for_like(other, alike):
 
 @pytest.mark.parametrize(("workers", "warned"), [(["a", None, None], True), ([None] * 3, False), (["a"] * 3, False)])
 def test_replies_that_lost_the_routers_headers_are_pointed_out(workers, warned):
-    lines = warnings([Run(setup(), [record(worker=worker) for worker in workers])])
-    assert any(line.startswith("2 of the replies named no worker") for line in lines) == warned == bool(lines)
+    found = warnings([Run(setup(), [record(worker=worker) for worker in workers])])
+    assert any(line.startswith("2 of the replies named no worker") for line in found) == warned == bool(found)
+
+
+def test_the_verdict_of_a_run_and_of_its_report_admits_a_guess_a_short_trace_and_a_large_cut(tmp_path):
+    rows = [row(10.5 * turn, 1000, [1, 2], session_id="a") for turn in range(4)]
+    said = document("simulate", save(tmp_path, lines(*rows)), "--max-turns", 2, "--out", tmp_path / "run")["verdict"]
+    assert said.endswith(
+        "This verdict is rough: it rests on a guess at the trace's time unit; the trace is short (1 session, 10 s); "
+        "cuts took 50% of the requests, 50% of the input tokens, 50% of the output tokens and 67% of the pauses."
+    )
+    assert verdict(load_results(tmp_path / "run")[0]) == said

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from loadgen import memory
+from router.inputs import InputError
+from tests.loadgen.cli import invoke
+from tests.loadgen.traces.samples import HEADER, lines, row, save
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is free")
+
+
+@linux
+def test_a_trace_that_needs_more_than_is_free_gets_a_message(tmp_path, monkeypatch):
+    path = save(tmp_path, lines({**HEADER, "block_size": 1}, *[row(0, 20_000_000)] * 5))  # 800 MB of ids
+    monkeypatch.setattr(memory, "free_bytes", lambda: 50 * 2**20)
+    with pytest.raises(InputError, match=r"out of memory\. Read fewer files"):
+        invoke("analyze", path)
+    assert bytes(100 * 2**20)  # the limit ends with the command
+
+
+@pytest.mark.parametrize(
+    ("group", "file", "limit", "free"),
+    [
+        ("0::/pod/app", "pod/memory.max", "5120", 4096),
+        ("4:memory:/docker/app", "memory/memory.limit_in_bytes", "5120", 4096),
+        ("0::/", "memory.max", "max", 10 * 1024),
+    ],
+)
+def test_a_container_s_limit_counts(tmp_path, group, file, limit, free):
+    for name, text in {
+        "proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\nSwapFree: 2 kB\n",
+        "proc/self/status": "VmRSS:\t 1 kB\n",
+        "proc/self/cgroup": group,
+        f"sys/fs/cgroup/{file}": limit,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.free_bytes(tmp_path) == free
+
+
+@linux
+@pytest.mark.parametrize("command", [["demo"], ["capacity", "agentic"]], ids=lambda command: command[0])
+def test_a_worker_process_that_is_killed_gets_a_message(tmp_path, command):
+    process = psutil.Popen([sys.executable, "-m", "loadgen.cli", *command], cwd=tmp_path, stderr=subprocess.PIPE)
+    while not (workers := [child for child in process.children(recursive=True) if child.cpu_times().user > 0.2]):
+        assert process.poll() is None
+        time.sleep(0.02)
+    workers[0].kill()
+    errors = process.communicate()[1].decode()
+    assert process.returncode == 2 and "error: a worker process was killed" in errors and "Traceback" not in errors

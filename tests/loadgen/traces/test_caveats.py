@@ -1,0 +1,38 @@
+import pytest
+
+from loadgen.traces.workload import Cuts, open_source
+from tests.loadgen.traces.samples import HEADER, lines, row, save
+
+
+@pytest.fixture
+def path(tmp_path):
+    """200 sessions over 2,000 s, each of a turn of 512 tokens and one of 1,024."""
+    rows = (row(10 * n + t, 512 * t, [n, 0][:t], session_id=n) for n in range(200) for t in (1, 2))
+    return str(save(tmp_path, lines(HEADER, *rows)))
+
+
+@pytest.mark.parametrize(
+    ("cuts", "expected"),
+    [
+        (Cuts(), []),
+        (Cuts(sessions=160), []),
+        (Cuts(max_output=5), ["cuts took 50% of the output tokens"]),
+        (Cuts(max_think_s=0.25), ["cuts took 75% of the pauses"]),
+    ],
+)
+def test_only_a_large_cut_is_admitted(path, cuts, expected):
+    assert open_source(path, cuts).caveats() == expected
+
+
+def test_cuts_add_up_with_the_context_and_the_span(path):
+    source = open_source(path, Cuts(sessions=160))
+    assert source.within(600).caveats()[0].startswith("cuts took 60% of the requests, 73% of the input tokens")
+    short, cut = source.caveats(source.workload(span_s=200))
+    assert short == "the trace is short (20 sessions, 191 s)" and cut.startswith("cuts took 90% of the requests")
+
+
+def test_the_built_in_workload_is_judged_by_what_was_drawn():
+    source = open_source("agentic").within(131_072)
+    assert source.caveats() == []
+    assert source.caveats(source.workload(span_s=20))[0].startswith("the trace is short")
+    assert open_source("agentic", Cuts(max_turns=1)).caveats()[0].startswith("cuts took")
