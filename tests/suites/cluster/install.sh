@@ -10,11 +10,8 @@ installed() {
 }
 
 installed && exit 0
-if ! command -v micromamba >/dev/null; then
-  echo "This suite installs its servers with micromamba, which is not on PATH." >&2
-  echo "See https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html" >&2
-  exit 2
-fi
+. "$(dirname "$0")/../needs.sh"
+needs_micromamba
 micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
   valkey-server kubernetes-server etcd kubernetes-helm
 installed

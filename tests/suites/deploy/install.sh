@@ -3,12 +3,15 @@
 set -euo pipefail
 prefix="$(cd "$(dirname "$0")/../../.." && pwd)/.tools/deploy"
 
+. "$(dirname "$0")/../needs.sh"
+[ -x "$prefix/bin/docker-compose" ] || needs_micromamba
+
 missing=()
 command -v prometheus >/dev/null && command -v promtool >/dev/null || missing+=(prometheus)
 command -v systemd-analyze >/dev/null || missing+=(systemd)
 command -v curl >/dev/null || missing+=(curl)
 if [ ${#missing[@]} -gt 0 ]; then
-  sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+  needs_apt "${missing[@]}"
   # Debian starts a service as it is installed, unless this program says no.
   policy=/usr/sbin/policy-rc.d
   if [ ! -e $policy ]; then
@@ -24,9 +27,5 @@ if [ ${#missing[@]} -gt 0 ]; then
 fi
 
 if [ ! -x "$prefix/bin/docker-compose" ]; then
-  if ! command -v micromamba >/dev/null; then
-    echo "This suite installs Docker Compose with micromamba, which is not on PATH." >&2
-    exit 2
-  fi
   micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge docker-compose=5.5.1
 fi

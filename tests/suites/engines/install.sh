@@ -8,9 +8,14 @@ here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "$here/../../../.tools"
 cd "$here/../../../.tools"
 
+. "$here/../needs.sh"
+needs "On Debian: apt-get install util-linux" unshare
+needs_venv
+[ -x ollama/bin/ollama ] || needs_micromamba
+
 has_library() { PATH=$PATH:/sbin ldconfig -p | grep -F "$1" >/dev/null; }
 if ! { has_library libnuma.so.1 && has_library libibverbs.so.1 && command -v ip >/dev/null; }; then
-  sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+  needs_apt libnuma1 libibverbs1 iproute2
   $sudo apt-get update -q
   $sudo apt-get install -qy libnuma1 libibverbs1 iproute2
 fi
