@@ -124,11 +124,18 @@ class Completion(Reply):
     def _chunks(self, choice: Json, sent_tokens: int) -> str:
         asked = self.ask.options.stream_options or {}
         continuous = asked.get("include_usage") and asked.get("continuous_usage_stats")
-        usage = {"usage": self._counts(sent_tokens)} if continuous else {}
+        tail: Json = {"usage": self._counts(sent_tokens)} if continuous else {}
+        if choice["finish_reason"] and not asked.get("include_usage"):
+            tail = self._fingerprint()
         return "".join(
-            _data({**self._head(self.chunk_object), "choices": [{"index": index, "logprobs": None, **choice}], **usage})
+            _data({**self._head(self.chunk_object), "choices": [{"index": index, "logprobs": None, **choice}], **tail})
             for index in range(self.ask.choices)
         )
+
+    def _fingerprint(self) -> Json:
+        """vLLM puts it in a stream's last chunk only."""
+        settings = self.settings
+        return {"system_fingerprint": f"vllm-{settings.engine_version}-simulated"} if settings.engine == "vllm" else {}
 
     def _counts(self, sent_tokens: int) -> Json:
         prompt, output = self.job.prompt_tokens, sent_tokens * self.ask.choices
@@ -140,12 +147,10 @@ class Completion(Reply):
         if details and settings.engine == "vllm" and self.ask.messages:
             details["created_cache_tokens"] = self.created_cache_tokens
         totals: Json = {"usage": self._counts(job.output_tokens) | {"prompt_tokens_details": details}}
-        if settings.engine == "vllm":
-            totals["system_fingerprint"] = f"vllm-{settings.engine_version}-simulated"
-        elif settings.engine == "sglang" and self.ask.options.return_cached_tokens_details:
+        if settings.engine == "sglang" and self.ask.options.return_cached_tokens_details:
             tiers = {"device": job.cached_tokens, "host": job.reloaded_tokens, "storage": job.pulled_tokens}
             totals["sglext"] = {"cached_tokens_details": tiers}
-        return totals
+        return totals | self._fingerprint()
 
 
 class Chat(Completion):

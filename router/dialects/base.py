@@ -11,10 +11,13 @@ from router.dialects.errors import CONTEXT_EXCEEDED, ApiError
 from router.dialects.json_text import as_dict, dumps
 from router.dialects.prompt import Prompt, PromptReader, Render
 
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
 
 class Event(Enum):
     OTHER = auto()
     TOKEN = auto()  # content, reasoning or part of a tool call
+    LAST_TOKEN = auto()  # a chunk with a finish reason
     USAGE_ONLY = auto()
     END = auto()
     ERROR = auto()
@@ -23,6 +26,7 @@ class Event(Enum):
 @dataclass(frozen=True)
 class Dialect:
     name: str
+    comments_for_s: float = 0  # how long into the wait for a first token a comment is sent in place of `heartbeat`
 
     generates: ClassVar[bool] = False
     computes: ClassVar[bool] = False  # whether it needs the model, and not only the tokenizer
@@ -75,9 +79,9 @@ class Dialect:
         """Of a reply that the worker may have stored."""
         return None
 
-    def heartbeat(self, request_id: str, model: str) -> bytes:
-        """Something that clients count as activity, and that adds nothing to the reply."""
-        return b": keep-alive\n\n"
+    def heartbeat(self, first_event: dict[str, Any] | None = None) -> bytes:
+        """Counts as activity, and adds nothing to the reply. `first_event` is the one that the client has had."""
+        return KEEP_ALIVE_COMMENT
 
     def error_body(self, error: ApiError) -> dict[str, Any]:
         kind = "rate_limit_error" if error.status == 429 else "server_error"

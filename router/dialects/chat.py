@@ -1,7 +1,8 @@
 """OpenAI's chat and completions."""
 
-import time
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from router.dialects import canonical
@@ -10,11 +11,29 @@ from router.dialects.body import REMOVE, Body, Edits
 from router.dialects.json_text import as_dict
 from router.dialects.prompt import Prompt, PromptReader, Render
 
+_COMMENTS_FOR_S = {"opencode": 0, "langchainjs": math.inf, "ai-sdk": math.inf}
+"""By User-Agent. OpenCode's idle timer may count only chunks. The others would keep a blank chunk's id."""
+_BLANK_HEAD = {"id": "", "object": "", "created": 0, "model": ""}  # as Azure's filter chunks, which SDKs pass over
 
+
+@dataclass(frozen=True)
 class _Choices(Dialect):
+    """Clients keep the id, model and role of the first chunk, so only a comment is sure to change nothing before it.
+
+    But some idle timers count only chunks. Theirs run for a minute or more, so a chunk goes out before that.
+    """
+
+    comments_for_s: float = 45
+
     generates = computes = True
-    keywords = (b'"prompt_tokens"', b"[DONE]", b'"error"', b'"abort"')
-    empty_chunk: ClassVar[tuple[str, str, dict[str, Any]]] = "cmpl", "text_completion", {"text": ""}
+    keywords = (b'"prompt_tokens"', b"[DONE]", b'"error"', b'"finish_reason":"', b'"finish_reason": "')
+
+    def for_client(self, headers: Mapping[str, str]) -> Dialect:
+        agent = headers.get("user-agent", "").lower()
+        for client, seconds in _COMMENTS_FOR_S.items():
+            if client in agent:
+                return replace(self, comments_for_s=seconds)
+        return self
 
     def reads_cache(self, body: Body) -> bool:
         echoes_logprobs = body.flag("echo") and (logprobs := body.get("logprobs")) is not None and logprobs is not False
@@ -38,9 +57,11 @@ class _Choices(Dialect):
         choices = event.get("choices")
         if not choices or not isinstance(choices, list):
             return Event.USAGE_ONLY if event.get("usage") else Event.OTHER
+        if any(as_dict(choice).get("finish_reason") for choice in choices):
+            return Event.LAST_TOKEN
         for choice in map(as_dict, choices):
             delta = as_dict(choice.get("delta"))
-            if choice.get("text") or choice.get("finish_reason") or any(delta[key] for key in delta.keys() - {"role"}):
+            if choice.get("text") or any(delta[key] for key in delta.keys() - {"role"}):
                 return Event.TOKEN
         return Event.OTHER
 
@@ -48,16 +69,18 @@ class _Choices(Dialect):
         choices = document.get("choices")
         return isinstance(choices, list) and any(as_dict(c).get("finish_reason") in ("abort", "error") for c in choices)
 
-    def heartbeat(self, request_id: str, model: str) -> bytes:
-        """SSE comments are dropped by gateways, and a chunk with no choice breaks clients that read the first."""
-        prefix, kind, nothing = self.empty_chunk
-        chunk = {"id": f"{prefix}-{request_id}", "object": kind, "created": int(time.time()), "model": model}
-        return event(chunk | {"choices": [{"index": 0, **nothing, "finish_reason": None}]})
+    def heartbeat(self, first_event: dict[str, Any] | None = None) -> bytes:
+        """It has a choice, since many programs read `choices[0]` of every chunk."""
+        head = {key: (first_event or {}).get(key, blank) for key, blank in _BLANK_HEAD.items()}
+        choice = {"index": 0, **self._empty_choice(opens=not first_event), "finish_reason": None}
+        return event(head | {"choices": [choice]})
+
+    def _empty_choice(self, opens: bool) -> dict[str, Any]:
+        return {"text": ""}
 
 
 class Chat(_Choices):
     conversation: ClassVar[Mapping[str, Render]] = {"tools": canonical.tool, "messages": canonical.message}
-    empty_chunk = "chatcmpl", "chat.completion.chunk", {"delta": {}}
 
     def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
         prompt = super().prompt(body, seed, reader)
@@ -66,6 +89,9 @@ class Chat(_Choices):
 
     def one_token(self, body: Body) -> Edits:
         return {**super().one_token(body), "max_completion_tokens": 1}
+
+    def _empty_choice(self, opens: bool) -> dict[str, Any]:
+        return {"delta": {"role": "assistant"} if opens else {}}  # LangChain.js drops tool calls after no role
 
 
 class Completions(_Choices):

@@ -65,11 +65,13 @@ class Messages(CountTokens):
     def classify(self, event: dict[str, Any]) -> Event:
         return _EVENTS.get(str(event.get("type")), Event.ERROR if event.get("error") else Event.OTHER)
 
-    def heartbeat(self, request_id: str, model: str) -> bytes:
+    def heartbeat(self, first_event: dict[str, Any] | None = None) -> bytes:
         return event({"type": "ping"}, "ping")
 
     def error_events(self, error: ApiError, response_id: str) -> bytes:
-        return event(self.error_body(error), "error")
+        """Anthropic's own streams have no rate limit errors, so `overloaded_error` is what clients retry there."""
+        status = 503 if error.status == 429 else error.status
+        return event(self.error_body(ApiError(status, error.code, error.message)), "error")
 
 
 def _as_anthropic_says(error: ApiError) -> str:

@@ -69,5 +69,5 @@ class Responses(Dialect):
 class _Codex(Responses):
     """Codex's idle timer counts only events."""
 
-    def heartbeat(self, request_id: str, model: str) -> bytes:
+    def heartbeat(self, first_event: dict[str, Any] | None = None) -> bytes:
         return event({"type": "keepalive"}, "keepalive")

@@ -1,17 +1,17 @@
 """Follows a reply as it passes, parsing only the few events that tell the router something."""
 
 import re
+from typing import Any
 
 from router.core import Usage
 from router.dialects.base import Dialect, Event
 from router.dialects.errors import ApiError, engine_error
-from router.dialects.json_text import as_dict, try_loads
+from router.dialects.json_text import as_dict, dumps, try_loads
 
 MAX_BUFFERED_BYTES = 32 * 2**20  # the most that is buffered of one event, or of all events before the first token
 
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
 _EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
-_FINISHED = re.compile(rb'"finish_reason": ?"')
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 
 
@@ -21,6 +21,7 @@ class ReplyReader:
     def __init__(self, dialect: Dialect, drop_usage: bool = False) -> None:
         self.usage = Usage()
         self.response_id: str | None = None
+        self.first_event: dict[str, Any] | None = None
         self.started = False  # whether a token, or the end, has been let through, which rules out a retry
         self.ended = self.aborted = False
         self.error: ApiError | None = None
@@ -29,8 +30,8 @@ class ReplyReader:
         self._drop_usage = drop_usage
         self._partial = bytearray()
         self._preamble = bytearray()
-        self._unparsed = b""  # the latest events that told us nothing
         self._finished = False
+        self._last_chunk = b""  # waits for the usage chunk that will be dropped
 
     def read_whole(self, body: bytes) -> None:
         """A reply that was not streamed."""
@@ -41,15 +42,13 @@ class ReplyReader:
         """Takes a stream's bytes, split anywhere, and returns those to pass on. An error event is kept back."""
         if self._partial or not data.endswith(b"\n\n"):
             data = self._whole_events(data)
-        if self.started and not self.error:
+        if self.started and not self.error and not self._last_chunk:
             for word in self._keywords:
                 if data.find(word) >= 0:  # `in` is several times slower on bytes
                     break
             else:
-                self._unparsed = data
                 return data
-        self._note_finish(data)
-        passed = b"".join(event for event in _EVENT.findall(data) if not self.error and self._passes(event))
+        passed = b"".join(self._pass(event) for event in _EVENT.findall(data) if not self.error)
         if not self.started:
             self._buffer(self._preamble, passed)
             return b""
@@ -64,12 +63,8 @@ class ReplyReader:
             passed = self.feed(b"\n\n")
             return passed if self.ended else b""
         # Some small servers send no `[DONE]` after the finish reason.
-        self._note_finish(b"")
-        self.ended |= self._finished and self._dialect.done_ends_stream
-        return b""
-
-    def _note_finish(self, data: bytes) -> None:
-        self._finished |= bool(_FINISHED.search(self._unparsed + data))
+        self.ended |= self._finished
+        return self._last_chunk
 
     def _whole_events(self, data: bytes) -> bytes:
         partial = self._partial
@@ -86,25 +81,41 @@ class ReplyReader:
         if len(buffer) > MAX_BUFFERED_BYTES:
             self.error = ApiError(502, "worker_error", "The worker sent an event that is too large.")
 
-    def _passes(self, event: bytes) -> bool:
+    def _pass(self, event: bytes) -> bytes:
+        """What to pass on, now that this event has come."""
+        held, self._last_chunk = self._last_chunk, b""
         if self.started and not any(event.find(word) >= 0 for word in self._keywords):
-            return True
+            return held + event
         data = b"\n".join(_DATA.findall(event))
         document = as_dict(try_loads(data)) if data.startswith(b"{") else {}
         if document:
             kind = self._dialect.classify(document)
+            self.first_event = self.first_event or document
             self._note(document)
         else:
             kind = Event.END if data.strip() == b"[DONE]" and self._dialect.done_ends_stream else Event.OTHER
         if kind is Event.ERROR:
             self.error = engine_error(None, data)
-            return False
+            return held
         self.ended |= kind is Event.END
-        self.started |= kind in (Event.TOKEN, Event.END)
-        return not (kind is Event.USAGE_ONLY and self._drop_usage)
+        self.started |= kind in (Event.TOKEN, Event.LAST_TOKEN, Event.END)
+        self._finished |= kind is Event.LAST_TOKEN
+        if self._drop_usage and kind is Event.USAGE_ONLY:
+            return _with_fingerprint(held, document.get("system_fingerprint"))
+        if self._drop_usage and kind is Event.LAST_TOKEN:
+            self._last_chunk = event
+            return held
+        return held + event
 
     def _note(self, document: dict[str, object]) -> None:
         reported = self._dialect.usage(document)
         self.usage = Usage(*(old if new is None else new for old, new in zip(self.usage, reported, strict=True)))
         self.aborted |= self._dialect.aborted(document)
         self.response_id = self.response_id or self._dialect.response_id(document)
+
+
+def _with_fingerprint(chunk: bytes, fingerprint: object) -> bytes:
+    """vLLM stamps only a stream's last chunk. Had the router not asked for usage, that would have been this one."""
+    if not fingerprint or not chunk.endswith(b"}\n\n") or b'"system_fingerprint"' in chunk:
+        return chunk
+    return b'%b,"system_fingerprint":%b}\n\n' % (chunk[:-3], dumps(fingerprint))

@@ -102,14 +102,15 @@ class Proxy:
         record.overhead_s = time.perf_counter() - began
         if not job.admitted and not job.refusal:
             self.limiter.check_room_to_yield()
-        if request.streams:
-            ctx.heartbeat = ctx.dialect.heartbeat(record.request_id, request.model)
         return job
 
     async def _serve(self, ctx: Context, job: Job) -> None:
         """Sends one leg after another, until there is a reply or the scheduler's retry rule says to stop."""
+        heartbeat = ctx.dialect.heartbeat() if job.request.streams else None
+        ctx.heartbeat = None if job.request.batch else heartbeat  # batch work that starves must get a real status
         if not job.plan and not await self.dispatcher.planned(job):
             raise refusal_error(job)
+        ctx.heartbeat = heartbeat
         ctx.record.queue_s = job.leg_started_at - job.arrived_at
         while True:
             _show_plan(ctx, job)
@@ -156,6 +157,7 @@ class Proxy:
                 self.handoffs.completed(transfer, job, now if streamed else None)
             if streamed:
                 ctx.record.ttft_s = now - ctx.began
+                ctx.heartbeat = ctx.heartbeat and ctx.dialect.heartbeat(reader.first_event)
                 self.scheduler.first_token(job, now, served=not reader.aborted)
             for observer in self.observers:
                 observer.replying(job, reader.response_id if parsed.stores else None)

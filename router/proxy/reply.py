@@ -1,12 +1,13 @@
 """The client's side of a request. Its status is held back until there is something to say."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
 from aiohttp import web
 
-from router.dialects import ApiError, Dialect, dumps
+from router.dialects import KEEP_ALIVE_COMMENT, ApiError, Dialect, dumps
 
 RETRY_AFTER_S = 5
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
@@ -37,6 +38,7 @@ class Reply:
         self._http = http
         self._dialect = dialect
         self._is_events = False
+        self._comments_until = time.monotonic() + dialect.comments_for_s  # clients' timers run on real time
         self._last = b""
         self._chunked_to: asyncio.Transport | None = None
 
@@ -76,17 +78,21 @@ class Reply:
 
     async def write(self, data: bytes) -> None:
         """Waits while the client is behind, so that the worker's socket fills and not our memory."""
+        self._comments_until = 0
+        await self._write(data)
+
+    async def beat(self, heartbeat: bytes) -> None:
+        await self.start()
+        if self._is_events:
+            await self._write(KEEP_ALIVE_COMMENT if time.monotonic() < self._comments_until else heartbeat)
+
+    async def _write(self, data: bytes) -> None:
         assert self.response is not None
         self.wrote = True
         try:
             await self.response.write(data)
         except ConnectionError:
             raise ClientLeft from None
-
-    async def beat(self, heartbeat: bytes) -> None:
-        await self.start()
-        if self._is_events:
-            await self.write(heartbeat)
 
     def fail(self, error: ApiError, response_id: str) -> None:
         if self.response is None:

@@ -105,8 +105,9 @@ async def test_the_sdks_pass_over_heartbeats(dialect):
 @pytest.mark.parametrize(
     ("dialect", "headers", "beat"),
     [
-        ("chat", {}, b'"choices":[{"index":0,"delta":{},'),
-        ("completions", {}, b'"choices":[{"index":0,"text":"",'),
+        ("chat", {}, b": keep-alive\n"),
+        ("chat", {"user-agent": "opencode/1.19.5 ai-sdk/4"}, b'"choices":[{"index":0,"delta":{"role":"assistant"},'),
+        ("completions", {}, b": keep-alive\n"),
         ("messages", {}, b"event: ping\n"),
         ("responses", {}, b": keep-alive\n"),
         ("responses", CODEX, b"event: keepalive\n"),

@@ -55,7 +55,7 @@ async def test_a_stream_that_is_silent_while_the_counters_move_gets_heartbeats_a
 
 
 async def test_a_long_silent_prefill_gets_heartbeats_and_can_still_be_retried():
-    beats = {"chat": b'"delta":{}', "completions": b'"text":""', "responses": b": keep-alive", "messages": b"ping"}
+    beats = dict.fromkeys(PATHS, b": keep-alive") | {"messages": b"ping"}
     async with rig(2, policy="sticky", failures={"heartbeat_s": 0.05}) as r:
         home = await r.home_of("s")
         home.freeze()

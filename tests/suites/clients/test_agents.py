@@ -146,3 +146,15 @@ async def test_a_sub_agent_is_a_session_of_its_own(agent, tmp_path, monkeypatch)
         assert_stays_home(main, 2)
         assert [record.reason for record in records if record not in main] == ["new"]
         client_shapes.keep(f"{agent.__name__.lower()}-sub-agent", received(r))
+
+
+@both
+async def test_a_refusal_that_follows_a_heartbeat_is_retried(agent, tmp_path):
+    async with watched(1, max_active=1, max_wait_s=2, failures={"heartbeat_s": 0.5}) as r, busy(r) as release:
+        client = agent(tmp_path, r.url, **({"stream_max_retries": 5} if agent is Codex else {}))  # its default
+        saying = asyncio.create_task(client.say("Hello."))
+        await until(lambda: turns(r) or saying.done(), timeout=None)
+        release()
+        said = await saying
+        refused, *_, served = turns(r)
+        assert (refused.status, refused.error, served.outcome) == (200, "fleet_busy", "ok") and last_reply(r) in said
