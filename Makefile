@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # Libraries are compiled as they are first imported, which is far quicker than compiling all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy
+.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy bench-model
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
@@ -46,6 +46,9 @@ bench-policy: .venv/installed-dev
 
 bench-proxy: .venv/installed-dev
 	$(BIN)/python -m bench.proxy $(ARGS)
+
+bench-model: .venv/installed-dev
+	$(BIN)/python -m bench.model $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """`loadgen profile`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -72,7 +73,8 @@ def _show(served: Served, tp: int, estimate: Profile) -> None:
         ["Context", f"{context:,} tokens"],
     ]
     for tokens in sorted({min(tokens, context) for tokens in (8192, 65_536)}):
-        rows.append([f"Cold prefill of {tokens:,} tokens", seconds(estimate.prefill_s(tokens))])
+        steps_s = math.ceil(tokens / estimate.step_budget) * (estimate.step_base_s + estimate.prefill_step_s)
+        rows.append([f"Cold prefill of {tokens:,} tokens", seconds(estimate.prefill_s(tokens) + steps_s)])
     for batch in sorted({1, min(16, estimate.kv_tokens // held)}):
         rows.append([f"Step, {batch} × {held:,} tokens", seconds(estimate.step_s(batch, batch * held))])
     stdout.print(Grid(["", "Estimate"], rows))

@@ -258,6 +258,8 @@ class Engine:
             chunks.append((job, tokens))
             prefill_s += profile.prefill_s(tokens, job._computed)
             budget -= tokens
+        if prefill_s and any(tokens > 1 for _, tokens in chunks):  # a lone token runs like one that decodes
+            prefill_s += profile.prefill_step_s
         self.counters.prefill_s += prefill_s
         self.counters.stall_s += prefill_s * batch
         step_s = profile.step_s(batch, self._held_at_step_zero + batch * self.steps) + prefill_s

@@ -22,21 +22,28 @@ MEMORY_SHARE, WORKING_GIB = 0.9, 3
 SESSION_TOKENS = 32_768
 """A session's windows and state take memory whatever its length. They are spread over this many tokens."""
 LEAST_KV_TOKENS = 4096
+ATTENTION_SHARE = 0.66
+"""Of the peak arithmetic: what FlashAttention reaches on a long prompt. The runs that were tuned on have none."""
 BLOCK_SIZE, STEP_BUDGET = 512, 8192
 TRANSFER_BASE_S, LINK_BYTES_PER_S, HOST_BYTES_PER_S, POOL_BYTES_PER_S = 0.035, 3.125e9, 25e9, 10e9
 """The default profile's. Speeds are for each GPU, which has its own way out."""
 
 
 class Overheads(NamedTuple):
-    """How far engines fall short of a data sheet."""
+    """How far engines fall short of a data sheet. `make bench-model ARGS=--tune` finds these from real runs."""
 
-    read_share: float = 0.75  # of the memory's bandwidth, for weights
-    kv_read_share: float = 0.8
-    layer_s: float = 40e-6  # launches and small kernels, in each step
-    expert_layer_s: float = 25e-6
-    sync_s: float = 15e-6  # a layer's two all-reduces, for each doubling of the GPUs
-    passes: float = 25  # over a token's activations, in each layer
-    link_share: float = 0.7
+    read_share: float = 0.82  # of the memory's bandwidth
+    kv_read_share: float = 0.83
+    expert_read_share: float = 0.99  # tokens favour some experts, so fewer are read than by chance
+    compute_share: float = 0.52  # of the peak arithmetic
+    link_share: float = 0.95
+    passes: float = 26  # over a token's activations, in each layer
+    expert_passes: float = 25  # more, to take it to each of its experts and back
+    layer_s: float = 46e-6  # small kernels, in each step
+    expert_layer_s: float = 35e-6
+    sync_s: float = 9.2e-6  # a layer's two all-reduces, for each doubling of the GPUs
+    launch_s: float = 370e-6  # a layer's kernels, where no CUDA graph holds them
+    request_s: float = 6.7e-6  # sampling and bookkeeping, in each step
 
 
 OVERHEADS = Overheads()
@@ -150,27 +157,33 @@ def _check(model: Model, gpu: Gpu, tp: int) -> None:
 def _times(model: Model, gpu: Gpu, tp: int, over: Overheads) -> dict[str, float]:
     shape, bandwidth = model.shape, gpu.memory_gb_per_s * 1e9
 
-    def compute_s(flops: float, number_format: str = "bf16") -> float:
-        return flops / (gpu.tflops.get(number_format, gpu.tflops["bf16"]) * 1e12 * gpu.sustained)
+    def compute_s(flops: float, number_format: str, share: float = over.compute_share) -> float:
+        return flops / (gpu.tflops.get(number_format, gpu.tflops["bf16"]) * 1e12 * (gpu.compute_share or share))
+
+    def attend_s(each: Attention, flops: int) -> float:
+        return compute_s(each.layers * flops / (tp if each.split else 1), "bf16", ATTENTION_SHARE)
 
     def pair_s(each: Attention) -> float:
-        return compute_s(each.layers * each.prefill_flops / (tp if each.split else 1))
+        return attend_s(each, each.prefill_flops)
 
     def read_s(each: Attention) -> float:
-        arithmetic_s = compute_s(each.layers * each.decode_flops / (tp if each.split else 1))
-        return max(model.kv_bytes(each, tp) / (bandwidth * over.kv_read_share), arithmetic_s)
+        return max(model.kv_bytes(each, tp) / (bandwidth * over.kv_read_share), attend_s(each, each.decode_flops))
 
     token_s = compute_s(2 * shape.dense_weights / tp, model.dense_format)
     token_s += compute_s(2 * shape.expert_weights * shape.expert_share / tp, model.weights)
-    activation_bytes = 2 * shape.hidden * shape.layers
-    token_s += over.passes * activation_bytes / bandwidth
-    token_s += 4 * (1 - 1 / tp) * activation_bytes / (gpu.link_gb_per_s * 1e9 * over.link_share)
+    token_s += 2 * shape.hidden * (over.passes * shape.layers + over.expert_passes * shape.expert_visits) / bandwidth
+    reduced_bytes = 4 * (1 - 1 / tp) * 2 * shape.hidden * shape.layers  # two ring all-reduces in each layer
+    token_s += reduced_bytes / (gpu.link_gb_per_s * 1e9 * over.link_share)
     layer_s = over.layer_s + over.expert_layer_s * bool(shape.expert_weights) + over.sync_s * math.log2(tp)
-    weight_byte_s = 1 / (tp * bandwidth * over.read_share)
+    experts_s = model.expert_bytes / (tp * bandwidth * over.expert_read_share)
+    state_s = 2 * shape.state_bytes / (tp * bandwidth * over.kv_read_share)  # read, and written back
+    # Windows count as full, which they are in an agent's context.
     return {
         "prefill_token_s": token_s + sum(pair_s(each) * each.window for each in shape.attention),
         "prefill_pair_s": sum(pair_s(each) for each in shape.attention if not each.window),
-        "step_base_s": model.step_bytes * weight_byte_s + shape.layers * layer_s,
-        "step_experts_s": model.expert_bytes * weight_byte_s,
+        "prefill_step_s": shape.layers * over.launch_s + experts_s,
+        "step_base_s": model.step_bytes / (tp * bandwidth * over.read_share) + shape.layers * layer_s,
+        "step_experts_s": experts_s,
+        "step_request_s": over.request_s + token_s + state_s + sum(read_s(a) * a.window for a in shape.attention),
         "step_token_s": sum(read_s(each) for each in shape.attention if not each.window),
     }

@@ -14,7 +14,7 @@ class Gpu(NamedTuple):
     memory_gb_per_s: float
     link_gb_per_s: float  # to another GPU of the node, one way
     tflops: dict[str, float]  # by number format; weights in any other are multiplied as bf16
-    sustained: float = 0.65  # share of the peak that a long prefill reaches
+    compute_share: float | None = None  # of the peak, where it is known to differ from the usual
 
 
 GPUS = (
@@ -23,8 +23,8 @@ GPUS = (
     Gpu("L40S", 45, 864, 32, {"bf16": 362, "fp8": 733}),
     Gpu("RTX-PRO-6000", 95, 1597, 64, {"bf16": 468, "fp8": 936, "fp4": 1871}),
     # An H20 has few cores for its memory and power, and the default profile's prefills show them nearly full.
-    Gpu("H20", 95, 4000, 450, {"bf16": 148, "fp8": 296}, sustained=0.88),
-    Gpu("H20-3e", 140, 4800, 450, {"bf16": 148, "fp8": 296}, sustained=0.88),
+    Gpu("H20", 95, 4000, 450, {"bf16": 148, "fp8": 296}, compute_share=0.88),
+    Gpu("H20-3e", 140, 4800, 450, {"bf16": 148, "fp8": 296}, compute_share=0.88),
     Gpu("H100", 79.6, 3350, 450, {"bf16": 989, "fp8": 1979}),
     Gpu("H100-PCIe", 79.6, 2000, 64, {"bf16": 756, "fp8": 1513}),
     Gpu("H100-NVL", 93.6, 3900, 64, {"bf16": 835, "fp8": 1670}),

@@ -59,7 +59,9 @@ async def calibrate_worker(
         await worker.first_token_s(new_prompt(_SHORT_PROMPT))  # an engine's first request sets much up
         prefills, cached_prompts = await _measure_prefills(worker, known, share_s)
         steps = fit_steps(await _measure_steps(worker, known, cached_prompts, share_s))
-        fits = {"prefill": fit_prefill(prefills, steps.constants["step_base_s"], known.step_budget), "step": steps}
+        one_token_s = min([await worker.first_token_s(new_prompt(1)) for _ in range(5)])
+        prefill = fit_prefill(prefills, one_token_s, steps.constants["step_base_s"], known.step_budget)
+        fits = {"prefill": prefill, "step": steps}
         transfer_error = None
         if sender and aggregator:
             try:

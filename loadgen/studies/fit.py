@@ -14,6 +14,7 @@ _Floats = NDArray[np.float64]
 _LEAST_S = 1e-9
 # Shares of the experts to try, 1% apart. The smallest are nearly linear in the batch, as a CPU's steps are.
 _EXPERT_SHARES = np.geomspace(1 / 1024, 1 / 2, 626)
+_STEP_CONSTANTS = 5
 
 
 class Timing(NamedTuple):
@@ -42,24 +43,36 @@ class Fit:
 def fit_steps(timings: Sequence[Timing]) -> Fit:
     """Each timing is the time of one step of `batch` decoding requests that hold `tokens` in all."""
     tokens, seconds, batch = np.array(timings, dtype=float).T
-    tries = [(share, *_solve([1, 1 - (1 - share) ** batch, tokens], seconds)) for share in _EXPERT_SHARES]
-    share, (base_s, experts_s, token_s), fitted = min(tries, key=lambda tried: _misfit(tried[2], seconds))
+
+    def best(requests: _Floats) -> tuple[float, _Floats, _Floats]:
+        tries = [(s, *_solve([1, 1 - (1 - s) ** batch, tokens, requests], seconds)) for s in _EXPERT_SHARES]
+        return min(tries, key=lambda tried: _misfit(tried[2], seconds))
+
+    # A time for each request can stand in for part of the experts', so it is taken only where it is plainly needed.
+    share, weights, fitted = best(0 * batch)
+    in_doubt = len(timings) > _STEP_CONSTANTS and np.abs(fitted / seconds - 1).max() > 0.005
+    if in_doubt and _misfit((fuller := best(batch))[2], seconds) < _misfit(fitted, seconds) / 10:
+        share, weights, fitted = fuller
+    base_s, experts_s, token_s, request_s = weights
     constants = {
         "step_base_s": max(base_s, _LEAST_S),
         "step_experts_s": experts_s,
         "step_expert_share": share if experts_s else 1,
+        "step_request_s": request_s,
         "step_token_s": token_s,
     }
     return _fit(constants, timings, fitted)
 
 
-def fit_prefill(timings: Sequence[Timing], step_base_s: float, step_budget: int) -> Fit:
-    """Each timing is the time to the first token of a cold prompt."""
+def fit_prefill(timings: Sequence[Timing], one_token_s: float, step_base_s: float, step_budget: int) -> Fit:
+    """Each timing is the time to the first token of a cold prompt, and `one_token_s` is that of the shortest."""
     tokens, seconds, _ = np.array(timings, dtype=float).T
-    # The engine pays a step for each chunk. The first goes into the fixed term, with the trip over HTTP.
-    later_steps_s = (np.ceil(tokens / step_budget) - 1) * step_base_s
-    (_, token_s, pair_s), fitted = _solve([1, tokens, tokens**2 / 2], seconds, later_steps_s)
-    return _fit({"prefill_token_s": max(token_s, _LEAST_S), "prefill_pair_s": pair_s}, timings, fitted)
+    # The engine pays a step for each chunk. The first is in `one_token_s`, with the trip over HTTP.
+    known_s = min(one_token_s, seconds.min()) + (np.ceil(tokens / step_budget) - 1) * step_base_s
+    chunks = np.ceil((tokens - 1) / step_budget)  # of more than one token
+    (step_s, token_s, pair_s), fitted = _solve([chunks, tokens, tokens**2 / 2], seconds, known_s)
+    constants = {"prefill_token_s": max(token_s, _LEAST_S), "prefill_pair_s": pair_s, "prefill_step_s": step_s}
+    return _fit(constants, timings, fitted)
 
 
 def fit_transfer(timings: Sequence[Timing], kv_token_bytes: int) -> Fit:
@@ -80,18 +93,19 @@ def fit_move(timings: Sequence[Timing], kv_token_bytes: int, base: str, speed: s
 def _solve(terms: Sequence[ArrayLike], seconds: _Floats, known_s: _Floats | float = 0) -> tuple[_Floats, _Floats]:
     """Weights for `terms`, none negative, with the least squared relative error; and the times that they give.
 
-    With three terms at most, trying each subset is the whole of non-negative least squares.
+    With four terms at most, trying each subset is the whole of non-negative least squares.
     """
     columns = np.column_stack([np.broadcast_to(term, seconds.shape) for term in terms])
     relative = columns / seconds[:, None]
     scale = relative.max(axis=0)
     tries = [np.zeros(len(terms))]
     for count in range(1, len(terms) + 1):
-        for subset in map(list, combinations(range(len(terms)), count)):
+        for subset in map(list, combinations(np.flatnonzero(scale), count)):
             weights = np.zeros(len(terms))
-            weights[subset] = np.linalg.lstsq((relative / scale)[:, subset], 1 - known_s / seconds)[0]
+            weights[subset] = np.linalg.lstsq(relative[:, subset] / scale[subset], 1 - known_s / seconds)[0]
+            weights[subset] /= scale[subset]
             if weights.min() >= 0:
-                tries.append(weights / scale)
+                tries.append(weights)
     best = min(tries, key=lambda weights: _misfit(columns @ weights + known_s, seconds))
     return best, columns @ best + known_s
 

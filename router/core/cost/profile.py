@@ -11,9 +11,11 @@ class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     estimated: bool = Field(False, description="Whether its times come from data sheets, with nothing measured")
     prefill_token_s: float = Field(gt=0, description="Prefill time for each new token")
     prefill_pair_s: float = Field(ge=0, description="Attention time for each pair of a new and an earlier token")
+    prefill_step_s: float = Field(0, ge=0, description="Extra time of a step that prefills more than one token")
     step_base_s: float = Field(gt=0, description="Fixed time of an engine step")
     step_experts_s: float = Field(ge=0, description="Time to read every expert's weights; 0 for a dense model")
     step_expert_share: float = Field(gt=0, le=1, description="Share of the experts that one token touches")
+    step_request_s: float = Field(0, ge=0, description="Time that each decoding request adds to a step")
     step_token_s: float = Field(ge=0, description="Time to read one token's KV in a step")
     transfer_base_s: float = Field(ge=0, description="Fixed time of a KV transfer")
     kv_token_bytes: int = Field(gt=0, description="Size of one token's KV")
@@ -35,7 +37,8 @@ class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def step_s(self, batch: int, tokens: float) -> float:
         """One step of `batch` decoding requests that hold `tokens` in all."""
         experts_touched = 1 - (1 - self.step_expert_share) ** batch
-        return self.step_base_s + self.step_experts_s * experts_touched + self.step_token_s * tokens
+        shared_s = self.step_base_s + self.step_experts_s * experts_touched
+        return shared_s + self.step_request_s * batch + self.step_token_s * tokens
 
     def transfer_s(self, tokens: float, cross_node: bool = False) -> float:
         speed = (cross_node and self.cross_node_bytes_per_s) or self.link_bytes_per_s

@@ -42,6 +42,15 @@ def test_a_prefill_is_chunked_and_stalls_its_neighbour():
     assert engine.counters.stall_s == approx(7)
 
 
+def test_a_step_pays_once_for_prefilling_and_once_for_each_reply():
+    timeline, engine = engines(prefill_step_s=3, step_request_s=0.25)
+    (first, ends), _ = send(engine, "a", 11, 3), send(engine, "b", 19, 3)
+    again, _ = send(engine, "a", 11, at=20)  # all but its last token is cached
+    timeline.run()
+    assert (first.first_token_s, ends) == (approx(1 + 3 + 3), [approx(7 + 2 * 1.5)])
+    assert again.first_token_s == approx(21.1)
+
+
 def test_the_last_prompt_token_is_always_computed():
     timeline, engine = engines()
     send(engine, "a", 30)

@@ -57,6 +57,19 @@ def test_what_it_finds_over_http_is_the_engines_true_cost(monkeypatch):
         assert found.step_s(batch, tokens) == pytest.approx(truth.step_s(batch, tokens), rel=0.03)
 
 
+def test_it_replaces_every_time_of_an_estimate(monkeypatch):
+    truth = load_profile().model_copy(update={"context": 9000, "prefill_step_s": 0.04})
+    guess = truth.model_copy(update={"estimated": True, "prefill_step_s": 0.1, "step_request_s": 0.01})
+
+    async def calibrated():
+        async with Fleet(1, profile=truth) as fleet:
+            return await calibrate_worker(Target(fleet.urls[0], fleet.model), None, guess, 10, 1)
+
+    found = run_in_virtual_time(calibrated(), monkeypatch).profile
+    assert not found.estimated and found.prefill_step_s == pytest.approx(0.04, rel=0.05)
+    assert found.step_s(8, 1000) == pytest.approx(truth.step_s(8, 1000), rel=0.03)
+
+
 SMALL = {"kv_tokens": 51_200, "context": 9000, "load_base_s": 0.02}
 
 

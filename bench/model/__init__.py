@@ -1,0 +1,1 @@
+"""The engine model and `loadgen profile` against benchmark runs on real GPUs."""
