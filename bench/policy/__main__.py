@@ -15,6 +15,7 @@ PARTS = {
     "latency": "capacity",
     "wrong-profile": "capacity",
     "chart": "capacity",
+    "other-profiles": "other_profiles",
     "pool": "host_memory",
     "slow-pool": "host_memory",
     "dead-pool": "host_memory",

@@ -1,0 +1,25 @@
+# loadgen profile deepseek-ai/DeepSeek-R1 --gpu H200 --tp 8
+version: 1
+name: h200-tp8-deepseek-r1-estimate
+estimated: true
+prefill_token_s: 5.521e-05
+prefill_pair_s: 9.57e-10
+prefill_step_s: 0.03977
+step_base_s: 0.007168
+step_experts_s: 0.0172
+step_expert_share: 0.03125
+step_request_s: 6.191e-05
+step_token_s: 1.764e-08
+transfer_base_s: 0.035
+kv_token_bytes: 562176
+link_bytes_per_s: 25000000000.0
+cross_node_bytes_per_s: null
+kv_tokens: 682496
+host_kv_tokens: 0
+host_bytes_per_s: 200000000000.0
+pool_bytes_per_s: 80000000000.0
+load_base_s: 0.005
+write_s: 0.3
+block_size: 512
+step_budget: 8192
+context: 163840

@@ -1,0 +1,25 @@
+# loadgen profile meta-llama/Llama-3.1-70B --gpu H200 --tp 2 --weights fp8 --kv-dtype fp8
+version: 1
+name: h200-tp2-llama-3.1-70b-estimate
+estimated: true
+prefill_token_s: 7.975e-05
+prefill_pair_s: 2.008e-09
+prefill_step_s: 0.0296
+step_base_s: 0.01338
+step_experts_s: 0.0
+step_expert_share: 1.0
+step_request_s: 8.645e-05
+step_token_s: 2.056e-08
+transfer_base_s: 0.035
+kv_token_bytes: 163840
+link_bytes_per_s: 6250000000.0
+cross_node_bytes_per_s: null
+kv_tokens: 1168384
+host_kv_tokens: 0
+host_bytes_per_s: 50000000000.0
+pool_bytes_per_s: 20000000000.0
+load_base_s: 0.005
+write_s: 0.3
+block_size: 512
+step_budget: 8192
+context: 131072
