@@ -1,7 +1,7 @@
 """What clients speak. A new dialect is a file here and an entry below, which also puts its path on the allowlist."""
 
 from router.dialects.base import KEEP_ALIVE_COMMENT, Dialect, Embeddings
-from router.dialects.body import REMOVE, Body, Edits
+from router.dialects.body import REMOVE, Body, Edits, encoded
 from router.dialects.chat import Chat, Completions
 from router.dialects.errors import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, engine_error
 from router.dialects.generate import Generate

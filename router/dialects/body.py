@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from router.dialects.json_text import TooDeep, dumps, loads
+from router.dialects.json_text import TooDeep, dumps, loads, loads_part
 from router.dialects.parse_cache import Place
 
 REMOVE = msgspec.UNSET
@@ -15,6 +15,11 @@ Edits = Mapping[str, object]  # new values for top-level fields, or `REMOVE`
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _STAND_IN = b'["%b"' % secrets.token_hex(16).encode()
+
+
+def encoded(edits: Edits) -> Edits:
+    """For edits that are kept while a request waits: parsed JSON can take twenty times the memory of its text."""
+    return {key: value if value is REMOVE else msgspec.Raw(dumps(value)) for key, value in edits.items()}
 
 
 class Body:
@@ -30,7 +35,7 @@ class Body:
             document = loads(data)
             if not isinstance(document, dict):
                 raise ValueError("expected an object") from None
-            self.fields = {k.encode(errors="replace").decode(): msgspec.Raw(json.dumps(v)) for k, v in document.items()}
+            self.fields = {k.encode(errors="replace").decode(): _respelt(v) for k, v in document.items()}
 
     @classmethod
     def skipping(cls, data: bytes, name: str, start: int, end: int) -> "Body | None":
@@ -48,7 +53,7 @@ class Body:
 
     def get(self, key: str) -> Any:
         raw = self.fields.get(key)
-        return None if raw is None else loads(raw)
+        return None if raw is None else loads_part(raw)
 
     def text(self, key: str) -> str | None:
         value = self.get(key)
@@ -64,5 +69,9 @@ class Body:
         changes = {key: value for key, value in edits.items() if value is not REMOVE or key in fields}
         if not changes:
             return self.data
-        fields = fields | {key: msgspec.Raw(dumps(value)) for key, value in changes.items() if value is not REMOVE}
-        return dumps({key: raw for key, raw in fields.items() if changes.get(key) is not REMOVE})
+        return dumps({key: raw for key, raw in {**fields, **encoded(changes)}.items() if raw is not REMOVE})
+
+
+def _respelt(value: object) -> msgspec.Raw:
+    """Keeps NaN, and escapes only half of a surrogate pair, so that the text grows little."""
+    return msgspec.Raw(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))

@@ -1,28 +1,37 @@
 """A conversation's parts as canonical bytes: equal where an engine would see equal text, whatever the JSON spelling."""
 
 import string
+from dataclasses import dataclass, field
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from router.core import TextFeatures
+from router.dialects.errors import ApiError
 from router.dialects.json_text import as_dict, dumps
 
 BILLING_PREFIX = "x-anthropic-billing-header"
 """Claude Code opens its system prompt with such a block, and parts of it change with every request."""
 
-END_OF_TEXT, END_OF_MESSAGE, MEDIUM = "\x1f", "\x1e", "\x1d"
-MEDIUM_FILL = "\x1c" * 4000  # an image stands for about a thousand tokens, whatever its size in bytes
+END_OF_TEXT, END_OF_MESSAGE, MEDIUM = b"\x1f", b"\x1e", b"\x1d"
+MEDIUM_FILL = b"\x1c" * 4000  # an image stands for about a thousand tokens, whatever its size in bytes
 
-_WORDS = (string.ascii_lowercase + " " + END_OF_TEXT).encode()
+_WORDS = string.ascii_lowercase.encode() + b" " + END_OF_TEXT
 _CAPITALS, _DIGITS, _NON_ASCII = string.ascii_uppercase.encode(), string.digits.encode(), bytes(range(128, 256))
-_KINDS = _WORDS, _NON_ASCII, MEDIUM_FILL[0].encode(), _CAPITALS, _DIGITS, END_OF_MESSAGE.encode()
+_KINDS = _WORDS, _NON_ASCII, MEDIUM_FILL[:1], _CAPITALS, _DIGITS, END_OF_MESSAGE
 
 _TEXTS = frozenset({"text", "input_text", "output_text"})
 _MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"})
 _UNSEEN = frozenset({"role", "type", "cache_control", "id", "status", "signature", "encrypted_content"})
 """Not rendered into the prompt, or (role) rendered first."""
 _VERBATIM = frozenset({"input", "arguments"})  # a tool call's are the user's own JSON, in which no key is special
+
+
+@dataclass(slots=True)
+class Rendering:
+    max_media: int  # each takes `MEDIUM_FILL` of memory, however little of the body
+    media: int = 0
+    text: bytearray = field(default_factory=bytearray)
 
 
 def is_billing(part: object) -> bool:
@@ -33,7 +42,7 @@ def is_reply(item: object) -> bool:
     return isinstance(item, dict) and (item.get("role") == "assistant" or str(item.get("type")).endswith("_call"))
 
 
-def features(text: bytes) -> TextFeatures:
+def features(text: bytes | bytearray) -> TextFeatures:
     """Each kind of byte is counted as it is taken out, the commonest first, so that little is read twice."""
     counts = []
     for kind in _KINDS:
@@ -44,38 +53,57 @@ def features(text: bytes) -> TextFeatures:
     return TextFeatures(words, capitals, digits, len(text), non_ascii, fill / len(MEDIUM_FILL), messages, templates=0)
 
 
-def tool(definition: Any) -> str:
+def tool(definition: Any, out: Rendering) -> None:
     """Templates print a tool's JSON, so the order of its keys counts."""
     function = as_dict(definition).get("function", definition)
     if isinstance(function, dict):
         function = {key: value for key, value in function.items() if key != "cache_control"}
-    return dumps(function).decode() + END_OF_MESSAGE
+    out.text += dumps(function) + END_OF_MESSAGE
 
 
-def system_block(block: Any) -> str:
-    return "" if is_billing(block) else _content(block)
+def system_block(block: Any, out: Rendering) -> None:
+    if not is_billing(block):
+        _content(block, out)
 
 
-def message(item: Any) -> str:
-    return _content(item) + END_OF_MESSAGE
+def message(item: Any, out: Rendering) -> None:
+    _content(item, out)
+    out.text += END_OF_MESSAGE
 
 
-def _content(value: Any) -> str:
-    if isinstance(value, str):
-        return value and value + END_OF_TEXT
-    if isinstance(value, list):
-        return "".join(map(_content, value))
-    if not isinstance(value, dict):
-        return "" if value is None else f"{value}{END_OF_TEXT}"
-    kind = str(value.get("type"))
+def _content(value: Any, out: Rendering) -> None:
+    if isinstance(value, dict):
+        _part(value, out)
+    elif isinstance(value, list):
+        for item in value:
+            _content(item, out)
+    elif value is not None and value != "":
+        out.text += str(value).encode("utf-8", "surrogatepass")
+        out.text += END_OF_TEXT
+
+
+def _part(part: dict[str, Any], out: Rendering) -> None:
+    kind = str(part.get("type"))
     if kind in _TEXTS:
-        return _content(value.get("text"))
-    keys = sorted(value.keys() - _UNSEEN)
-    if kind in _MEDIA or as_dict(value.get("source")).get("type") == "base64":
-        source = "".join(_content(value[key]) for key in keys)
-        return MEDIUM + xxh3_64_hexdigest(source.encode(errors="surrogatepass")) + MEDIUM_FILL
-    parts = (
-        dumps(value[key]).decode() if key in _VERBATIM and isinstance(value[key], dict) else _content(value[key])
-        for key in keys
-    )
-    return _content(value.get("role")) + "".join(parts)
+        _content(part.get("text"), out)
+        return
+    keys = sorted(part.keys() - _UNSEEN)
+    if kind in _MEDIA or as_dict(part.get("source")).get("type") == "base64":
+        _medium([part[key] for key in keys], out)
+        return
+    _content(part.get("role"), out)
+    for key in keys:
+        if key in _VERBATIM and isinstance(part[key], dict):
+            out.text += dumps(part[key])
+        else:
+            _content(part[key], out)
+
+
+def _medium(source: list[Any], out: Rendering) -> None:
+    out.media += 1
+    if out.media > out.max_media:
+        message = f"The prompt has over {out.max_media} images, sounds and files (limits.max_media_parts)."
+        raise ApiError(413, "too_many_media", message)
+    start = len(out.text)
+    _content(source, out)
+    out.text[start:] = MEDIUM + xxh3_64_hexdigest(out.text[start:]).encode() + MEDIUM_FILL

@@ -23,6 +23,16 @@ def loads(text: Json) -> Any:
         raise TooDeep from None
 
 
+def loads_part(text: Json) -> Any:
+    """Of a body whose syntax is right. None for broken UTF-8 or a number too long for Python: the engine judges it."""
+    try:
+        return loads(text)
+    except TooDeep:
+        raise
+    except ValueError:
+        return None
+
+
 def try_loads(text: Json) -> Any:
     try:
         return loads(text)

@@ -1,6 +1,7 @@
 """Recognises the beginning of a JSON list that has been read before, by hashing its bytes and parsing none."""
 
 import secrets
+import threading
 from typing import Generic, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -22,6 +23,7 @@ class ParseCache(Generic[T]):
     def __init__(self, most: int) -> None:
         self._seed = secrets.randbits(64)  # bytes that pass for known ones are not checked, so none may be forged
         self._entries: LruDict[int, tuple[int, int, T]] = LruDict(most)
+        self._lock = threading.Lock()  # several threads parse, and `put` takes several steps
 
     def find(self, json: memoryview) -> Place[T]:
         """`json` starts with the list, and may go on past its end."""
@@ -33,7 +35,9 @@ class ParseCache(Generic[T]):
 
     def add(self, place: Place[T], json: memoryview, offset: int, value: T) -> None:
         if offset >= STRIDE_BYTES:
-            self._entries.put(place.strides[offset // STRIDE_BYTES - 1], (offset, self._rest(json, offset), value))
+            entry = offset, self._rest(json, offset), value
+            with self._lock:
+                self._entries.put(place.strides[offset // STRIDE_BYTES - 1], entry)
 
     def _rest(self, json: memoryview, offset: int) -> int:
         """Takes in the comma: without it, an item `1` would match the start of `12`."""

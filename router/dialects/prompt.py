@@ -17,10 +17,10 @@ from xxhash import xxh3_64_intdigest
 from router.core import TEXT_BYTES_PER_TOKEN, TextFeatures, chain, chain_tokens
 from router.dialects import canonical
 from router.dialects.body import Body
-from router.dialects.json_text import check_depth, loads
+from router.dialects.json_text import check_depth, loads_part
 from router.dialects.parse_cache import STRIDE_BYTES, ParseCache, Place
 
-Render = Callable[[Any], str]
+Render = Callable[[Any, canonical.Rendering], None]
 
 CACHED_LISTS = 1024
 MARKED_ITEMS = 3  # clients move `cache_control` along the last few messages, so a cached prefix ends before those
@@ -41,20 +41,22 @@ class _Text(NamedTuple):
     """Canonical text so far."""
 
     parent: int
-    blocks: "array[int]"
-    tail: bytes
-    features: TextFeatures
-    has_reply: bool
+    blocks: "array[int]" = array("Q")
+    tail: bytes = b""
+    features: TextFeatures = TextFeatures()
+    has_reply: bool = False
+    media: int = 0
 
 
 _Progress = tuple[int, _Text]  # a digest of the text before a list, and the text at the end of a cached prefix of it
 
 
 class PromptReader:
-    def __init__(self, block_size: int, max_depth: int, cached_lists: int = CACHED_LISTS) -> None:
+    def __init__(self, block_size: int, max_depth: int, max_media: int, cached_lists: int = CACHED_LISTS) -> None:
         self._block_size = block_size
         self._block_bytes = block_size * TEXT_BYTES_PER_TOKEN
         self._max_depth = max_depth - 1  # the body itself is a level
+        self._max_media = max_media
         self._parsed: ParseCache[_Progress] = ParseCache(cached_lists)
 
     def split(self, data: bytes, fields: Mapping[str, Render]) -> Body:
@@ -70,7 +72,7 @@ class PromptReader:
 
     def conversation(self, body: Body, seed: int, fields: Mapping[str, Render]) -> Prompt:
         """Reads `fields` in their order, which is the order in which the engine sees them."""
-        text = _Text(seed, array("Q"), b"", TextFeatures(), False)
+        text = _Text(seed)
         for name, render in fields.items():
             raw = body.fields.get(name)
             if raw is None:
@@ -80,7 +82,7 @@ class PromptReader:
                     json = memoryview(raw)
                     text = self._resume(text, name, json, render, body.places.get(name) or self._parsed.find(json))
                     continue
-            value = loads(raw)
+            value = loads_part(raw)
             if isinstance(value, str) and name == "input":
                 value = {"role": "user", "content": value}
             text = self._append_items(text, value if isinstance(value, list) else [value] if value else [], render)
@@ -95,7 +97,7 @@ class PromptReader:
                 blocks = array("Q", chain_tokens(seed, value, self._block_size))
                 return Prompt(blocks, len(value) / self._block_size, tokens=len(value))
         if isinstance(value, str):
-            return self._prompt(self._append(_Text(seed, array("Q"), b"", TextFeatures(), False), value, False), None)
+            return self._prompt(self._append(_Text(seed), value.encode(errors="surrogatepass")), None)
         check_depth(value, self._max_depth)
         sizes = [
             len(part) // TEXT_BYTES_PER_TOKEN if isinstance(part, str) else len(part) if isinstance(part, list) else 1
@@ -109,7 +111,7 @@ class PromptReader:
             if name not in skip and len(raw) > 2 * self._max_depth:
                 text = bytes(raw)
                 if text.count(b"[") + text.count(b"{") > self._max_depth:
-                    check_depth(loads(text), self._max_depth)
+                    check_depth(loads_part(text), self._max_depth)
 
     def _resume(self, text: _Text, name: str, json: memoryview, render: Render, place: Place[_Progress]) -> _Text:
         before, rest = xxh3_64_intdigest(name.encode() + text.tail, text.parent), b""
@@ -120,25 +122,28 @@ class PromptReader:
         count = MARKED_ITEMS if rest.find(b"cache_control") >= 0 else 1
         settled, unsettled = items[:-count], items[-count:]
         if settled:
-            text = self._append_items(text, list(map(loads, settled)), render)
+            text = self._append_items(text, list(map(loads_part, settled)), render)
             start = len(rest)
             for item in reversed(items[-count - 1 :]):
                 start = rest.rindex(item, 0, start)
             offset = len(json) - len(rest) + rest.index(b",", start + len(settled[-1]))
             self._parsed.add(place, json, offset, (before, text))
-        return self._append_items(text, list(map(loads, unsettled)), render)
+        return self._append_items(text, list(map(loads_part, unsettled)), render)
 
     def _append_items(self, text: _Text, items: list[Any], render: Render) -> _Text:
         check_depth(items, self._max_depth)
-        return self._append(text, "".join(map(render, items)), any(map(canonical.is_reply, items)))
+        out = canonical.Rendering(self._max_media, text.media)
+        for item in items:
+            render(item, out)
+        has_reply = text.has_reply or any(map(canonical.is_reply, items))
+        return self._append(text._replace(has_reply=has_reply, media=out.media), out.text)
 
-    def _append(self, text: _Text, more: str, has_reply: bool) -> _Text:
-        added = more.encode(errors="surrogatepass")
+    def _append(self, text: _Text, added: bytes | bytearray) -> _Text:
         data = text.tail + added
         blocks = chain(text.parent, data, self._block_bytes)
         parent, tail = blocks[-1] if blocks else text.parent, data[len(blocks) * self._block_bytes :]
         features = TextFeatures(*map(add, text.features, canonical.features(added)))
-        return _Text(parent, text.blocks + array("Q", blocks), tail, features, text.has_reply or has_reply)
+        return _Text(parent, text.blocks + array("Q", blocks), tail, features, text.has_reply, text.media)
 
     def _prompt(self, text: _Text, opening: bool | None) -> Prompt:
         return Prompt(text.blocks, len(text.blocks) + len(text.tail) / self._block_bytes, text.features, None, opening)

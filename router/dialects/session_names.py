@@ -11,6 +11,7 @@ _AGENTS = "x-claude-code-session-id", "thread-id", "session-id", "x-session-affi
 SESSION_HEADERS = ("x-session-id", *_AGENTS, "x-sgl-routing-key", "x-smg-routing-key")
 AGENT_HEADER = "x-claude-code-agent-id"  # Claude Code's sub-agents share its session id, but not its conversation
 PARENT_HEADERS = ("x-codex-parent-thread-id", "x-parent-session-id")  # of Codex and OpenCode
+LONGEST_USER_ID = 4096  # the JSON inside that string escapes the limit on a body's values
 
 
 def session_name(
@@ -35,7 +36,7 @@ def _hashed(model: str, name: str, agent: str | None) -> str:
 def _in_metadata(body: Body) -> str | None:
     """Claude Code's `user_id` is a JSON string with a `session_id`, or `user_…_account_…_session_<uuid>`."""
     user_id = as_dict(body.get("metadata")).get("user_id")
-    if not isinstance(user_id, str):
+    if not isinstance(user_id, str) or len(user_id) > LONGEST_USER_ID:
         return None
     name = as_dict(try_loads(user_id.encode(errors="replace"))).get("session_id") or user_id.partition("_session_")[2]
     return name if isinstance(name, str) else None

@@ -10,7 +10,7 @@ from aiohttp import ClientResponse, web
 
 from router.core import Failure, Job, Phase, Refusal, Retry, Scheduler, Usage
 from router.dialects import ApiError, Dialect, ReplyReader
-from router.proxy import headers, relay
+from router.proxy import compression, headers, relay
 from router.proxy.context import Context
 from router.proxy.dispatcher import Dispatcher, refusal_error
 from router.proxy.handoff import Handoffs
@@ -42,6 +42,9 @@ class Proxy:
     open: set[Context] = field(default_factory=set)
     stopping: bool = False
     _drained: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        self.metrics.watch("parser_seconds_total", "CPU time spent on bodies", lambda: self.parser.lanes.time.total_s)
 
     async def handle(self, http: web.BaseRequest, dialect: Dialect, stored_id: str | None = None) -> web.StreamResponse:
         """`stored_id` is set for a request that reads or cancels a stored response."""
@@ -88,11 +91,15 @@ class Proxy:
         priority = self.limiter.priority(http, key)
         record.key, record.priority = key.name if key else None, priority
         ctx.permit.acquire(key, priority)
+        ctx.permit.client = client = key.name if key else http.remote or ""
         ctx.headers = headers.to_worker(http.headers, record.request_id, self.worker_auth)
+        ctx.headers.popall(compression.SGLANG_HEADER, None)
         data = b"" if stored_id else await self.parser.receive(http, ctx.permit)
 
         began = time.perf_counter()
-        parsed = ParsedRequest.about(stored_id) if stored_id else await self.parser.parse(data, ctx.dialect, http)
+        parsed = (
+            ParsedRequest.about(stored_id) if stored_id else await self.parser.parse(data, ctx.dialect, http, client)
+        )
         ctx.parsed, request = parsed, parsed.request
         if parsed.previous_response:
             request.pinned_to = await self.responses.owner(parsed.previous_response, ctx.headers)

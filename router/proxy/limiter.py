@@ -39,6 +39,7 @@ class Limiter:
         self.open_requests = 0
         self.open_by_key: Counter[str] = Counter()
         self.buffered_bytes = 0
+        self.bytes_by_client: Counter[str] = Counter()
         self.closed = False
         self._keys = {fingerprint(key.key.get_secret_value()): key for key in keys}
         self._gateways = gateways
@@ -73,6 +74,7 @@ class Permit:
 
     def __init__(self, limiter: Limiter) -> None:
         self._limiter = limiter
+        self.client = ""  # its key's name, or else its address
         self._key_name: str | None = None
         self._bytes = 0
 
@@ -101,11 +103,20 @@ class Permit:
             message = f"Request bodies fill the router's {most} bytes (limits.max_held_bytes)."
             raise ApiError(429, "memory_full", message)
 
+    def check_share(self, count: int) -> None:
+        """For inflated bytes, which cost a client little to send. It may hold no more than it would leave free."""
+        limiter, held = self._limiter, self._limiter.bytes_by_client[self.client]
+        if held and held > limiter.limits.max_held_bytes - limiter.buffered_bytes - count:
+            raise ApiError(429, "memory_full", "This client's bodies fill its share of limits.max_held_bytes.")
+
     def buffer_bytes(self, count: int) -> None:
         self.check_room(count)
         self._limiter.buffered_bytes += count
+        self._limiter.bytes_by_client[self.client] += count
         self._bytes += count
 
     def free_bytes(self) -> None:
         self._limiter.buffered_bytes -= self._bytes
+        if held := self._limiter.bytes_by_client.pop(self.client, 0) - self._bytes:
+            self._limiter.bytes_by_client[self.client] = held
         self._bytes = 0

@@ -2,20 +2,22 @@
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from router.core import Estimate, Fleet, Request, TokenEstimator, chain_seed
-from router.dialects import REMOVE, ApiError, Body, Dialect, Edits, Prompt, PromptReader, TooDeep, session_name
+from router.dialects import REMOVE, ApiError, Body, Dialect, Edits, Prompt, PromptReader, TooDeep, encoded, session_name
 from router.proxy import compression
 from router.proxy.limiter import Permit
+from router.proxy.parse_lanes import Bounds, ParseLanes
 from router.proxy.settings import Limits
 from router.workers import Models
 
-THREAD_BYTES = 2**20  # a larger body is parsed in a thread, which lets other streams run between the steps of the parse
+SAMPLE_STEP = 97  # a sample chooses a body's lane: counting all its values would cost as much as a usual parse
+MAX_FIELDS = 1000  # at the top of a body. Each is kept as an object for as long as the body is
 
 
 @dataclass(slots=True)
@@ -50,37 +52,25 @@ class Parser:
         self._models = models
         self._limits = limits
         self._session_headers = headers
-        self._reader = PromptReader(block_size, limits.max_json_depth)
-        self._large = ThreadPoolExecutor(1)  # one at a time: a parse takes several times the body's size in memory
+        self._reader = PromptReader(block_size, limits.max_json_depth, limits.max_media_parts)
+        self.lanes = ParseLanes(limits)
 
     async def receive(self, http: web.BaseRequest, permit: Permit) -> bytes:
         """The body, decompressed. Its bytes count against the permit."""
-        encoding = http.headers.get("content-encoding", "identity").lower()
-        if encoding == "identity":
-            return await self._read(http, permit)
-        if encoding not in compression.DECOMPRESSORS:
-            message = f"Content-Encoding must be one of {', '.join(compression.DECOMPRESSORS)}, or absent."
-            raise ApiError(415, "unknown_encoding", message)
-        packed, most = await self._read(http, permit), self._limits.max_body_bytes
-        data = compression.inflate(packed, encoding, THREAD_BYTES)
-        if len(data) > THREAD_BYTES:
-            data = await asyncio.wrap_future(self._large.submit(compression.inflate, packed, encoding, most))
-        self._check_size(len(data))
+        sent = await self._read(http, permit)
+        if not (encoding := compression.encoding_of(http.headers, sent)):
+            return sent
+        data = await self.lanes.run(permit.client, None, lambda most: compression.inflate(sent, encoding, most.bytes))
+        if data is None:
+            raise self._too_large()
         permit.free_bytes()
+        permit.check_share(len(data))
         permit.buffer_bytes(len(data))
         return data
 
-    async def parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> ParsedRequest:
-        try:
-            if len(data) < THREAD_BYTES:
-                parsed = self._parse(data, dialect, http)
-            else:
-                parsed = await asyncio.wrap_future(self._large.submit(self._parse, data, dialect, http))
-        except (TooDeep, RecursionError):
-            message = f"The JSON is nested more than {self._limits.max_json_depth} deep (limits.max_json_depth)."
-            raise ApiError(400, "json_too_deep", message) from None
-        except ValueError as error:
-            raise ApiError(400, "invalid_json", f"The body is not a valid JSON object: {error}") from None
+    async def parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest, client: str = "") -> ParsedRequest:
+        parsed = await self.lanes.run(client, len(data), partial(self._parse_within, data, dialect, http))
+        assert parsed  # the last lane takes any body that has been received
         request = parsed.request
         if features := parsed.prompt.features:
             parsed.estimate = self._fleet.statistics(request.model).tokens.estimate(request.blocks, features)
@@ -112,13 +102,31 @@ class Parser:
             raise ApiError(400, "invalid_body", "The body is cut short, or its chunks are malformed.") from None
 
     def _check_size(self, size: int) -> None:
-        if size > (most := self._limits.max_body_bytes):
-            raise ApiError(413, "body_too_large", f"The body is over {most} bytes (limits.max_body_bytes).")
+        if size > self._limits.max_body_bytes:
+            raise self._too_large()
+
+    def _too_large(self) -> ApiError:
+        message = f"The body is over {self._limits.max_body_bytes} bytes (limits.max_body_bytes)."
+        return ApiError(413, "body_too_large", message)
+
+    def _parse_within(self, data: bytes, dialect: Dialect, http: web.BaseRequest, most: Bounds) -> ParsedRequest | None:
+        if len(data) > most.values and _values(data[::SAMPLE_STEP]) * SAMPLE_STEP > most.values:
+            return None
+        try:
+            return self._parse(data, dialect, http)
+        except (TooDeep, RecursionError):
+            code = "json_too_deep"
+            message = f"The JSON is nested more than {self._limits.max_json_depth} deep (limits.max_json_depth)."
+        except ValueError as error:
+            code, message = "invalid_json", f"The body is not a valid JSON object: {error}"
+        raise ApiError(400, code, message)  # out here, so that it holds on to nothing of the parse
 
     def _parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest) -> ParsedRequest:
-        if len(data) > (most := self._limits.max_json_values) and sum(map(data.count, b",[{")) > most:
+        if len(data) > (most := self._limits.max_json_values) and _values(data) > most:
             raise ApiError(413, "too_many_values", f"The body has over {most} values (limits.max_json_values).")
         body = self._reader.split(data, dialect.conversation)
+        if len(body.fields) > MAX_FIELDS:
+            raise ApiError(413, "too_many_fields", f"The body has over {MAX_FIELDS} top-level fields.")
         self._reader.check_depth(body, skip=dialect.conversation)
         edits = _without_transfer_fields(body)
         asked = body.text("model")
@@ -144,11 +152,16 @@ class Parser:
             generates=dialect.generates,
             parent_name=parent_name,
         )
-        parsed = ParsedRequest(request, body, edits, dialect.ask_for_usage(body) if streams else {}, prompt)
+        usage_edits = encoded(dialect.ask_for_usage(body)) if streams else {}
+        parsed = ParsedRequest(request, body, encoded(edits), usage_edits, prompt)
         parsed.named_by, parsed.computes = named_by, dialect.computes
         if dialect.stores:
             parsed.previous_response, parsed.stores = body.text("previous_response_id"), body.get("store") is not False
         return parsed
+
+
+def _values(json: bytes) -> int:
+    return sum(map(json.count, b",[{"))
 
 
 def _without_transfer_fields(body: Body) -> dict[str, object]:

@@ -33,6 +33,10 @@ class Limits(BaseModel, extra="forbid", allow_inf_nan=False):
     max_body_bytes: PositiveInt = Field(64 * MIB, description="Largest request body, after decompression too")
     max_json_depth: int = Field(128, ge=8, le=256, description="Most levels of arrays and objects in a body")
     max_json_values: PositiveInt = Field(4_000_000, description="Most values in a body, counted by `,`, `[` and `{`")
+    max_media_parts: PositiveInt = Field(10_000, description="Most images, sounds and files in a prompt")
+    max_parse_backlog_s: PositiveFloat = Field(
+        5, description="Most parser time that a body waits for its client's others"
+    )
     max_open_requests: PositiveInt = Field(10_000, description="Most requests open at once")
     max_held_bytes: PositiveInt = Field(1024 * MIB, description="Most bytes of request bodies in memory at once")
     header_read_s: PositiveFloat = Field(75, description="Time for a connection to send a request's headers, or idle")

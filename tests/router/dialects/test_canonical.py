@@ -17,7 +17,7 @@ END = {"role": "user", "content": "and so on " * 10}
 def read(dialect, text=None, **fields):
     key = "input" if dialect == "responses" else "messages"
     data = json.dumps({**fields, key: [*fields.get(key, ()), END]}, **text or {}).encode()
-    return DIALECTS[PATHS[dialect]].prompt(Body(data), 0, PromptReader(4, 128))
+    return DIALECTS[PATHS[dialect]].prompt(Body(data), 0, PromptReader(4, 128, 100))
 
 
 def text(words, kind="text", **more):
@@ -100,7 +100,8 @@ def test_an_image_weighs_the_same_whatever_its_bytes(part):
 
 
 def test_makeup_counts_each_kind_of_byte_and_stray_controls_are_no_images():
-    made = canonical.features(canonical.message("Ab c=12山\x1d").encode())
+    canonical.message("Ab c=12山\x1d", out := canonical.Rendering(0))
+    made = canonical.features(out.text)
     assert made == TextFeatures(4, symbols=2, non_ascii=3, media=0, messages=1, templates=0, capitals=1, digits=2)
 
 

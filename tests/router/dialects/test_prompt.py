@@ -18,7 +18,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 
 def read(document, dialect=CHAT, reader=None, seed=0, **spelling):
     data = json.dumps(document, **spelling).encode(errors="surrogatepass")
-    reader = reader or PromptReader(4, 64, cached_lists=0)
+    reader = reader or PromptReader(4, 64, 100, cached_lists=0)
     body, plain = reader.split(data, dialect.conversation), Body(data)
     assert (body.data, body.edited({"a": 1})) == (data, plain.edited({"a": 1}))
     return dialect.prompt(body, seed, reader)
@@ -34,7 +34,7 @@ def message(draw):
 def test_skipping_a_known_prefix_gives_the_same_prompt_as_reading_it_all(seed, monkeypatch):
     for module in parse_cache, prompt:
         monkeypatch.setattr(module, "STRIDE_BYTES", 64)
-    draw, reader = random.Random(seed), PromptReader(4, 64, cached_lists=16)
+    draw, reader = random.Random(seed), PromptReader(4, 64, 100, cached_lists=16)
     histories, spelling = [[]], SPELLINGS[seed % 4]
     for _ in range(60):
         messages = list(draw.choice(histories[-3:]))
@@ -54,16 +54,16 @@ def test_skipping_a_known_prefix_gives_the_same_prompt_as_reading_it_all(seed, m
 
 
 def test_a_later_turn_parses_only_its_end(monkeypatch):
-    messages, reader = [{"role": "user", "content": f"{n} " * 500} for n in range(50)], PromptReader(512, 64)
+    messages, reader = [{"role": "user", "content": f"{n} " * 500} for n in range(50)], PromptReader(512, 64, 100)
     read({"messages": messages[:48]}, reader=reader)
     parsed = []
-    monkeypatch.setattr(prompt, "loads", lambda raw: parsed.append(len(raw)) or json.loads(bytes(raw)))
+    monkeypatch.setattr(prompt, "loads_part", lambda raw: parsed.append(len(raw)) or json.loads(bytes(raw)))
     read({"messages": messages}, reader=reader)
     assert 0 < sum(parsed) < len(json.dumps(messages[-6:]))
 
 
 def test_a_known_list_elsewhere_in_the_body_is_not_taken_for_the_prompt():
-    messages, reader = [{"role": "user", "content": f"{n} " * 500} for n in range(50)], PromptReader(4, 64)
+    messages, reader = [{"role": "user", "content": f"{n} " * 500} for n in range(50)], PromptReader(4, 64, 100)
     read({"messages": messages}, reader=reader)
     for document in (
         {"extra": {"messages": messages}, "messages": messages[:1]},
@@ -101,7 +101,7 @@ def test_token_prompts_are_cut_exactly():
 )
 def test_any_json_object_is_read_and_can_be_edited(path, document):
     body, dialect = Body(json.dumps(document).encode()), DIALECTS[path]
-    read_prompt = dialect.prompt(body, 0, PromptReader(1, 64))
+    read_prompt = dialect.prompt(body, 0, PromptReader(1, 64, 100))
     assert len(read_prompt.blocks) == int(read_prompt.length) or not read_prompt.single
     edits = {**dialect.ask_for_usage(body), **dialect.for_sglang(body), **dialect.one_token(body)}
     expected = {key: value for key, value in (document | edits).items() if value is not REMOVE}
@@ -113,7 +113,7 @@ def test_any_json_object_is_read_and_can_be_edited(path, document):
 def test_the_depth_limit_is_exact(field, padding):
     def read_nested(depth):
         nested = b"[" * (depth - 1) + b'"%s"' % (b"[" * padding) + b"]" * (depth - 1)
-        body, reader = Body(b'{"%s":%s}' % (field.encode(), nested)), PromptReader(4, 20)
+        body, reader = Body(b'{"%s":%s}' % (field.encode(), nested)), PromptReader(4, 20, 100)
         reader.check_depth(body, CHAT.conversation)
         return CHAT.prompt(body, 0, reader)
 

@@ -66,10 +66,10 @@ async def test_a_decompression_bomb_is_never_inflated_whole():
 async def test_a_body_that_is_not_in_its_encoding_is_refused():
     async with mocked() as (r, worker):
         for encoding, pack in PACKERS.items():
-            for data in HELLO, pack(HELLO)[:-3], pack(HELLO) + b"more":
+            for data in b"junk", pack(HELLO)[:-3], pack(HELLO) + b"more":
                 reply = await raw(r.url, post(data, headers=b"Content-Encoding: %s\r\n" % encoding.encode()))
                 assert code(reply) == (400, "invalid_body")
-        assert code(await raw(r.url, post(headers=b"Content-Encoding: br\r\n"))) == (415, "unknown_encoding")
+        assert code(await raw(r.url, post(b"junk", headers=b"Content-Encoding: br\r\n"))) == (415, "unknown_encoding")
         assert not worker.received
 
 
@@ -149,3 +149,30 @@ async def test_the_index_and_the_session_table_stay_bounded():
 def test_a_memory_cap_below_one_body_is_a_config_error():
     with pytest.raises(ValueError, match="max_held_bytes must be at least"):
         Config(workers=["127.0.0.1:1"], limits={"max_held_bytes": MIB})
+
+
+async def test_parts_that_cost_more_memory_than_their_text_are_limited_and_counted():
+    def with_images(count):
+        messages = [{"role": "user", "content": [{"type": "image"}, words(500)]}] * count
+        return body("chat", messages=messages)
+
+    async with mocked(limits={"max_media_parts": 20}) as (r, _):
+        assert (await r.ask("chat", with_images(20))).status == 200
+        refused = await r.ask("chat", with_images(21))  # most of them are in a prefix that has been read before
+        assert refused.status == 413 and "max_media_parts" in refused.error["message"]
+        assert (await r.ask("chat", body("chat", "hi") | dict.fromkeys(range(1000)))).status == 413
+        assert [r.count("refused_bodies_total", code=f"too_many_{what}") for what in ("media", "fields")] == [1, 1]
+        assert r.count("parser_seconds_total") > 0
+
+
+async def test_one_client_s_compressed_bodies_leave_memory_for_others():
+    keys = [{"name": name, "key": name} for name in "ab"]
+    async with mocked(api_keys=keys, limits={"max_body_bytes": MIB, "max_held_bytes": 4 * MIB}) as (r, worker):
+        worker.reply, packed = b"", gzip.compress(padded(MIB))
+        greedy, other = (post(packed, headers=b"Content-Encoding: gzip\r\nx-api-key: %c\r\n" % key) for key in b"ab")
+        async with connected(r.url, greedy), connected(r.url, greedy):
+            await until(lambda: len(worker.received) == 2)
+            assert code(await raw(r.url, greedy)) == (429, "memory_full")
+            async with connected(r.url, other):
+                await until(lambda: len(worker.received) == 3)
+        await until(lambda: not r.router.limiter.bytes_by_client)
