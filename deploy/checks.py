@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 from inputs import InputError
 from machine import gpu_drivers, has_address
+from memory import DEFAULT_PROFILE
 from node import FEWEST_WORKERS_FOR_AN_AGGREGATOR
 from stacks import LEAST_DRIVER, Deployment
-
-PROFILED_MODEL = "qwen3-coder-30b-a3b"
 
 
 def summary(deployment: Deployment) -> dict[str, str]:
@@ -25,7 +24,13 @@ def summary(deployment: Deployment) -> dict[str, str]:
     if deployment.simulated:
         return {"Workers": layout}
     link = f", over {deployment.transport.upper()}" if node.kv_pool else ""
-    return {"Workers": layout, "Host KV": deployment.memory.summary() + link}
+    derived, profile = deployment.derived, node.router_env.get("ROUTER_PROFILE") or DEFAULT_PROFILE
+    return {
+        "Workers": layout,
+        "Host KV": deployment.memory.summary() + link,
+        "Parsers": f"{derived.tool_parser or 'none'} for tools, {derived.reasoning_parser or 'none'} for reasoning",
+        "Profile": f"{derived.profile['name']}; `loadgen calibrate` measures one" if derived.profile else profile,
+    }
 
 
 def warnings(deployment: Deployment) -> Iterator[str]:
@@ -38,7 +43,7 @@ def warnings(deployment: Deployment) -> Iterator[str]:
     if not deployment.simulated:
         yield from filter(None, [deployment.memory.warning()])
         yield from _about_the_link(deployment)
-        yield from () if node.join else _about_the_model(deployment)
+        yield from () if node.join else deployment.derived.warnings
 
 
 def _about_the_link(deployment: Deployment) -> Iterator[str]:
@@ -54,23 +59,6 @@ def _about_the_link(deployment: Deployment) -> Iterator[str]:
     for flag in "--kv-offloading-size", "--kv-transfer-config":
         if node.engine_flag(flag):
             yield f"{flag} in ENGINE_ARGS replaces the handoff's connector and the host tier; use HOST_CACHE_GB"
-
-
-def _about_the_model(deployment: Deployment) -> Iterator[str]:
-    node = deployment.node
-    if PROFILED_MODEL in node.model.lower():
-        return
-    if not node.router_env.get("ROUTER_PROFILE"):
-        yield (
-            f"the router's costs and KV sizes are those of Qwen3-Coder-30B, not of {node.model}; "
-            "set ROUTER_PROFILE to a file from `loadgen calibrate`"
-        )
-    if "qwen3-coder" not in node.model.lower():
-        if node.tool_parser == "qwen3_coder" and "TOOL_PARSER" not in node.chosen:
-            yield f"TOOL_PARSER is still qwen3_coder; if {node.model} calls tools another way, its calls come as text"
-        named = node.reasoning_parser or node.engine_flag("--reasoning-parser") or "REASONING_PARSER" in node.chosen
-        if deployment.stack.engine == "vllm" and not named:
-            yield f"if {node.model} thinks before it answers, set REASONING_PARSER, or its thoughts come as text"
 
 
 def problem_with_memory(deployment: Deployment) -> str | None:

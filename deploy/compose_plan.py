@@ -10,7 +10,7 @@ from typing import Any
 
 from engines import engine_files, processes
 from node import DEPLOY
-from plan import Plan, monitoring_files
+from plan import Plan, monitoring_files, router_files
 from stacks import ETC, Deployment
 
 START_S = 3600
@@ -20,7 +20,7 @@ Service = dict[str, Any]
 def with_compose(deployment: Deployment, out: Path) -> Plan:
     files, services = engine_files(deployment), _engines(deployment, out)
     if not deployment.node.join:
-        files |= monitoring_files(deployment)
+        files |= router_files(deployment) | monitoring_files(deployment)
         services |= _router_and_monitoring(deployment, out)
     if deployment.on_host:
         services = {name: each | {"network_mode": "host"} for name, each in services.items()}
@@ -61,8 +61,9 @@ def _engines(deployment: Deployment, out: Path) -> dict[str, Service]:
 
 def _router_and_monitoring(deployment: Deployment, out: Path) -> dict[str, Service]:
     node = deployment.node
-    profile = node.router_env.get("ROUTER_PROFILE", "")
-    router = _service("router", deployment.router_env(), *[(profile, profile)] * profile.startswith("/"))
+    profile, files = node.router_env.get("ROUTER_PROFILE", ""), router_files(deployment)
+    mounts = [(profile, profile)] if profile.startswith("/") else [(str(out / file), f"{ETC}/{file}") for file in files]
+    router = _service("router", deployment.router_env(), *mounts, labels=_restart_on_change(files))
     grafana = _service("grafana", deployment.grafana_env(), (out / "grafana", f"{ETC}/grafana"))
     prometheus = _service(
         "prometheus",

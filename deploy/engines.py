@@ -88,15 +88,15 @@ def _worker(deployment: Deployment, number: int) -> Process:
 
 
 def _vllm(deployment: Deployment, number: int) -> Process:
-    node = deployment.node
+    node, derived = deployment.node, deployment.derived
     command = ["vllm", "serve", node.model, "--enable-prompt-tokens-details"]
     command += ["--tensor-parallel-size", str(node.gpus_per_worker), "--max-model-len", str(node.context)]
     command += ["--shutdown-timeout", str(SHUTDOWN_S)]
     command += ["--scheduling-policy", "priority"]
-    command += ["--enable-auto-tool-choice", "--tool-call-parser", node.tool_parser] if node.tool_parser else []
-    if node.reasoning_parser:
-        command += ["--reasoning-parser", node.reasoning_parser]
-    elif not node.engine_flag("--reasoning-parser"):
+    command += ["--enable-auto-tool-choice", "--tool-call-parser", derived.tool_parser] if derived.tool_parser else []
+    if derived.reasoning_parser:
+        command += ["--reasoning-parser", derived.reasoning_parser]
+    else:
         command += ["--reasoning-config", json.dumps(THINKING_MARKS)]
     connectors, env = _vllm_handoff(deployment, number)
     if not node.kv_pool and (size := deployment.memory.cache_gb * node.gpus_per_worker * GB):
@@ -137,7 +137,7 @@ def _connector(name: str, role: str = "kv_both", **extra: object) -> dict[str, o
 
 
 def _sglang(deployment: Deployment, number: int) -> Process:
-    node, memory = deployment.node, deployment.memory
+    node, memory, derived = deployment.node, deployment.memory, deployment.derived
     command = ["python3", "-m", "sglang.launch_server", "--model-path", node.model, "--page-size", "64"]
     command += ["--enable-metrics", "--enable-cache-report"]
     command += ["--tp-size", str(node.gpus_per_worker), "--context-length", str(node.context)]
@@ -145,8 +145,8 @@ def _sglang(deployment: Deployment, number: int) -> Process:
     if (node.engine_flag("--schedule-policy") or "fcfs") in SGLANG_PRIORITY_POLICIES:
         # With no default, any request with a priority would preempt those of /v1/messages, which can carry none.
         command += ["--enable-priority-scheduling", "--default-priority-value", "0"]
-    command += ["--tool-call-parser", node.tool_parser] if node.tool_parser else []
-    command += ["--reasoning-parser", node.reasoning_parser or "auto"]
+    command += ["--tool-call-parser", derived.tool_parser] if derived.tool_parser else []
+    command += ["--reasoning-parser", derived.reasoning_parser]
     command += [f"--api-key={deployment.worker_key}"] if deployment.worker_key else []
     private_gb = 0 if node.kv_pool else memory.cache_gb
     if private_gb or deployment.handoff:

@@ -43,7 +43,7 @@ def _found_address(node: Node, first: IPv4Interface) -> IPv4Address:
 def join_settings(deployment: Deployment) -> str:
     """KV is shared only between engines that run alike, so the other node gets this one's settings for them."""
     node = deployment.node
-    own = ("AGGREGATORS", "LISTEN", "NODE_ADDRESS")
+    own = ("AGGREGATORS", "GPU_NAME", "LISTEN", "NODE_ADDRESS")
     # SGLang's staging buffer is sized by the profile.
     wanted = ("ROUTER_KV_EVENTS", "ROUTER_PROFILE") if deployment.stack.engine == "sglang" else ("ROUTER_KV_EVENTS",)
     lines = {

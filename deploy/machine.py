@@ -18,6 +18,8 @@ class Machine(NamedTuple):
     shm_gb: int
     """The size of /dev/shm, and not what is free: a stack that runs already holds its share."""
     rdma: bool
+    gpu: str = ""
+    """The first one's name."""
 
 
 def read_machine(root: Path = Path("/")) -> Machine:
@@ -26,14 +28,21 @@ def read_machine(root: Path = Path("/")) -> Machine:
         memory_gb=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // GB,
         shm_gb=shutil.disk_usage(shm).total // GB if shm.is_dir() else 0,
         rdma=(root / "dev/infiniband").is_dir() and any("ACTIVE" in port.read_text() for port in ports),
+        gpu=_of_each_gpu("name").partition("\n")[0].strip(),
     )
 
 
 def gpu_drivers() -> list[int]:
     """The driver's major version, once for each GPU."""
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    listing = subprocess.run(command, capture_output=True, text=True).stdout
-    return [int(major) for major in re.findall(r"(?m)^(\d+)\.", listing)]
+    return [int(major) for major in re.findall(r"(?m)^(\d+)\.", _of_each_gpu("driver_version"))]
+
+
+def _of_each_gpu(field: str) -> str:
+    if not shutil.which("nvidia-smi"):
+        return ""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return "" if done.returncode else done.stdout
 
 
 def address_towards(host: str, port: int) -> str:

@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from machine import GB, Machine
 from node import DEPLOY, Node
@@ -28,6 +29,7 @@ class Memory:
     node: Node
     engine: str
     machine: Machine
+    estimated_profile: dict[str, Any] | None
 
     @property
     def cache_gb(self) -> int:
@@ -104,6 +106,8 @@ class Memory:
     @property
     def token_bytes(self) -> float:
         """A profile that cannot be read is for the router to refuse."""
+        if self.estimated_profile:
+            return float(self.estimated_profile["kv_token_bytes"])
         name = self.node.router_env.get("ROUTER_PROFILE") or DEFAULT_PROFILE
         file = Path(name) if name.startswith("/") else DEPLOY.parent / f"router/profiles/{name.lower()}.yaml"
         text = file.read_text(errors="replace") if file.is_file() else ""

@@ -40,6 +40,7 @@ class Node:
 
     gpus: int
     gpus_per_worker: int
+    gpu_name: str
     aggregators: int | None
     model: str
     tool_parser: str
@@ -62,8 +63,6 @@ class Node:
 
     lines: dict[str, str]
     """Every setting, as text."""
-    chosen: frozenset[str]
-    """The names that a file other than node.env set."""
 
     @property
     def workers(self) -> int:
@@ -107,12 +106,12 @@ class Node:
         return {flag.replace("_", "-"): words[at + 1] for at, flag in enumerate(words[:-1])}.get(name)
 
 
-KINDS = {field.name.upper(): field.type for field in fields(Node) if field.name not in ("lines", "chosen")}
+KINDS = {field.name.upper(): field.type for field in fields(Node) if field.name != "lines"}
 
 
 def read_node(files: Sequence[Path]) -> Node:
     """Each file overrides node.env and those before it."""
-    values: dict[str, Any] = {"lines": {}, "chosen": frozenset()}
+    values: dict[str, Any] = {"lines": {}}
     for file in DEFAULTS, *files:
         lines = read_lines(file)
         for name, text in lines.items():
@@ -121,7 +120,6 @@ def read_node(files: Sequence[Path]) -> Node:
             if not name.startswith(("ROUTER_", *ENGINE_PREFIXES)):
                 values[name.lower()] = _value(file, name, text)
         values["lines"] |= lines
-        values["chosen"] |= frozenset(() if file.resolve() == DEFAULTS else lines)
     node = Node(**values)
     if problem := _problem_with_engines(node) or _problem_with_addresses(node) or _problem_with_joining(node):
         raise InputError(f"{', '.join(map(str, files or [DEFAULTS]))}: {problem}")
@@ -138,7 +136,7 @@ def _value(file: Path, name: str, text: str) -> str | int | None:
             raise InputError(f"{file}: {name} must be {advice}")
         return meanings[text.lower()]
     if KINDS[name] == "str":
-        return text
+        return "auto" if name.endswith("PARSER") and text.lower() == "auto" else text
     optional = KINDS[name] == "int | None"
     if optional and text.lower() in ("", "auto"):
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
+from model import PROFILE_FILE
 from node import DEPLOY
 from stacks import Deployment
 
@@ -17,6 +18,11 @@ class Plan(NamedTuple):
     check: list[str]
     """Runs where the router does."""
     hints: dict[str, str]
+
+
+def router_files(deployment: Deployment) -> dict[str, str]:
+    profile = deployment.derived.profile
+    return {PROFILE_FILE: json.dumps(profile, indent=2) + "\n"} if profile else {}  # JSON is YAML
 
 
 def monitoring_files(deployment: Deployment) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from machine import Machine
 from memory import Memory
+from model import PROFILE_FILE, Derived
 from node import Node
 
 VLLM, SGLANG, NIXL, MOONCAKE = "0.35.0", "1.0.1", "1.5.2", "0.3.13.post1"
@@ -52,6 +53,7 @@ class Deployment:
     secrets: Secrets
     address: str | None
     """This node's, on the network that it shares with other nodes."""
+    derived: Derived
 
     @property
     def simulated(self) -> bool:
@@ -59,7 +61,7 @@ class Deployment:
 
     @property
     def memory(self) -> Memory:
-        return Memory(self.node, self.stack.engine, self.machine)
+        return Memory(self.node, self.stack.engine, self.machine, self.derived.profile)
 
     @property
     def handoff(self) -> str | None:
@@ -169,7 +171,8 @@ class Deployment:
         }
         if node.kv_pool:
             env["ROUTER_KV_POOL"] = "http://" + "".join(self.master_metrics)
-        return env | node.router_env | self.keys
+        estimated = {"ROUTER_PROFILE": f"{ETC}/{PROFILE_FILE}"} if self.derived.profile else {}
+        return env | node.router_env | estimated | self.keys
 
     def grafana_env(self) -> dict[str, str]:
         return {

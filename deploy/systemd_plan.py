@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engines import engine_files, processes
 from node import DEPLOY, ENGINE_PREFIXES
-from plan import Plan, monitoring_files
+from plan import Plan, monitoring_files, router_files
 from stacks import ETC, Deployment
 
 OPT, UNITS = "/opt/prefill-router", "/etc/systemd/system"
@@ -49,7 +49,7 @@ def _files(deployment: Deployment) -> dict[str, str]:
     path = {"PATH": f"{OPT}/{engine}/bin:{OPT}/router/bin:/usr/local/cuda/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
     files, services = engine_files(deployment), {}
     if not node.join:
-        files |= monitoring_files(deployment)
+        files |= router_files(deployment) | monitoring_files(deployment)
         services["router"], services["grafana"] = deployment.router_env(), deployment.grafana_env()
         services["prometheus"] = {"PROMETHEUS_PORT": str(node.prometheus_port)}
     if not (deployment.simulated or node.local_model):

@@ -19,6 +19,7 @@ from compose_plan import with_compose
 from inputs import InputError
 from join import JOIN_FILE, FirstRouter, JoinError, join_settings, own_address
 from machine import Machine, read_machine
+from model import derive
 from node import DEPLOY, read_node
 from plan import Plan
 from stacks import STACKS, Deployment, Secrets
@@ -77,7 +78,8 @@ def hints(deployment: Deployment, out: Path) -> dict[str, str]:
 def up(options: argparse.Namespace, machine: Machine) -> int:
     node, out = read_node(options.settings), options.out.resolve()
     stack, address = STACKS[options.stack], own_address(node)
-    deployment = Deployment(node, stack, options.systemd, machine, kept_secrets(out), address)
+    derived = derive(node, stack.engine, node.gpu_name or machine.gpu)
+    deployment = Deployment(node, stack, options.systemd, machine, kept_secrets(out), address, derived)
     plan = (with_systemd if options.systemd else with_compose)(deployment, out)
     if not options.dry_run:
         check_node(deployment, plan.needs)

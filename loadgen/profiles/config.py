@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from http.client import HTTPException
@@ -35,6 +36,14 @@ def read_config(model: str, env: Mapping[str, str]) -> dict[str, Any]:
         raise EstimateError(f"{model} is not in {cache.parent}, and HF_HUB_OFFLINE is set; unset it, {_BY_HAND}")
     token = env.get("HF_TOKEN") or ((home / "token").read_text() if (home / "token").is_file() else "")
     return _parse(_download(model, (env.get("HF_ENDPOINT") or HUB).rstrip("/"), token.strip()), model)
+
+
+def short_name(model: str) -> str:
+    """With no owner and no folders."""
+    path = Path(os.path.normpath(Path(model).absolute()))
+    if cached := re.search(r"models--[^/]*--([^/]+)/snapshots/", path.as_posix()):
+        return cached[1]
+    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
 
 
 def _read(file: Path) -> dict[str, Any]:

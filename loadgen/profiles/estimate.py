@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from loadgen.profiles import EstimateError
-from loadgen.profiles.config import read_config
+from loadgen.profiles.config import read_config, short_name
 from loadgen.profiles.gpus import Gpu
 from loadgen.profiles.shape import Attention, Shape, read_shape
 
@@ -108,9 +107,7 @@ def open_model(
         shape = read_shape(config)
     except EstimateError as error:
         raise EstimateError(f"{name}: {error}") from None
-    path = Path(name).expanduser().absolute()
-    short = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
-    return Model(short, shape, weights or shape.weight_format, kv or shape.kv_format, context)
+    return Model(short_name(name), shape, weights or shape.weight_format, kv or shape.kv_format, context)
 
 
 def estimate(model: Model, gpu: Gpu, tp: int, overheads: Overheads = OVERHEADS) -> dict[str, Any]:

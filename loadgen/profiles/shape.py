@@ -30,6 +30,7 @@ class Attention(NamedTuple):
 
 
 class Shape(NamedTuple):
+    model_type: str
     kind: str  # in words, such as "MoE, MLA"
     layers: int
     hidden: int
@@ -63,6 +64,7 @@ def read_shape(document: dict[str, Any]) -> Shape:
     }
     weight_format, kv_format = _formats(config.get("quantization_config"))
     return Shape(
+        model_type=str(config.get("model_type")),
         kind=", ".join(filter(kinds.get, kinds)),
         layers=counts[FULL] + counts[SLIDING] + counts[LINEAR],
         hidden=hidden,

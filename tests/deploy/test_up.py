@@ -63,7 +63,7 @@ def test_an_aggregator_is_set_apart_only_among_four_workers_with_no_pool(tmp_pat
     [
         ("", {}, []),
         ("GPUS_PER_WORKER=4\nAGGREGATORS=1", {}, ["1 of 2 workers only prefill"]),
-        ("MODEL=org/other", {}, ["set ROUTER_PROFILE", "TOOL_PARSER is still qwen3_coder", "set REASONING_PARSER"]),
+        ("MODEL=org/other", {}, ["set ROUTER_PROFILE", "set TOOL_PARSER", "set REASONING_PARSER"]),
         ("MODEL=Qwen/Qwen3-Coder-480B-A35B-Instruct", {}, ["set ROUTER_PROFILE"]),
         ("MODEL=org/other\nROUTER_PROFILE=mine\nTOOL_PARSER=qwen3_coder\nREASONING_PARSER=", {}, []),
         ("", {"rdma": True}, ["set KV_POOL=mooncake"]),
