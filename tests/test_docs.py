@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from router import Config
+from router.core import Profile
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,6 +44,11 @@ def test_the_config_reference_has_every_key_with_its_default_and_meaning():
     page = (ROOT / "docs" / "configuration.md").read_text().partition("\n## Keys")[2]
     listed = sorted(line for line in page.splitlines() if line.startswith("| `"))
     assert listed == sorted(config_row(key, field) for key, field in config_fields())
+
+
+def test_the_profile_reference_has_every_key_too():
+    page = (ROOT / "docs" / "studies.md").read_text()
+    assert [key for key, field in Profile.model_fields.items() if config_row(key, field) not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -80,4 +80,6 @@ def _show(served: Served, tp: int, estimate: Profile) -> None:
     stdout.print(Grid(["", "Estimate"], rows))
     if context < shape.context and not model.context:
         say(f"The model's context of {shape.context:,} tokens does not fit. A larger --tp or --kv-dtype fp8 adds room.")
+    if context > shape.context:
+        say(f"The model's own context is {shape.context:,} tokens. An engine needs RoPE scaling to take more.")
     say("This is an estimate, and nothing was measured. `loadgen calibrate` replaces it with your worker's own times.")

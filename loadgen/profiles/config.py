@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 from loadgen.profiles import EstimateError
 
 HUB = "https://huggingface.co"
+QUANTIZATION_FILE = "hf_quant_config.json"  # where NVIDIA's checkpoints give their formats
 TIMEOUT_S = 15
 MOST_BYTES = 16 * 2**20  # a config that lists each quantized layer has a few MB
 _BY_HAND = "or give a folder that holds its config.json"
@@ -35,7 +37,12 @@ def read_config(model: str, env: Mapping[str, str]) -> dict[str, Any]:
     if env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes"):
         raise EstimateError(f"{model} is not in {cache.parent}, and HF_HUB_OFFLINE is set; unset it, {_BY_HAND}")
     token = env.get("HF_TOKEN") or ((home / "token").read_text() if (home / "token").is_file() else "")
-    return _parse(_download(model, (env.get("HF_ENDPOINT") or HUB).rstrip("/"), token.strip()), model)
+    hub, token = (env.get("HF_ENDPOINT") or HUB).rstrip("/"), token.strip()
+    config = _download(hub, model, "config.json", token)
+    if "quantization_config" not in config and re.search("(?i)fp[48]", model):
+        with suppress(EstimateError):
+            config["quantization_config"] = _download(hub, model, QUANTIZATION_FILE, token).get("quantization")
+    return config
 
 
 def short_name(model: str) -> str:
@@ -51,7 +58,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise EstimateError(f"{file.parent} has no {file.name}; give the folder of a model in Hugging Face's format")
     with file.open("rb") as stream:
         config = _parse(stream.read(MOST_BYTES + 1), str(file))
-    if (beside := file.with_name("hf_quant_config.json")).is_file():  # where NVIDIA's checkpoints say it
+    if (beside := file.with_name(QUANTIZATION_FILE)).is_file():
         config.setdefault("quantization_config", _parse(beside.read_bytes(), str(beside)).get("quantization"))
     return config
 
@@ -76,18 +83,18 @@ class _TokenStaysOnHub(HTTPRedirectHandler):
         return new
 
 
-def _download(model: str, hub: str, token: str) -> bytes:
+def _download(hub: str, model: str, file: str, token: str) -> dict[str, Any]:
     if not re.fullmatch(r"[!-~]*", token):  # the library's own message would quote it
         raise EstimateError("HF_TOKEN has a space or another odd character in it; copy it again")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        request = Request(f"{hub}/{model}/resolve/main/config.json", headers=headers)
+        request = Request(f"{hub}/{model}/resolve/main/{file}", headers=headers)
         with build_opener(_TokenStaysOnHub).open(request, timeout=TIMEOUT_S) as reply:
-            return bytes(reply.read(MOST_BYTES + 1))
+            return _parse(reply.read(MOST_BYTES + 1), f"the hub's {file} for {model}")
     except HTTPError as error:
         advice = {
             401: "it is gated, private or misspelt. Check the name and set HF_TOKEN",
-            403: "it is gated. Ask for access on its page and set HF_TOKEN",
+            403: "it is gated, or barred on this network. Get access on its page and set HF_TOKEN",
             404: "there is no such model, or it has no config.json. Check the name",
         }.get(error.code, "try again later")
         raise EstimateError(f"the hub answered {error.code} for {model}: {advice}, {_BY_HAND}") from None

@@ -14,7 +14,7 @@ from loadgen.profiles.shape import Attention, Shape, read_shape
 GIB = 2**30
 WEIGHT_BYTES = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5625, "int4": 0.5625}  # 4 bits come with a scale for each group
 KV_BYTES = {"bf16": 2, "fp8": 1}
-TP_SIZES = (1, 2, 4, 8, 16)
+TP_SIZES = (1, 2, 4, 8)
 
 MEMORY_SHARE, WORKING_GIB = 0.9, 3
 """The share of a GPU that engines take by default, and what activations and CUDA graphs need of it."""
@@ -107,7 +107,9 @@ def open_model(
         shape = read_shape(config)
     except EstimateError as error:
         raise EstimateError(f"{name}: {error}") from None
-    return Model(short_name(name), shape, weights or shape.weight_format, kv or shape.kv_format, context)
+    if not (weights := weights or shape.weight_format):
+        raise EstimateError(f"{name} is quantized in a way that is not known; name the nearest format with --weights")
+    return Model(short_name(name), shape, weights, kv or shape.kv_format, context)
 
 
 def estimate(model: Model, gpu: Gpu, tp: int, overheads: Overheads = OVERHEADS) -> dict[str, Any]:

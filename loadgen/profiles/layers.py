@@ -28,10 +28,9 @@ _SPELLINGS = {
     "layer_types": ("layers_block_type", "hybrid_override_pattern"),
 }
 _LEFT_UNSAID: dict[str, dict[str, int]] = {
-    "gemma2": {"sliding_window_pattern": 2, "tie_word_embeddings": True},
+    "gemma2": {"sliding_window_pattern": 2},
     "gemma3_text": {
         "sliding_window_pattern": 6,
-        "tie_word_embeddings": True,
         "vocab_size": 262_208,
         "max_position_embeddings": 131_072,
         "num_attention_heads": 8,
@@ -43,7 +42,7 @@ _LEFT_UNSAID: dict[str, dict[str, int]] = {
 }
 """What these models' own code supplies."""
 _LAYER_NAMES = {
-    FULL: ("full_attention", "attention", "*"),
+    FULL: ("full_attention", "attention", "deepseek_sparse_attention", "*"),
     SLIDING: ("sliding_attention", "chunked_attention"),
     LINEAR: ("linear_attention", "mamba", "M"),
     "mlp": ("mlp", "-"),
@@ -87,6 +86,9 @@ class Config:
     def items(self, key: str) -> list[Any]:
         value = self.get(key)
         return list(value) if isinstance(value, (list, str)) else []
+
+    def mentions(self, word: str) -> bool:
+        return any(word in key and value for key, value in self._fields.items())
 
     def is_off(self, key: str) -> bool:
         return self._fields.get(key) is False
@@ -138,6 +140,8 @@ def _mixers(config: Config, layers: int) -> Counter[str]:
 
 
 def _expert_layers(config: Config, layers: int) -> int:
+    if config.mentions("expert") and not config.size("num_experts"):
+        raise EstimateError("its number of experts cannot be read; use `loadgen calibrate`")
     if config.size("num_experts") < 2:
         return 0
     if marks := config.items("moe_layer_freq"):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from loadgen.profiles import EstimateError
 from loadgen.profiles.layers import FULL, LINEAR, SLIDING, Config, count_layers
 
 _WEIGHT_MARKS = (
-    ("fp4", ("fp4", '"num_bits": 4, "type": "float"')),
-    ("int4", ('bits": 4', "w4a", '"load_in_4bit": true')),
-    ("fp8", ("fp8", 'bits": 8', '"load_in_8bit": true')),
+    ("fp4", r'fp4|"num_bits": 4,[^}]*"type": "float"'),
+    ("int4", r'bits": 4|w4a|"load_in_4bit": true'),
+    ("fp8", r'fp8|bits": 8|"load_in_8bit": true'),
 )
+_UNGATED = ("gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "phi", "starcoder2", "nemotron", "falcon", "bloom")
 
 
 class Attention(NamedTuple):
@@ -44,7 +45,7 @@ class Shape(NamedTuple):
     expert_weights: int
     expert_share: float  # that one token passes through
     expert_visits: int  # of one token, over all layers
-    weight_format: str
+    weight_format: str | None  # None for a quantization that is not known
     kv_format: str
 
 
@@ -74,7 +75,7 @@ def read_shape(document: dict[str, Any]) -> Shape:
         state_bytes=counts[LINEAR] * state_bytes,
         dense_weights=dense_weights + counts[LINEAR] * linear_weights + mlp_weights,
         output_weights=embedding,
-        input_weights=0 if config.get("tie_word_embeddings") else embedding,
+        input_weights=embedding if config.is_off("tie_word_embeddings") else 0,
         expert_weights=expert_weights,
         expert_share=share,
         expert_visits=counts["moe"] * config.size("num_experts_per_tok"),
@@ -104,7 +105,8 @@ def _grouped(config: Config, counts: Counter[str]) -> tuple[list[Attention], int
 
 def _latent(config: Config, counts: Counter[str]) -> tuple[list[Attention], int]:
     """MLA keeps one short vector for a token, which every GPU needs whole."""
-    hidden, heads, layers = config.need("hidden_size"), config.need("num_attention_heads"), counts[FULL]
+    hidden, heads = config.need("hidden_size"), config.need("num_attention_heads")
+    layers = counts[FULL] + counts[SLIDING]
     rank, query_rank = config.need("kv_lora_rank"), config.size("q_lora_rank")
     plain, rotary, value = config.need("qk_nope_head_dim"), config.size("qk_rope_head_dim"), config.need("v_head_dim")
     weights = hidden * query_rank + (query_rank or hidden) * heads * (plain + rotary)
@@ -150,9 +152,6 @@ def _feed_forward(config: Config, counts: Counter[str]) -> tuple[int, int, float
     return always, routed, min(config.need("num_experts_per_tok") / experts, 1)
 
 
-_UNGATED = ("gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "phi", "starcoder2", "nemotron", "falcon", "bloom")
-
-
 def _context(config: Config) -> int:
     """YaRN stretches the context, whether or not the config's own figure says so."""
     rope = Config(config.get("rope_scaling") or config.get("rope_parameters") or {})
@@ -161,18 +160,11 @@ def _context(config: Config) -> int:
     return max(config.need("max_position_embeddings"), int(stretched))
 
 
-def _formats(quantization: Any) -> tuple[str, str]:
+def _formats(quantization: Any) -> tuple[str | None, str]:
     """Of the weights and the KV. Each tool that quantizes has its own keys, so this looks for the marks of all."""
-    if not isinstance(quantization, dict):
+    if not (quantization and isinstance(quantization, dict)):
         return "bf16", "bf16"
     kv = quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")
-    rest = {key: value for key, value in quantization.items() if not key.startswith("kv_cache")}
-    text = json.dumps(json.loads(json.dumps(rest), object_hook=_without_details), sort_keys=True).lower()
-    for name, marks in _WEIGHT_MARKS:
-        if any(mark in text for mark in marks):
-            return name, "fp8" if kv else "bf16"
-    raise EstimateError("its quantization is of a kind that is not known; give the config of the unquantized model")
-
-
-def _without_details(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: fields.get(key) for key in ("num_bits", "type")} if "num_bits" in fields else fields
+    rest = {key: value for key, value in quantization.items() if value and not key.startswith(("kv_cache", "bnb_"))}
+    text = json.dumps(rest, sort_keys=True).replace("{}", "null").lower()
+    return next((name for name, marks in _WEIGHT_MARKS if re.search(marks, text)), None), "fp8" if kv else "bf16"

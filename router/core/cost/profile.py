@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 
 class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    version: Literal[1] = 1
+    version: Literal[1] = Field(1, description="The version of this format")
     name: str = Field(description="Its label in reports")
     estimated: bool = Field(False, description="Whether its times come from data sheets, with nothing measured")
     prefill_token_s: float = Field(gt=0, description="Prefill time for each new token")

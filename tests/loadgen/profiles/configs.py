@@ -22,7 +22,7 @@ LARGE |= {"num_key_value_heads": 8, "max_position_embeddings": 131_072}  # 68B w
 
 DEFAULT_MODEL = MOE | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "head_dim": 128}
 DEFAULT_MODEL |= {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-DEFAULT_MODEL |= {"vocab_size": 151_936, "max_position_embeddings": 262_144}
+DEFAULT_MODEL |= {"tie_word_embeddings": False, "vocab_size": 151_936, "max_position_embeddings": 262_144}
 
 
 def saved(parent, config, name="model"):

@@ -14,11 +14,11 @@ class Hub(BaseHTTPRequestHandler):
         name, token = self.path.split("/")[2], self.headers["Authorization"]
         self.server.tokens.append(token)
         gated = 200 if token == "Bearer hf_1" else 401
-        self.send_response({"open": 200, "gated": gated, "moved": 307, "away": 307}.get(name, 404))
+        self.send_response({"open": 200, "FP8": 200, "gated": gated, "moved": 307, "away": 307}.get(name, 404))
         host = f"http://localhost:{self.server.server_port}" if name == "away" else ""
         self.send_header("Location", f"{host}/org/gated/resolve/main/config.json")
         self.end_headers()
-        self.wfile.write(json.dumps(DENSE).encode())
+        self.wfile.write(json.dumps({"quantization": "FP8"} if "quant" in self.path else DENSE).encode())
 
 
 @pytest.fixture
@@ -54,6 +54,10 @@ def test_a_name_is_fetched_with_the_token_which_follows_no_redirect_elsewhere(hu
 def test_a_model_that_cannot_be_had_says_why(hub, name, env, message):
     with pytest.raises(EstimateError, match=message):
         read_config(name, hub.env | env)
+
+
+def test_the_formats_that_a_name_hints_at_are_fetched_too(hub):
+    assert read_config("org/FP8", hub.env) == DENSE | {"quantization_config": "FP8"}
 
 
 def test_a_downloaded_model_needs_no_hub(hub, tmp_path):

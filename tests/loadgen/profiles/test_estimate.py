@@ -58,7 +58,10 @@ def test_weights_are_counted_by_how_they_are_used():
         ({"quant_method": "fp8"}, ("fp8", "bf16")),
         ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, ("fp4", "fp8")),
         ({"quant_method": "awq", "bits": 4}, ("int4", "bf16")),
-        ({"config_groups": {"a": {"weights": {"num_bits": 4, "symmetric": True, "type": "float"}}}}, ("fp4", "bf16")),
+        (
+            {"config_groups": {"a": {"weights": {"num_bits": 4, "observer_kwargs": {}, "type": "float"}}}},
+            ("fp4", "bf16"),
+        ),
         ({"config_groups": {"a": {"weights": {"num_bits": 8, "type": "float"}}}}, ("fp8", "bf16")),
     ],
 )
@@ -112,6 +115,8 @@ def test_a_gpu_is_found_as_people_write_it(typed, name):
         (DENSE | {"hidden_size": "1024"}, "--gpu H20", "hidden_size .* is not a whole number"),
         (DENSE | {"layer_types": ["conv"]}, "--gpu H20", "layers of the kind 'conv'.*calibrate"),
         (DENSE | {"compress_ratios": [4]}, "--gpu H20", "does not cover"),
+        (DENSE | {"total_experts": 64}, "--gpu H20", "number of experts cannot be read"),
+        (DENSE | {"quantization_config": {"quant_method": "aqlm"}}, "--gpu H20", "nearest format with --weights"),
         ({"tokenizer_class": "x"}, "--gpu H20", "has no num_hidden_layers"),
     ],
 )
