@@ -64,7 +64,8 @@ def takes(make: Callable[..., T]) -> Callable[[Callable[..., None]], Callable[..
 
         @functools.wraps(command)
         def run(**values: Any) -> None:
-            command(make(**{name: values.pop(name) for name in shared}), **values)
+            made = make(**{name: values.pop(name) for name in shared})
+            command(**{next(iter(own)): made}, **values)
 
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -71,7 +71,7 @@ class Runner:
         if not self.bench.has(path):
             ladder = Ladder(self.yardstick.fit(deployment), first_load, first_stride=first_stride)
             ladder.climb(self.trials.run)
-            self.bench.keep(path, ladder.contender)
+            self.bench.keep(path, ladder.contender())
             if ladder.capacity:
                 self.bench.keep(self._path(deployment, variant, f"at-{ladder.capacity:.3g}"), ladder.result.score)
             stderr.print(f"{self.folder.name} {path.stem}: {ladder.capacity} after {len(ladder.trials)} loads")

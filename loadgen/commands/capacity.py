@@ -1,26 +1,25 @@
 """`loadgen capacity`."""
 
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from loadgen.commands.fleet_options import Hardware, takes_hardware
 from loadgen.commands.options import (
     DEFAULT_LIMITS,
     HeavyOption,
     OutOption,
-    ProfileOption,
     SeedOption,
     TpotOption,
     TtftOption,
+    positive,
 )
 from loadgen.commands.simulate import (
     DEFAULT_SETTINGS,
     POLICY_HELP,
     MaxWaitOption,
-    WorkersOption,
-    layouts,
     settings_from,
     shown_settings,
     within_context,
@@ -29,30 +28,34 @@ from loadgen.commands.trace_options import SpanOption, takes_trace
 from loadgen.report.show import show
 from loadgen.report.verdict import qualified
 from loadgen.runs import peers
-from loadgen.runs.progress import Progress
-from loadgen.runs.results.folder import Search, Setup, new_folder, save_profile, save_search
+from loadgen.runs.progress import Progress, time_left
+from loadgen.runs.results.folder import Need, Search, Setup, save_search
+from loadgen.runs.results.kept import KeptRuns
 from loadgen.runs.results.score import Limits
 from loadgen.runs.simulated import advice
-from loadgen.runs.simulated.capacity import Ladder, climb_all, mean_pauses_s, measure_goodput, size_up
-from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.capacity import Ladder, mean_pauses_s, size_up
+from loadgen.runs.simulated.configs import save_configs
+from loadgen.runs.simulated.contenders import contenders
+from loadgen.runs.simulated.present_load import PresentLoad, in_words, need, present_load
+from loadgen.runs.simulated.searches import Contest, FullSearch, QuickSearch
 from loadgen.runs.simulated.trials import Traffic, Trials
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, stderr
-from router.inputs import InputError
-from router.profiles import DEFAULT_PROFILE, load_profile
 
 USUAL_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
 SEEDS = 3
-USUAL_HOST_BYTES = 98 * 10**9
+ESTIMATED = "the profile is an estimate, which `loadgen calibrate` replaces"
+NO_CLOCK = "The trace has no clock, so give your rate as --load to learn how many GPUs it needs."
 
 
+@takes_hardware
 @takes_trace
 def capacity(
     source: Source,
+    hardware: Hardware,
     policy: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=POLICY_HELP, show_default=", ".join(USUAL_POLICIES))
     ] = None,
-    workers: WorkersOption = 8,
     aggregators: Annotated[
         list[int] | None,
         typer.Option(min=0, metavar="N", help="Repeat to compare.", show_default="none, an eighth and a quarter"),
@@ -63,77 +66,115 @@ def capacity(
             min=0,
             metavar="TOKENS",
             help="Host memory for each worker, tried as private tiers and as one pool; 0 for neither.",
-            show_default="the profile's, or 98 GB",
+            show_default="the profile's, or 98 GB for each GPU",
         ),
     ] = None,
+    load: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X",
+            callback=positive,
+            help="Your present load, to size a fleet for: sessions/s, or a multiple of a recorded rate.",
+            show_default="the trace's busiest hour",
+        ),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Search every deployment on every seed; far slower.")] = False,
     span: SpanOption = None,
     seed: SeedOption = 1,
     heavy_threshold: HeavyOption = DEFAULT_SETTINGS.heavy_threshold,
     max_wait: MaxWaitOption = DEFAULT_SETTINGS.max_wait_s,
     ttft_limit: TtftOption = DEFAULT_LIMITS.ttft_s,
     tpot_limit: TpotOption = DEFAULT_LIMITS.tpot_s * 1e3,
-    profile: ProfileOption = DEFAULT_PROFILE,
     out: OutOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the highest load that each policy, layout and use of host memory carries on a trace, and recommend one."""
-    engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
-    tiered, engines = engines, engines.model_copy(update={"host_kv_tokens": 0})
-    shares = [count for count in (0, max(1, workers // 8), workers // 4) if count < workers]
-    deployments = [
-        Deployment(name, engines, workers, count, settings)
-        for name in peers.policy_names(policy or USUAL_POLICIES)
-        for count in layouts(name, workers, aggregators or (shares if name == "aggregate" else []))
-    ]
-    source, notes = within_context(source, engines)
-    first_load, usual_span_s = size_up(source, engines, workers)
-    ladders = [Ladder(deployment, first_load) for deployment in deployments]
-    if host_kv != 0:
-        ladders += _with_host_memory(ladders, host_kv or tiered.host_kv_tokens, asked=bool(aggregators))
+    settings = settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
+    policies, limits = peers.policy_names(policy or USUAL_POLICIES), Limits(ttft_limit, tpot_limit / 1e3)
+    splits, notes = hardware.fit_for(source.trace)
+    source, cut_notes = within_context(source, min((each.profile for each in splits), key=lambda each: each.context))
+    # Every TP size is held to the ideal times of the smallest, or a quicker worker would face a stricter bar.
+    ideal, seeds = splits[0].profile, list(range(seed, seed + SEEDS))
+    first_load, usual_span_s = size_up(source, ideal, splits[0].workers)
+    span_s, present = usual_span_s if span is None else span, present_load(source, load)
+    ladders = contenders(splits, policies, aggregators or [], host_kv, settings, first_load)
+    notes += [*cut_notes, *source.warnings, *_span_warnings(source, first_load, span_s)]
 
-    span_s, limits = usual_span_s if span is None else span, Limits(ttft_limit, tpot_limit / 1e3)
-    notes += [*source.warnings, *_span_warnings(source, first_load, span_s)]
-    folder, seeds = new_folder(out, "capacity"), range(seed, seed + SEEDS)
-    stderr.print(f"Deployments to search: {len(ladders)}. Each load is run with {SEEDS} seeds of {span_s:,.0f} s.")
-    with Trials(Traffic(source.resample, span_s, limits, seeds)) as trials, Progress() as progress:
-        progress.watch(lambda: _progress(ladders))
-        ranked = climb_all(ladders, trials)
-        measure_goodput(ranked, trials)
+    kept = KeptRuns(out, source.recording, source.cuts, span_s, limits, seeds, [each.deployment for each in ladders])
+    if len(kept):
+        stderr.print(f"Resuming the search in {kept.folder}, from {len(kept)} runs.", soft_wrap=True)
+    trials = Trials(Traffic(source.resample, span_s, limits, seeds, ideal), kept=kept)
+    contest = (FullSearch if full else QuickSearch)(ladders, trials)
+    finished, needed = _run(contest, trials, present)
+    if not (ranked := contest.ranked()):
+        stderr.print(f"Stopped before any load had been tried. {advice.RESUME}")
+        raise SystemExit(130)
 
-    shown = {"workers": str(workers), "span": f"{span_s:,.0f} s", "seeds": ", ".join(map(str, seeds))}
-    shown |= shown_settings(settings)
+    choice = advice.recommended(ranked)
+    best = choice or ranked[0]
+    if finished:
+        words = in_words(present, needed, best) if present and needed else NO_CLOCK
+        caveats = source.caveats() + [ESTIMATED] * ideal.estimated
+        verdict = qualified(advice.verdict(ranked, source.load_unit, words), caveats)
+    else:
+        verdict = advice.so_far(ranked, len(contest.ladders), source.load_unit)
+    shown = {
+        "workers": str(best.deployment.workers),
+        "search": "full" if full else "quick",
+        "span": f"{span_s:,.0f} s",
+        "seeds": ", ".join(map(str, seeds)),
+        **({"ideal times": f"those of TP {splits[0].tp}"} if splits[1:] else {}),
+        **shown_settings(settings),
+        "trace notes": " ".join(source.notes) or "none",
+    }
     search = Search(
         setup=Setup(
             name="capacity",
             source="simulator",
             trace=source.name,
-            profile=engines,
+            profile=best.deployment.profile,
             limits=limits,
-            settings=shown | {"trace notes": " ".join(source.notes) or "none"},
+            settings=shown,
             notes=notes,
         ),
         load_unit=source.load_unit,
-        contenders=[ladder.contender for ladder in ranked],
-        verdict=qualified(advice.verdict(ranked, source.load_unit), source.caveats()),
-        config=_save_config(folder, advice.recommended(ranked), profile),
+        contenders=[ladder.contender(with_tp=len(splits) > 1) for ladder in ranked],
+        verdict=verdict,
+        config=_save_configs(kept.folder, choice, hardware) if finished and choice else "",
+        need=needed,
     )
-    save_search(folder, search)
-    show(folder / "report.html", [], [search], as_json=as_json)
+    save_search(kept.folder, search)
+    if finished:
+        kept.discard()
+    show(kept.folder / "report.html", [], [search], as_json=as_json)
+    if not finished:
+        raise SystemExit(130)
 
 
-def _with_host_memory(ladders: list[Ladder], tokens: int, asked: bool) -> list[Ladder]:
-    """The first policy again. `asked` is whether the user chose its layouts."""
-    first = ladders[0].deployment
-    gpu_tokens = first.profile.kv_tokens
-    if 0 < tokens <= gpu_tokens:
-        raise InputError(f"host memory holds a copy of the GPU's KV too, so give --host-kv over {gpu_tokens:,}, or 0")
-    tokens = tokens or max(round(USUAL_HOST_BYTES // first.profile.kv_token_bytes, -4), 2 * gpu_tokens)
-    profile, load = first.profile.model_copy(update={"host_kv_tokens": tokens}), ladders[0].first_load
-    layouts = [ladder.deployment for ladder in ladders if ladder.deployment.policy == first.policy]
-    private = [Ladder(replace(each, profile=profile), load, label=advice.PRIVATE) for each in layouts]
-    # With a pool any worker prefills for another, so fixed aggregators add no capacity.
-    pooled = [replace(each, pool_tokens=tokens * each.workers) for each in (layouts if asked else layouts[:1])]
-    return private + [Ladder(each, load, label=advice.POOLED) for each in pooled]
+def _run(contest: Contest, trials: Trials, present: PresentLoad | None) -> tuple[bool, Need | None]:
+    """Whether it ended without Ctrl-C, and what the present load needs."""
+    count, span_s = len(contest.ladders), trials.traffic.span_s
+    stderr.print(f"Deployments to compare: {count}, on runs of {span_s:,.0f} s. Ctrl-C keeps what is done.")
+    try:
+        with trials, Progress() as progress:
+            progress.watch(partial(_progress, contest))
+            contest.run()
+            choice = advice.recommended(contest.ranked())
+            return True, need(choice, present, trials) if present and choice else None
+    except KeyboardInterrupt:
+        return False, None
+
+
+def _progress(contest: Contest) -> str:
+    tried = sum(len(ladder.scouted) + len(ladder.trials) for ladder in contest.ladders)
+    return f"Loads tried: {tried}; {time_left(contest.time_left_s())}"
+
+
+def _save_configs(folder: Path, choice: Ladder, hardware: Hardware) -> str:
+    config = save_configs(folder, choice, hardware.profile, hardware.node_lines(choice.tp))
+    stderr.print(f"Wrote {folder / 'router.yaml'}, for `router serve --config`.", soft_wrap=True)
+    stderr.print(f"Wrote {folder / 'node.env'}, for `deploy/up.py --settings`.", soft_wrap=True)
+    return config
 
 
 def _span_warnings(source: Source, load: float, span_s: float) -> list[str]:
@@ -143,25 +184,3 @@ def _span_warnings(source: Source, load: float, span_s: float) -> list[str]:
             "ends, and the rate is too high: trust the sessions at once, or raise --span."
         ]
     return []
-
-
-def _progress(ladders: list[Ladder]) -> str:
-    tried = sum(len(ladder.trials) for ladder in ladders)
-    done = sum(ladder.done for ladder in ladders)
-    if done == len(ladders):
-        return "The searches are done; trying loads past the capacity"
-    return f"{done} of {len(ladders)} searches done; {tried} loads tried, of about {7 * len(ladders)}"
-
-
-def _save_config(folder: Path, choice: Ladder | None, profile: str) -> str:
-    if choice is None:
-        return ""
-    if choice.deployment.profile.host_kv_tokens:
-        profile = str(folder / "profile.yaml")
-        save_profile(choice.deployment.profile, Path(profile))
-    text = advice.config(choice, str(Path(profile).resolve()) if Path(profile).is_file() else profile)
-    (folder / "router.yaml").write_text(text, encoding="utf-8")
-    (folder / "node.env").write_text(advice.node_settings(choice), encoding="utf-8")
-    stderr.print(f"Wrote {folder / 'router.yaml'}, for `router serve --config`.", soft_wrap=True)
-    stderr.print(f"Wrote {folder / 'node.env'}, for `deploy/up.py --settings`.", soft_wrap=True)
-    return text

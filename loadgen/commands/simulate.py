@@ -29,6 +29,7 @@ from loadgen.runs.progress import Progress
 from loadgen.runs.results.folder import Setup, new_folder, save_run
 from loadgen.runs.results.records import Record
 from loadgen.runs.results.score import Limits
+from loadgen.runs.simulated.contenders import layouts
 from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.trace import Trace
@@ -37,7 +38,7 @@ from router.console import JsonFlag, stderr
 from router.core.cost.profile import Profile
 from router.core.policies import DEFAULT_POLICY
 from router.core.settings import SchedulerSettings
-from router.inputs import InputError, validated
+from router.inputs import validated
 from router.profiles import DEFAULT_PROFILE, load_profile
 
 DEFAULT_SETTINGS = SchedulerSettings()
@@ -130,14 +131,6 @@ def settings_from(
 def shown_settings(settings: SchedulerSettings) -> dict[str, str]:
     shown = {"heavy threshold": f"{settings.heavy_threshold:,} tokens", "longest wait": f"{settings.max_wait_s:g} s"}
     return shown if settings.admission is None else shown | {"admission": "on" if settings.admission else "off"}
-
-
-def layouts(policy: str, workers: int, asked: list[int]) -> list[int]:
-    """The aggregator counts to try. A policy that never hands off gets every worker as a combined one."""
-    if any(count >= workers for count in asked):
-        raise InputError(f"--aggregators must leave a combined worker: --workers {workers} counts aggregators too")
-    usual = peers.usual_aggregators(policy, workers)
-    return sorted(set(asked)) if asked and usual else [usual]
 
 
 def within_context(source: Source, profile: Profile) -> tuple[Source, list[str]]:

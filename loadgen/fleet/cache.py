@@ -1,5 +1,6 @@
 """KV memory in blocks. A block is known by an opaque hash that also stands for every block before it."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -21,10 +22,8 @@ class Tier:
         self.blocks.clear()
 
     def match(self, blocks: Blocks, start: int, stop: int) -> int:
-        """Where the run of held blocks that begins at `start` ends."""
-        while start < stop and blocks[start] in self.blocks:
-            start += 1
-        return start
+        """Where the run of held blocks that begins at `start` ends. A block never outlives those before it."""
+        return bisect_left(blocks, True, start, stop, key=lambda block: block not in self.blocks)
 
     def write(self, blocks: Blocks) -> list[Hashable]:
         """Returns the blocks that had to go."""

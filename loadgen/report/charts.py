@@ -99,7 +99,8 @@ def load_chart(search: Search) -> Figure:
             if point.on_time_share >= ON_TIME_BAR and (point.slowdown or 0) > SLOWDOWN_BAR:
                 axes.plot(point.load, point.on_time_share, "x", color=colour, markersize=8)
         if contender.capacity and contender.score and contender.score.on_time_share:
-            axes.plot(contender.capacity, contender.score.on_time_share, "D", color=colour, mec="white", ms=9, zorder=4)
+            share = np.interp(contender.capacity, loads, shares) if points else contender.score.on_time_share
+            axes.plot(contender.capacity, share, "D", color=colour, mec="white", ms=9, zorder=4)
     axes.axhline(ON_TIME_BAR, color=INK, linewidth=0.8, linestyle=":")
     lowest = min((point.on_time_share for contender in search.contenders for point in contender.curve), default=0)
     axes.set(xlim=(0, None), ylim=(max(0, min(lowest, 0.8) - 0.05), 1.01), ylabel="Requests on time")

@@ -49,25 +49,29 @@ def comparison(runs: Sequence[Run]) -> Grid:
 
 
 def capacities(search: Search) -> Grid:
-    tails = ["On time", "Slowdown", "TTFT p99", "TPOT p99"]
+    tails, with_tp = ["On time", "Slowdown", "TTFT p99", "TPOT p99"], any(each.tp for each in search.contenders)
     rows = [
         [
             contender.policy,
+            *[str(contender.tp)] * with_tp,
             str(contender.aggregators),
-            number(contender.capacity, "{:.3g}"),
+            number(contender.capacity, "~{:.3g}" if contender.approximate else "{:.3g}"),
             whole(contender.concurrent_sessions),
             *(FIGURES[name](contender.score) if contender.score else MISSING for name in tails),
         ]
         for contender in search.contenders
     ]
-    return Grid(["Policy", "Aggre-\ngators", "Capacity", "Sessions", *tails], rows)
+    return Grid(["Policy", *["TP"] * with_tp, "Aggre-\ngators", "Capacity", "Sessions", *tails], rows)
 
 
 def capacity_key(search: Search) -> str:
-    return (
+    key = (
         f"Capacity is the highest load ({search.load_unit}) with {BAR}. "
         "The sessions open at once, and the other figures, are at that load."
     )
+    if any(contender.approximate and contender.capacity for contender in search.contenders):
+        key += " A ~ marks an estimate, whose figures are from the nearest load that was run; --full searches them all."
+    return key
 
 
 def worker_name(worker: str | None) -> str:

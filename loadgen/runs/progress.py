@@ -12,6 +12,14 @@ from router.console import stderr
 REDRAW_S, REPRINT_S = 0.5, 10  # on a terminal, and in a log
 
 
+def time_left(seconds: float | None) -> str:
+    if seconds is None:
+        return "timing the first runs"
+    if seconds < 55:
+        return f"about {max(1, round(seconds / 10)) * 10} s left"
+    return f"about {seconds / 60:,.0f} min left"
+
+
 class Progress:
     """Draws from a thread, so that a slow terminal cannot delay a request."""
 

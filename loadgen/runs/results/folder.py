@@ -86,11 +86,22 @@ class Contender(msgspec.Struct, kw_only=True):
     score: Score | None  # at its capacity, or else at the lowest load tried
     curve: list[LoadPoint]
     goodput: list[GoodputPoint] = []  # up to well past the capacity, for each policy's best layout
+    approximate: bool = False  # the capacity is interpolated, and the figures are those of the nearest load tried
+    tp: int | None = None  # GPUs for each worker, where several sizes are compared
 
     @property
     def name(self) -> str:
         layout = f", {self.aggregators} aggregator{'s' * (self.aggregators > 1)}" if self.aggregators else ""
-        return self.policy + layout
+        return self.policy + layout + (f", TP {self.tp}" if self.tp else "")
+
+
+class Need(msgspec.Struct, kw_only=True):
+    """What the user's present load takes of the recommended deployment."""
+
+    load: float
+    headroom: float  # the share by which it can grow on the fleet that was searched; below 0 if that is too small
+    workers: int  # the fewest that carry it
+    gpus: int | None  # None: the profile does not say how many a worker has
 
 
 class Search(msgspec.Struct, kw_only=True):
@@ -101,6 +112,7 @@ class Search(msgspec.Struct, kw_only=True):
     contenders: list[Contender]  # best first
     verdict: str
     config: str = ""  # the recommended router config, as YAML
+    need: Need | None = None
 
 
 class _Versioned(msgspec.Struct):

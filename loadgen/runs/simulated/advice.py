@@ -1,18 +1,14 @@
-"""What a capacity search means, in words, and the settings that follow from it."""
+"""What a capacity search means, in words."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
-import yaml
-
-from loadgen.fleet.pool import MOONCAKE_FILL
 from loadgen.runs.peers import PEERS
 from loadgen.runs.simulated.capacity import RESOLUTION, Ladder
 
-FIRST_PORT = 8100  # where `loadgen fleet` starts
 PRIVATE, POOLED = " + host KV", " + KV pool"  # labels
 _MEMORY = {"": "GPU memory alone", PRIVATE: "private host memory", POOLED: "one pool"}  # simplest first
+RESUME = "Run the same command again to resume."
+ESTIMATE_STEP = 0.05  # to which a comparison of estimates is rounded
 
 
 def recommended(ranked: Sequence[Ladder]) -> Ladder | None:
@@ -21,10 +17,17 @@ def recommended(ranked: Sequence[Ladder]) -> Ladder | None:
     if not servable or not (most := servable[0].capacity):
         return next(iter(servable), None)
     close = [ladder for ladder in servable if (ladder.capacity or 0) * (RESOLUTION + 0.005) >= most]
-    return min(close, key=lambda ladder: ([*_MEMORY].index(ladder.label), ladder.deployment.aggregators))
+    return min(close, key=lambda each: ([*_MEMORY].index(each.label), each.deployment.aggregators, each.tp or 0))
 
 
-def verdict(ranked: Sequence[Ladder], load_unit: str) -> str:
+def rival(choice: Ladder, ranked: Sequence[Ladder]) -> Ladder | None:
+    """The best other policy on the same workers."""
+    others = (ladder for ladder in ranked if ladder.deployment.policy != choice.deployment.policy)
+    return next((ladder for ladder in others if ladder.tp == choice.tp), None)
+
+
+def verdict(ranked: Sequence[Ladder], load_unit: str, need: str = "") -> str:
+    """`need` is what the present load takes."""
     best, choice = ranked[0], recommended(ranked)
     if not best.capacity:
         return _nothing_meets_the_bar(best, choice)
@@ -32,7 +35,7 @@ def verdict(ranked: Sequence[Ladder], load_unit: str) -> str:
     if choice and choice.capacity:
         sessions = f"about {choice.result.concurrent_sessions:,.0f} sessions at once"
         lines.append(f"Run {_name(choice)}. It carries {choice.capacity:.3g} {load_unit}, {sessions}.")
-        lines += _comparisons(choice, ranked)
+        lines += filter(None, [need, *_comparisons(choice, ranked)])
     if best.deployment.policy in PEERS and (not choice or best.capacity > (choice.capacity or 0)):
         lines.append(
             f"{best.deployment.policy} carries the most, {best.capacity:.3g} {load_unit}. It is another router's rule, "
@@ -43,47 +46,24 @@ def verdict(ranked: Sequence[Ladder], load_unit: str) -> str:
     return " ".join(lines)
 
 
-def config(choice: Ladder, profile: str) -> str:
-    deployment, settings = choice.deployment, choice.deployment.settings
-    urls = [f"http://127.0.0.1:{FIRST_PORT + number}" for number in range(deployment.workers)]
-    document: dict[str, Any] = {
-        "version": 1,
-        "policy": deployment.policy,
-        "heavy_threshold": settings.heavy_threshold,
-        **settings.model_dump(exclude={"heavy_threshold"}, exclude_defaults=True),
-        **({"kv_pool": deployment.pool_tokens} if deployment.pool_tokens else {}),
-        "profile": profile,
-        "workers": urls[deployment.aggregators :],
-        "aggregators": urls[: deployment.aggregators],
-    }
-    return "# The addresses are those of `loadgen fleet`: put your own in.\n" + yaml.safe_dump(
-        document, sort_keys=False
-    )
-
-
-def node_settings(choice: Ladder) -> str:
-    """For deploy/up.py. The memory is for each GPU, and a worker is taken to have one."""
-    deployment, profile, settings = choice.deployment, choice.deployment.profile, choice.deployment.settings
-    tokens = profile.host_kv_tokens or deployment.pool_tokens / deployment.workers / MOONCAKE_FILL
-    router = {"policy": deployment.policy} | settings.model_dump(exclude_defaults=True)
-    lines = {
-        "AGGREGATORS": deployment.aggregators,
-        "HOST_CACHE_GB": math.ceil(tokens * profile.kv_token_bytes / 1e9),
-        "KV_POOL": "mooncake" if deployment.pool_tokens else "",
-        **{f"ROUTER_{key.upper()}": value for key, value in router.items()},
-    }
-    note = f"# For {deployment.workers} workers. With several GPUs in each, divide HOST_CACHE_GB by their number.\n"
-    return note + "".join(f"{name}={value}\n" for name, value in lines.items())
+def so_far(ranked: Sequence[Ladder], planned: int, load_unit: str) -> str:
+    """For a search that was stopped."""
+    lines = [f"No verdict yet: the search was stopped after trying {len(ranked)} of {planned} deployments."]
+    if best := next((ladder for ladder in ranked if any(trial.passed for trial in ladder.tried.values())), None):
+        lines.append(f"The best so far is {_name(best)}, at roughly {best.capacity:.2g} {load_unit}.")
+    return " ".join([*lines, RESUME])
 
 
 def _comparisons(choice: Ladder, ranked: Sequence[Ladder]) -> list[str]:
     policy, aggregators, lines = choice.deployment.policy, choice.deployment.aggregators, []
-    same = [ladder for ladder in ranked if ladder.deployment.policy == policy]
-    if rival := next((ladder for ladder in ranked if ladder.deployment.policy != policy), None):
+    for tp in sorted({ladder.tp for ladder in ranked if ladder.tp and ladder.tp != choice.tp}):
+        lines.append(f"At TP {tp} it {_carries(next(ladder for ladder in ranked if ladder.tp == tp), choice)}.")
+    same = [ladder for ladder in ranked if ladder.deployment.policy == policy and ladder.tp == choice.tp]
+    if other := rival(choice, ranked):
         # Only one policy is tried with host memory, so the two are compared on GPU memory alone.
         own = next((ladder for ladder in same if not ladder.label), choice)
         alone = "On GPU memory alone the" if choice.label else "The"
-        lines.append(f"{alone} best other policy, {rival.deployment.policy}, {_carries(rival, own)}.")
+        lines.append(f"{alone} best other policy, {other.deployment.policy}, {_carries(other, own)}.")
     layouts = [ladder for ladder in same if ladder.label == choice.label]
     if other := next((other for other in layouts if bool(other.deployment.aggregators) != bool(aggregators)), None):
         opening = "Aggregators pay here" if aggregators else "No aggregator is best here"
@@ -93,7 +73,7 @@ def _comparisons(choice: Ladder, ranked: Sequence[Ladder]) -> list[str]:
             lines.append(f"With {memory} it {_carries(best, choice)}.")
     if choice.label == POOLED:
         speed = choice.deployment.profile.pool_bytes_per_s / 1e9
-        lines.append(f"That takes a pool that loads at {speed:.3g} GB/s, which `router check` and `calibrate` measure.")
+        lines.append(f"The pool must load at {speed:.3g} GB/s, which `router check` and `calibrate` measure.")
     return lines
 
 
@@ -115,10 +95,12 @@ def _carries(ladder: Ladder, choice: Ladder) -> str:
         return "misses the bar at every load"
     if not choice.capacity:
         return "carries more"
-    change = ladder.capacity / choice.capacity - 1
+    change, roughly = ladder.capacity / choice.capacity - 1, not (ladder.done and choice.done)
+    if roughly:
+        change = round(change / ESTIMATE_STEP) * ESTIMATE_STEP
     if abs(change) <= RESOLUTION - 0.995:
         return "carries about the same"
-    return f"carries {abs(change):.0%} {'more' if change > 0 else 'less'}"
+    return f"carries {'roughly ' * roughly}{abs(change):.0%} {'more' if change > 0 else 'less'}"
 
 
 def _layout(ladder: Ladder) -> str:
@@ -133,4 +115,6 @@ def _name(ladder: Ladder) -> str:
         host = f" and a KV pool of {deployment.pool_tokens:,} tokens"
     elif ladder.label:
         host = f" and {deployment.profile.host_kv_tokens:,} tokens of host KV on each"
-    return f"{deployment.policy} with {_layout(ladder)} among {deployment.workers} workers{host}"
+    workers = f"among {deployment.workers} workers" if deployment.workers > 1 else "on one worker"
+    size = f" at TP {ladder.tp}" if ladder.tp and (ladder.tp > 1 or deployment.profile.estimated) else ""
+    return f"{deployment.policy} with {_layout(ladder)} {workers}{size}{host}"

@@ -1,14 +1,15 @@
-"""Finds the highest load at which a deployment meets the bar."""
+"""One deployment's capacity: the highest load at which it meets the bar, on a ladder of loads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from loadgen.runs.results.folder import Contender, GoodputPoint, LoadPoint
 from loadgen.runs.results.score import IdealWorker
 from loadgen.runs.simulated.deployment import Deployment
-from loadgen.runs.simulated.trials import Trial, Trials
+from loadgen.runs.simulated.trials import Trial
 from loadgen.traces.trace import Trace
 from loadgen.traces.workload import Source
 from router.core.cost.profile import Profile
@@ -17,14 +18,17 @@ RESOLUTION = 1.02
 """Loads are tried on a ladder whose rungs are this far apart."""
 IDLE_RUNG = -150
 """A twentieth of the first load tried. A fleet that misses the bar there would miss it when idle."""
-GOODPUT_AT = (0.5, 1, 1.5, 3)  # times the best capacity
 LONGEST_STRIDE = 32
 REQUESTS_PER_WORKER = 1_000
 LIVES_IN_A_SPAN = 20
 """A span is shortened until each worker gets about that many requests, but lasts for this many mean sessions."""
 
+T = TypeVar("T")
+Rungs = dict[int, Trial]
+RunTrial = Callable[[Deployment, float, bool], Trial]
 
-@dataclass
+
+@dataclass(eq=False)
 class Ladder:
     """The search for one deployment's capacity."""
 
@@ -32,38 +36,50 @@ class Ladder:
     first_load: float
     first_stride: int = 8
     label: str = ""  # what sets it apart from a plain deployment of its policy
-    trials: dict[float, Trial] = field(default_factory=dict)
-    capacity: float | None = None
-    done: bool = False
-    goodput: list[GoodputPoint] = field(default_factory=list)
+    tp: int | None = None  # GPUs for each worker, where that is known
+    trials: Rungs = field(default_factory=dict)
+    scouted: Rungs = field(default_factory=dict)  # on the first seed alone
+    rung: float | None = None  # of the capacity; None if it misses the bar at every load
+    done: bool = False  # until then, `rung` is an estimate
+    goodput: dict[float, float] = field(default_factory=dict)
 
-    def climb(self, run: Callable[[Deployment, float, bool], Trial]) -> None:
+    def climb(self, run: RunTrial) -> None:
         """Takes ever longer strides until the answer changes, and then bisects."""
-
-        def meets_bar(rung: int) -> bool:
-            # The idle fleet's run is finished whatever happens, since it ranks those that miss the bar.
-            trial = self.trials[self._load(rung)] = run(self.deployment, self._load(rung), rung > IDLE_RUNG)
-            return trial.score.meets_bar and not trial.stopped_early
-
         low: int | None = None
         high: int | None = None
         rung, stride = 0, self.first_stride
         while high != IDLE_RUNG and (low is None or high is None or high - low > 1):
-            low, high = (rung, high) if meets_bar(rung) else (low, rung)
+            self.trials[rung] = self.attempt(run, rung)
+            low, high = (rung, high) if self.trials[rung].passed else (low, rung)
             if low is not None and high is not None:
                 rung = (low + high) // 2
             else:
                 rung = max(IDLE_RUNG, rung + (stride if high is None else -stride))
                 stride = min(2 * stride, LONGEST_STRIDE)
-        self.capacity, self.done = None if low is None else self._load(low), True
+        self.rung, self.done = low, True
+
+    def attempt(self, run: RunTrial, rung: int) -> Trial:
+        # The idle fleet's run is finished whatever happens, since it ranks those that miss the bar.
+        return run(self.deployment, self.load(rung), rung > IDLE_RUNG)
+
+    def load(self, rung: float) -> float:
+        return float(f"{self.first_load * RESOLUTION**rung:.3g}")
+
+    @property
+    def capacity(self) -> float | None:
+        return None if self.rung is None else self.load(self.rung)
+
+    @property
+    def tried(self) -> Rungs:
+        return self.scouted | self.trials
 
     @property
     def result(self) -> Trial:
-        """At the capacity, or else at the lowest load."""
-        return self.trials[self.capacity or min(self.trials)]
+        """Nearest to the capacity, or else at the lowest load."""
+        tried, wanted = self.tried, IDLE_RUNG if self.rung is None else self.rung
+        return tried[min(tried, key=lambda rung: (tried[rung].stopped_early, abs(rung - wanted)))]
 
-    @property
-    def contender(self) -> Contender:
+    def contender(self, with_tp: bool = False) -> Contender:
         return Contender(
             policy=self.deployment.policy + self.label,
             aggregators=self.deployment.aggregators,
@@ -71,39 +87,31 @@ class Ladder:
             concurrent_sessions=self.result.concurrent_sessions if self.capacity else None,
             score=self.result.score,
             curve=[
-                LoadPoint(load, trial.score.on_time_share or 0, trial.score.slowdown, trial.stopped_early)
-                for load, trial in sorted(self.trials.items())
+                LoadPoint(self.load(rung), trial.score.on_time_share or 0, trial.score.slowdown, trial.stopped_early)
+                for rung, trial in sorted(self.tried.items())
             ],
-            goodput=self.goodput,
+            goodput=[GoodputPoint(*point) for point in sorted(self.goodput.items())],
+            approximate=not self.done,
+            tp=self.tp if with_tp else None,
         )
 
-    def _load(self, rung: int) -> float:
-        return float(f"{self.first_load * RESOLUTION**rung:.3g}")
+
+def best_first(ladders: Iterable[Ladder]) -> list[Ladder]:
+    def rank(ladder: Ladder) -> tuple[float, float, float]:
+        score = ladder.result.score
+        return -(ladder.capacity or 0), -(score.on_time_share or 0), score.slowdown or math.inf
+
+    return sorted(ladders, key=rank)
 
 
-def climb_all(ladders: Sequence[Ladder], trials: Trials) -> list[Ladder]:
-    """Returns them best first."""
-    threads = ThreadPoolExecutor(len(ladders))
+def at_once(work: Callable[[T], object], items: list[T]) -> None:
+    """Each in a thread, which waits for `Trials`."""
+    threads = ThreadPoolExecutor(len(items) or 1)
     try:
-        for search in [threads.submit(ladder.climb, trials.run) for ladder in ladders]:
-            search.result()
+        for future in [threads.submit(work, item) for item in items]:
+            future.result()
     finally:
-        threads.shutdown(wait=False)  # after an error or Ctrl-C, closing `trials` ends the others
-    return sorted(ladders, key=_rank)
-
-
-def measure_goodput(ranked: Sequence[Ladder], trials: Trials) -> None:
-    """Of each policy's best layout, at the same loads."""
-    best = {ladder.deployment.policy + ladder.label: ladder for ladder in reversed(ranked)}.values()
-    loads = [times * capacity for times in GOODPUT_AT if (capacity := ranked[0].capacity)]
-    runs = [(ladder, load, trials.goodput(ladder.deployment, load)) for ladder in best for load in loads]
-    for ladder, load, rate in runs:
-        ladder.goodput.append(GoodputPoint(load, rate.result()))
-
-
-def _rank(ladder: Ladder) -> tuple[float, float, float]:
-    score = ladder.result.score
-    return -(ladder.capacity or 0), -(score.on_time_share or 0), score.slowdown or math.inf
+        threads.shutdown(wait=False)  # after an error or Ctrl-C, closing `Trials` ends the others
 
 
 def size_up(source: Source, profile: Profile, workers: int) -> tuple[float, float]:

@@ -16,16 +16,19 @@ from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.proxy import MODEL, SimulatedProxy
 from loadgen.traces.roles import Roles
 from loadgen.traces.trace import Session, Trace
+from router.core.cost.profile import Profile
 from router.core.request import Request
 
 
 class Simulation:
-    def __init__(self, workload: Trace, deployment: Deployment, clients: Clients = NO_RETRIES) -> None:
+    def __init__(
+        self, workload: Trace, deployment: Deployment, clients: Clients = NO_RETRIES, ideal: Profile | None = None
+    ) -> None:
         self.timeline = Timeline()
         self.proxy = SimulatedProxy(deployment, self.timeline)
         self._clients = clients
         self._block_size = size = deployment.profile.block_size
-        self._ideal, self._roles = IdealWorker(deployment.profile, size), Roles(size)
+        self._ideal, self._roles = IdealWorker(ideal or deployment.profile, size), Roles(size)
         self._unstreamed, self._random = deployment.unstreamed, random.Random(0)
         self._hands_off = deployment.hands_off
         self._ended: list[Record] = []

@@ -1,21 +1,25 @@
 """Simulated runs on every core, pooled over seeds."""
 
 import gc
+import math
 import multiprocessing
+import os
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from pathlib import Path
+from typing import NamedTuple, Self
 
+from loadgen.runs.results.kept import KeptRuns, keep, recall
 from loadgen.runs.results.records import Record
 from loadgen.runs.results.score import ON_TIME_BAR, Limits, Sample, Score, per_second, sample, score
 from loadgen.runs.simulated.deployment import Deployment
 from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.trace import Trace
-
-T = TypeVar("T")
+from router.core.cost.profile import Profile
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Traffic:
     span_s: float
     limits: Limits
     seeds: Sequence[int] = (1, 2, 3)
+    ideal: Profile | None = None  # that sets each request's ideal times; by default, the deployment's own
 
 
 class Trial(NamedTuple):
@@ -35,21 +40,38 @@ class Trial(NamedTuple):
     stopped_early: bool
     concurrent_sessions: float
     causes: Counter[str]  # why requests were late
+    on_time_per_s: float | None = None  # on the first seed, unless that was stopped within the span
+    run_s: float = 0  # that a seed took on this machine
+
+    @property
+    def passed(self) -> bool:
+        return self.score.meets_bar and not self.stopped_early
+
+
+class _Order(NamedTuple):
+    deployment: Deployment
+    load: float
+    seed: int
+    span_s: float
+    may_stop: bool  # once it cannot meet the bar
+    until_s: float = math.inf
 
 
 class _Run(NamedTuple):
     sample: Sample
     stopped_early: bool
     concurrent_sessions: float
-    causes: Counter[str]
+    causes: dict[str, int]
+    on_time_per_s: float | None
+    took_s: float
 
 
 class Trials:
-    """Any thread may call `run`. The results do not depend on the number of processes."""
+    """Any thread may call it. The results do not depend on the number of processes."""
 
-    def __init__(self, traffic: Traffic, processes: int | None = None) -> None:
-        self.traffic = traffic
-        self._pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start, (traffic,))
+    def __init__(self, traffic: Traffic, processes: int | None = None, kept: KeptRuns | None = None) -> None:
+        self.traffic, self.processes, self._kept = traffic, processes or _cores(), kept
+        self._pool = ProcessPoolExecutor(self.processes, multiprocessing.get_context("spawn"), _start, (traffic,))
 
     def __enter__(self) -> Self:
         return self
@@ -60,10 +82,22 @@ class Trials:
                 process.terminate()
         self._pool.shutdown(cancel_futures=True)
 
-    def run(self, deployment: Deployment, load: float, may_stop: bool = True) -> Trial:
-        futures = [self._submit(_run, deployment, load, seed, may_stop) for seed in self.traffic.seeds]
+    def run(self, deployment: Deployment, load: float, may_stop: bool = True, span_s: float | None = None) -> Trial:
+        span_s = span_s or self.traffic.span_s
+        return self._pooled([_Order(deployment, load, seed, span_s, may_stop) for seed in self.traffic.seeds])
+
+    def scout(self, deployment: Deployment, load: float, may_stop: bool = True) -> Trial:
+        """The first seed alone."""
+        return self._pooled([_Order(deployment, load, self.traffic.seeds[0], self.traffic.span_s, may_stop)])
+
+    def goodput(self, deployment: Deployment, load: float, span_s: float) -> float:
+        """Requests on time in a second, on the first seed."""
+        order = _Order(deployment, load, self.traffic.seeds[0], span_s, may_stop=False, until_s=span_s)
+        return self._submit(order).result().on_time_per_s or 0.0
+
+    def _pooled(self, orders: list[_Order]) -> Trial:
         runs: list[_Run] = []
-        for future in futures:
+        for future in [self._submit(order) for order in orders]:
             if runs and runs[-1].stopped_early:
                 future.cancel()
             else:
@@ -72,20 +106,27 @@ class Trials:
             score(*(run.sample for run in runs)),
             runs[-1].stopped_early,
             sum(run.concurrent_sessions for run in runs) / len(runs),
-            sum((run.causes for run in runs), Counter()),
+            sum((Counter(run.causes) for run in runs), Counter()),
+            runs[0].on_time_per_s,
+            sum(run.took_s for run in runs) / len(runs),
         )
 
-    def goodput(self, deployment: Deployment, load: float) -> Future[float]:
-        """Requests on time in a second, on the first seed."""
-        return self._submit(_goodput, deployment, load)
-
-    def _submit(self, work: Callable[..., T], *arguments: object) -> Future[T]:
+    def _submit(self, order: _Order) -> Future[_Run]:
+        path = None if self._kept is None else self._kept.path(order)
+        if path and (run := recall(path, _Run)):
+            done: Future[_Run] = Future()
+            done.set_result(run)
+            return done
         # A process starts here and inherits the mask, so Ctrl-C cannot reach it while it is still importing.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            return self._pool.submit(work, *arguments)
+            return self._pool.submit(_run_and_keep, order, path)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _traffic: Traffic  # in each process of the pool, so that a large trace is sent once
@@ -98,26 +139,31 @@ def _start(traffic: Traffic) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
 
 
-def _run(deployment: Deployment, load: float, seed: int, may_stop: bool) -> _Run:
-    workload, limits = _traffic.workload(load, seed, _traffic.span_s), _traffic.limits
+def _run_and_keep(order: _Order, path: Path | None) -> _Run:
+    run = _run(order, _traffic)
+    if path:
+        keep(path, run)
+    return run
+
+
+def _run(order: _Order, traffic: Traffic) -> _Run:
+    began_s, deployment, span_s, limits = time.monotonic(), order.deployment, order.span_s, traffic.limits
+    workload = traffic.workload(order.load, order.seed, span_s)
     # A run that has used up every seed's allowance of late requests cannot be saved by the others.
-    allowance = (1 - ON_TIME_BAR) * len(_traffic.seeds) * workload.requests
+    allowance = (1 - ON_TIME_BAR) * len(traffic.seeds) * workload.requests if order.may_stop else math.inf
     records: list[Record] = []
     causes: Counter[str] = Counter()
-    for record in Simulation(workload, deployment).records():
+    rate = None
+    for record in Simulation(workload, deployment, ideal=traffic.ideal).records(order.until_s):
         records.append(record)
         if not limits.on_time(record):
             causes[_cause(record, limits, deployment)] += 1
-            if may_stop and causes.total() > allowance:
+            if causes.total() > allowance:
                 break
-    at_once = _concurrent_sessions(records, workload, _traffic.span_s)
-    return _Run(sample(records, limits), len(records) < workload.requests, at_once, causes)
-
-
-def _goodput(deployment: Deployment, load: float) -> float:
-    span_s = _traffic.span_s
-    records = Simulation(_traffic.workload(load, _traffic.seeds[0], span_s), deployment).records(span_s)
-    return per_second(filter(_traffic.limits.on_time, records), span_s)
+    if causes.total() <= allowance or records[-1].end_s >= span_s:
+        rate = per_second(filter(limits.on_time, records), span_s)
+    at_once, stopped = _concurrent_sessions(records, workload, span_s), len(records) < workload.requests
+    return _Run(sample(records, limits), stopped, at_once, dict(causes), rate, time.monotonic() - began_s)
 
 
 def _cause(record: Record, limits: Limits, deployment: Deployment) -> str:

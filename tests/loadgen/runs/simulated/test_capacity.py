@@ -54,7 +54,7 @@ def test_capacity_is_found_to_two_percent_from_any_start(limit):
         ),
         (
             [(3, "aggregate", 0, advice.POOLED), (2, "aggregate", 0, advice.PRIVATE), (1, "aggregate")],
-            ["a KV pool of 8,000,000 tokens", "With private host memory it carries 3", "loads at 10 GB/s"],
+            ["a KV pool of 8,000,000 tokens", "With private host memory it carries 3", "load at 10 GB/s"],
         ),
         ([(2, "aggregate", 0, advice.POOLED), (2, "aggregate", 0, advice.PRIVATE)], ["host KV on each"]),
         ([(0, "sticky"), (0, "aggregate")], ["nearly idle fleet", "50% of requests thrashed", "offers is sticky"]),
@@ -69,10 +69,10 @@ def test_the_verdict_is_plain(ranked, expected):
     ("changes", "limits", "cause"),
     [({"kv_tokens": 140_000}, Limits(1e-9, 9), "no longer in"), ({}, Limits(1e9, 0.001), "TPOT limit")],
 )
-def test_a_hopeless_run_stops_early_and_names_the_cause(monkeypatch, changes, limits, cause):
-    monkeypatch.setattr(trials, "_traffic", Traffic(open_source("agentic").workload, 150, limits, [1]), raising=False)
-    run = trials._run(Deployment("round-robin", PROFILE.model_copy(update=changes)), 0.1, 1, may_stop=True)
-    assert run.stopped_early and cause in run.causes.most_common(1)[0][0]
+def test_a_hopeless_run_stops_early_and_names_the_cause(changes, limits, cause):
+    order = trials._Order(Deployment("round-robin", PROFILE.model_copy(update=changes)), 0.1, 1, 150, may_stop=True)
+    run = trials._run(order, Traffic(open_source("agentic").workload, 150, limits, [1]))
+    assert run.stopped_early and cause in max(run.causes, key=run.causes.get)
 
 
 def test_the_command_ends_with_a_config_that_the_router_accepts(tmp_path):

@@ -1,0 +1,156 @@
+"""Which runs are made to rank several deployments: all that could tell something, or only those that decide."""
+
+import math
+from abc import ABC, abstractmethod
+from itertools import groupby
+
+from loadgen.runs.peers import PEERS
+from loadgen.runs.simulated.advice import recommended, rival
+from loadgen.runs.simulated.capacity import RESOLUTION, Ladder, at_once, best_first
+from loadgen.runs.simulated.crossing import crossing, scout, settle
+from loadgen.runs.simulated.trials import Trials
+
+
+class Contest(ABC):
+    """The ladders share their first load, and so their rungs."""
+
+    def __init__(self, ladders: list[Ladder], trials: Trials) -> None:
+        self.ladders, self._trials = ladders, trials
+        self._goodput_runs: list[tuple[Ladder, float, float]] | None = None  # with its load and span
+
+    def run(self) -> None:
+        self._find_capacities()
+        ranked = self.ranked()
+        self._goodput_runs = self._for_goodput(ranked, most) if (most := ranked[0].capacity) else []
+        at_once(self._measure_goodput, self._goodput_runs)
+
+    def ranked(self) -> list[Ladder]:
+        """Best first. One whose search was cut short has an estimate."""
+        ladders = [ladder for ladder in self.ladders if ladder.tried]
+        for ladder in ladders:
+            if ladder.rung is None and not ladder.done:
+                ladder.rung = crossing(ladder.tried)
+        return best_first(ladders)
+
+    def time_left_s(self) -> float | None:
+        """None until a run has ended. A deployment's runs are taken to last as long as its longest so far."""
+        run_s = {each: max(trial.run_s for trial in each.tried.values()) for each in self.ladders if each.tried}
+        if not run_s:
+            return None
+        usual_s, cores = sum(run_s.values()) / len(run_s), self._trials.processes
+        if self._goodput_runs is not None:
+            return sum(run_s[each] for each, load, _ in self._goodput_runs if load not in each.goodput) / cores
+        left = [(run_s.get(each, usual_s), *self._runs_left(each)) for each in self.ladders]
+        longest_s = max(seconds * in_a_row for seconds, _, in_a_row in left)
+        return max(longest_s, sum(seconds * runs for seconds, runs, _ in left) / cores)
+
+    def _measure_goodput(self, run: tuple[Ladder, float, float]) -> None:
+        ladder, load, span_s = run
+        ladder.goodput[load] = self._trials.goodput(ladder.deployment, load, span_s)
+
+    @abstractmethod
+    def _find_capacities(self) -> None: ...
+
+    @abstractmethod
+    def _for_goodput(self, ranked: list[Ladder], most: float) -> list[tuple[Ladder, float, float]]: ...
+
+    @abstractmethod
+    def _runs_left(self, ladder: Ladder) -> tuple[float, float]:
+        """A guess, goodput included: in all, and one after another."""
+
+
+class FullSearch(Contest):
+    """Bisects every deployment's capacity on every seed."""
+
+    USUAL_LOADS = 7
+    GOODPUT_AT = (0.5, 1, 1.5, 3)  # times the best capacity
+
+    def _find_capacities(self) -> None:
+        at_once(lambda ladder: ladder.climb(self._trials.run), self.ladders)
+
+    def _for_goodput(self, ranked: list[Ladder], most: float) -> list[tuple[Ladder, float, float]]:
+        best = {ladder.deployment.policy + ladder.label: ladder for ladder in reversed(ranked)}.values()
+        return [(ladder, times * most, self._trials.traffic.span_s) for ladder in best for times in self.GOODPUT_AT]
+
+    def _runs_left(self, ladder: Ladder) -> tuple[float, float]:
+        loads = 0 if ladder.done else max(1, self.USUAL_LOADS - len(ladder.trials))
+        return loads * len(self._trials.traffic.seeds) + len(self.GOODPUT_AT) / 2, loads + 1
+
+
+class QuickSearch(Contest):
+    """Estimates every capacity on one seed, and spends the others only on the best and on those close behind it."""
+
+    USUAL_SCOUTS, USUAL_LOADS = 3, 2
+    GOODPUT_AT = (1, 3)
+
+    def __init__(self, ladders: list[Ladder], trials: Trials) -> None:
+        self._sizes = [list(same) for _, same in groupby(ladders, key=lambda ladder: ladder.tp)]
+        super().__init__(self._with_size(self._sizes[0]), trials)
+        self._scouted: set[Ladder] = set()
+        self._challengers: list[Ladder] = []
+        traffic = trials.traffic
+        sessions = len(traffic.workload(ladders[0].first_load, traffic.seeds[0], traffic.span_s).conversations())
+        self._doubt = 0.05 + 1.5 / math.sqrt(sessions)  # the share by which one seed's estimate may fall short
+
+    def _find_capacities(self) -> None:
+        if len(self._sizes) > 1:
+            winner = self._decide([_spokesman(same) for same in self._sizes])
+            self.ladders = self._with_size(next(same for same in self._sizes if winner in same))
+        self._decide(self.ladders)
+
+    def _with_size(self, chosen: list[Ladder]) -> list[Ladder]:
+        """One deployment stands for each other TP size."""
+        return chosen + [_spokesman(same) for same in self._sizes if same is not chosen]
+
+    def _decide(self, ladders: list[Ladder]) -> Ladder:
+        families: dict[object, list[Ladder]] = {}
+        for ladder in ladders:
+            families.setdefault((ladder.tp, ladder.deployment.policy, ladder.label), []).append(ladder)
+        at_once(self._scout, list(families.values()))
+        while not (leader := _leader(best_first(ladders))).done:
+            settle(leader, self._trials.run)
+        if leader.rung is not None:
+            # A tie goes to the simpler deployment, so one rung less than the leader may be enough.
+            needed, on_one_seed = round(leader.rung) - 1, crossing(leader.scouted)
+            least = min(needed, needed if on_one_seed is None else on_one_seed) - math.log(1 + self._doubt, RESOLUTION)
+            self._challengers = [each for each in ladders if not each.trials and each.rung is not None]
+            self._challengers = [each for each in self._challengers if (each.rung or 0) >= least]
+            at_once(lambda ladder: settle(ladder, self._trials.run, needed), self._challengers)
+        return recommended(best_first(ladders)) or leader
+
+    def _scout(self, family: list[Ladder]) -> None:
+        """The layouts of one policy, each from where the one before it ended."""
+        for like, ladder in zip([None, *family], family, strict=False):
+            if ladder not in self._scouted:
+                scout(ladder, self._trials.scout, like)
+                self._scouted.add(ladder)
+
+    def _for_goodput(self, ranked: list[Ladder], most: float) -> list[tuple[Ladder, float, float]]:
+        """The search's own runs give the lower loads. An overload fills the fleet sooner, so its span is shorter."""
+        choice = recommended(ranked) or ranked[0]
+        drawn = [each for each in (choice, rival(choice, ranked)) if each]
+        for ladder in drawn:
+            rates = {ladder.load(rung): trial.on_time_per_s for rung, trial in ladder.tried.items()}
+            ladder.goodput = {load: rate for load, rate in rates.items() if rate is not None}
+        runs = [
+            (each, times * most, self._trials.traffic.span_s / times) for each in drawn for times in self.GOODPUT_AT
+        ]
+        return [(each, load, span_s) for each, load, span_s in runs if load > max(each.goodput, default=0)]
+
+    def _runs_left(self, ladder: Ladder) -> tuple[float, float]:
+        scouts = 0 if ladder in self._scouted else max(1, self.USUAL_SCOUTS - len(ladder.scouted))
+        leads = ladder is max(self.ladders, key=lambda each: -math.inf if each.rung is None else each.rung)
+        loads = max(1, self.USUAL_LOADS - len(ladder.trials)) if leads and not ladder.done else 0
+        loads += ladder in self._challengers and not ladder.trials
+        return scouts + loads * len(self._trials.traffic.seeds) + leads, scouts + loads + leads
+
+
+def _leader(ranked: list[Ladder]) -> Ladder:
+    """The best that the router can serve, if any."""
+    return next((ladder for ladder in ranked if ladder.deployment.policy not in PEERS), ranked[0])
+
+
+def _spokesman(ladders: list[Ladder]) -> Ladder:
+    """The likeliest to win among those of one TP size: the first policy, on its last use of host memory."""
+    own = [ladder for ladder in ladders if ladder.deployment.policy == ladders[0].deployment.policy]
+    return next(ladder for ladder in own if ladder.label == own[-1].label)
