@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # Libraries are compiled as they are first imported, which is far quicker than compiling all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster soak bench-policy bench-proxy bench-model
+.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster fuzz soak bench-policy bench-proxy bench-model
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
@@ -37,6 +37,10 @@ test-engines test-deploy test-cluster: test-%: .venv/installed-dev
 test-clients: .venv/installed-dev
 	bash tests/suites/clients/install.sh
 	bash tests/suites/clients/isolated.sh $(PYTEST) -q tests/suites/clients $(ARGS)
+
+fuzz: .venv/installed-dev
+	bash tests/suites/fuzz/install.sh
+	$(BIN)/python -m tests.suites.fuzz $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)

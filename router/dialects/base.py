@@ -80,7 +80,7 @@ class Dialect:
         return None
 
     def heartbeat(self, first_event: dict[str, Any] | None = None) -> bytes:
-        """Counts as activity, and adds nothing to the reply. `first_event` is the one that the client has had."""
+        """Counts as activity, and adds nothing to the reply. `first_event` is the stream's, once it has begun."""
         return KEEP_ALIVE_COMMENT
 
     def error_body(self, error: ApiError) -> dict[str, Any]:

@@ -14,12 +14,13 @@ REMOVE = msgspec.UNSET
 Edits = Mapping[str, object]  # new values for top-level fields, or `REMOVE`
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_spell = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _STAND_IN = b'["%b"' % secrets.token_hex(16).encode()
 
 
 def encoded(edits: Edits) -> Edits:
     """For edits that are kept while a request waits: parsed JSON can take twenty times the memory of its text."""
-    return {key: value if value is REMOVE else msgspec.Raw(dumps(value)) for key, value in edits.items()}
+    return {key: value if value is REMOVE else _raw(value) for key, value in edits.items()}
 
 
 class Body:
@@ -35,7 +36,7 @@ class Body:
             document = loads(data)
             if not isinstance(document, dict):
                 raise ValueError("expected an object") from None
-            self.fields = {k.encode(errors="replace").decode(): _respelt(v) for k, v in document.items()}
+            self.fields = {key: _raw(value) for key, value in document.items()}
 
     @classmethod
     def skipping(cls, data: bytes, name: str, start: int, end: int) -> "Body | None":
@@ -65,13 +66,14 @@ class Body:
 
     def edited(self, edits: Edits) -> bytes:
         """Every other field keeps its bytes and its place."""
-        fields = self.fields
-        changes = {key: value for key, value in edits.items() if value is not REMOVE or key in fields}
+        changes = {key: value for key, value in edits.items() if value is not REMOVE or key in self.fields}
         if not changes:
             return self.data
-        return dumps({key: raw for key, raw in {**fields, **encoded(changes)}.items() if raw is not REMOVE})
+        kept = [(key, value) for key, value in {**self.fields, **changes}.items() if value is not REMOVE]
+        parts = [part for key, value in kept for part in (b",", dumps(key), b":", memoryview(_raw(value)))]
+        return b"".join([b"{", *parts[1:], b"}"])
 
 
-def _respelt(value: object) -> msgspec.Raw:
+def _raw(value: object) -> msgspec.Raw:
     """Keeps NaN, and escapes only half of a surrogate pair, so that the text grows little."""
-    return msgspec.Raw(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))
+    return value if isinstance(value, msgspec.Raw) else msgspec.Raw(_spell(value).encode(errors="backslashreplace"))

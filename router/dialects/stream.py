@@ -1,7 +1,6 @@
 """Follows a reply as it passes, parsing only the few events that tell the router something."""
 
 import re
-from typing import Any
 
 from router.core import Usage
 from router.dialects.base import Dialect, Event
@@ -11,7 +10,7 @@ from router.dialects.json_text import as_dict, dumps, try_loads
 MAX_BUFFERED_BYTES = 32 * 2**20  # the most that is buffered of one event, or of all events before the first token
 
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
-_EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
+_EVENT = re.compile(rb".*?\n(?:\r?\n)+", re.DOTALL)
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 
 
@@ -21,7 +20,7 @@ class ReplyReader:
     def __init__(self, dialect: Dialect, drop_usage: bool = False) -> None:
         self.usage = Usage()
         self.response_id: str | None = None
-        self.first_event: dict[str, Any] | None = None
+        self.heartbeat: bytes | None = None  # one that fits this stream
         self.started = False  # whether a token, or the end, has been let through, which rules out a retry
         self.ended = self.aborted = False
         self.error: ApiError | None = None
@@ -59,7 +58,7 @@ class ReplyReader:
 
     def flush(self) -> bytes:
         """At the end of the bytes. A last event that lacks only its blank line still counts."""
-        if self._partial:
+        if self._partial.strip(b"\r\n"):
             passed = self.feed(b"\n\n")
             return passed if self.ended else b""
         # Some small servers send no `[DONE]` after the finish reason.
@@ -90,7 +89,7 @@ class ReplyReader:
         document = as_dict(try_loads(data)) if data.startswith(b"{") else {}
         if document:
             kind = self._dialect.classify(document)
-            self.first_event = self.first_event or document
+            self.heartbeat = self.heartbeat or self._dialect.heartbeat(document)
             self._note(document)
         else:
             kind = Event.END if data.strip() == b"[DONE]" and self._dialect.done_ends_stream else Event.OTHER

@@ -1,6 +1,5 @@
 """The few figures that the router reads from vLLM's and SGLang's `/metrics`."""
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ _NAMES = (
     *(*_REQUESTS, *_KV_USAGE, *_PROGRESS, *_STORAGE, *_SIZES, *_HITS, *_SOURCES, *_FAILED_TRANSFERS),
     *(_STORE_CALLS, _STORE_KEYS, _LMCACHE, "nixl_bytes_transferred_sum", "engine_sleep_state"),
 )
+_MOST = 2**63  # no engine counts this high, and a sum of larger figures could overflow
 # Picking lines first makes the parse about twenty times cheaper, and it runs for every worker every second.
 _WANTED = re.compile(rf"\n((?:(?:vllm|sglang):(?:{'|'.join(_NAMES)})|process_start_time_seconds)[ {{][^\n]*)")
 
@@ -78,7 +78,7 @@ def read_metrics(text: str, rank: int | None = None) -> EngineMetrics:
             own = sample.labels.get("dp_rank") or sample.labels.get("engine")
             ranks.add(own)
             name = sample.name.rpartition(":")[2]
-            if (rank is None or own in (None, str(rank)) or name in _STORAGE) and math.isfinite(sample.value):
+            if (rank is None or own in (None, str(rank)) or name in _STORAGE) and 0 <= sample.value < _MOST:
                 found[name].append(sample)
 
     def total(*names: str, **labels: str) -> float | None:
@@ -143,4 +143,4 @@ def _number(value: str | float | None) -> int | None:
     """A size, so never below 1."""
     if isinstance(value, str):
         value = int(value) if value.isdecimal() else None
-    return int(value) if value and value >= 1 else None
+    return int(value) if value and 1 <= value < _MOST else None

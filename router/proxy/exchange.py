@@ -164,7 +164,7 @@ class Proxy:
                 self.handoffs.completed(transfer, job, now if streamed else None)
             if streamed:
                 ctx.record.ttft_s = now - ctx.began
-                ctx.heartbeat = ctx.heartbeat and ctx.dialect.heartbeat(reader.first_event)
+                ctx.heartbeat = ctx.heartbeat and reader.heartbeat
                 self.scheduler.first_token(job, now, served=not reader.aborted)
             for observer in self.observers:
                 observer.replying(job, reader.response_id if parsed.stores else None)

@@ -37,3 +37,9 @@ def test_anything_but_a_json_object_is_refused(data):
 def test_a_field_spelt_with_escapes_or_given_twice_is_still_removed():
     body = Body(b'{"kv_transfer_params":1,"kv\\u005ftransfer_params":2}')
     assert body.edited({"kv_transfer_params": REMOVE}) == b"{}"
+
+
+def test_an_edit_keeps_names_and_values_that_only_pythons_parser_takes():
+    body = Body(b'{"a\\ud83d": 1, "a\\ud83e": 2, "options": {"b": NaN}}')
+    edited = body.edited({"options": body.get("options") | {"c": "\ud83d"}})
+    assert edited == b'{"a\\ud83d":1,"a\\ud83e":2,"options":{"b":NaN,"c":"\\ud83d"}}'

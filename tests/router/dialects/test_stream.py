@@ -62,7 +62,7 @@ def test_a_last_event_without_its_blank_line_still_ends_the_stream():
     assert b"".join(fed(reader, TOKEN + b"data: [DONE]\n")).startswith(TOKEN + b"data: [DONE]\n\n") and reader.ended
 
 
-@pytest.mark.parametrize("after", [b"", b'data: {"choices":[],"usage":{"prompt_tokens":1}}\n\n', b"data: {"])
+@pytest.mark.parametrize("after", [b"", b"\n", b'data: {"choices":[],"usage":{"prompt_tokens":1}}\n\n', b"data: {"])
 def test_a_finish_reason_ends_a_stream_that_has_no_done_unless_half_an_event_follows(after):
     reader, last = ReplyReader(CHAT), b'data: {"choices":[{"delta":{},"finish_reason": "stop"}]}\n\n'
     fed(reader, TOKEN + last + after, [len(TOKEN), len(TOKEN + last)])
@@ -107,3 +107,21 @@ def test_any_bytes_are_passed_on_or_held_and_never_altered(path, events):
     data, reader = b"\n\n".join([*events, b""]) or b"\n", ReplyReader(DIALECTS[path])
     assert data.startswith(reader.feed(data))
     assert all(count is None or count >= 0 for count in reader.usage)
+
+
+def test_extra_blank_lines_pass_too():
+    data = TOKEN + b"\n" + TOKEN + b"\n"
+    assert ReplyReader(CHAT).feed(data) == data
+
+
+def test_a_finish_reason_counts_whatever_follows_it_and_however_that_is_split():
+    reader = ReplyReader(CHAT)
+    for event in TOKEN, b'data: {"choices":[{"finish_reason":"stop"}]}\n\n', b": a\n\n", b": b\n\n":
+        assert reader.feed(event) == event
+    assert not reader.flush() and reader.ended
+
+
+def test_the_fingerprint_of_a_dropped_usage_chunk_moves_to_where_vllm_would_have_put_it():
+    asked, straight = recording("/v1/chat/completions"), (WIRE / "chat-stream-no-usage.reply.sse").read_bytes()
+    passed = b"".join(fed(ReplyReader(CHAT, drop_usage=True), asked, range(0, len(asked), 50)))
+    assert passed.partition(b'"length"')[1:] == straight.partition(b'"length"')[1:]

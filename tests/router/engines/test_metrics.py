@@ -80,3 +80,8 @@ def test_sglangs_tensor_parallel_ranks_are_not_added_up():
 def test_sglangs_prefetches_count_for_every_rank_since_it_files_them_all_under_the_first():
     text = sglang("num_running_reqs{dp_rank='1',tp_rank='0'} 0", "prefetched_tokens_total{dp_rank='0',tp_rank='0'} 512")
     assert read_metrics(text, rank=1).received_tokens == 512
+
+
+def test_figures_that_no_engine_could_have_are_left_out():
+    text = "vllm:num_requests_running 1e308\nvllm:num_requests_waiting 1e308\nvllm:kv_cache_usage_perc -1\n"
+    assert read_metrics(text + f'vllm:cache_config_info{{block_size="{10**400}"}} 1\n') == EngineMetrics()
