@@ -24,12 +24,12 @@ def encoded(edits: Edits) -> Edits:
 
 
 class Body:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, fields: dict[str, msgspec.Raw] | None = None) -> None:
         """Raises ValueError unless `data` is a JSON object."""
         self.data = data
         self.places: dict[str, Place[Any]] = {}  # of the fields that were recognised while it was split
         try:
-            self.fields = _split(data)
+            self.fields = fields or _split(data)
         except RecursionError:
             raise TooDeep from None
         except (msgspec.DecodeError, UnicodeError):
@@ -42,15 +42,14 @@ class Body:
     def skipping(cls, data: bytes, name: str, start: int, end: int) -> "Body | None":
         """`data[start:end]` is known to be the first items of a list. None unless that list is the field `name`."""
         try:
-            body = cls(b"".join((data[:start], _STAND_IN, data[end:])))
-        except ValueError:
+            fields = _split(b"".join((data[:start], _STAND_IN, data[end:])))
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             return None
-        shortened = bytes(body.fields.get(name, b""))
-        if not shortened.startswith(_STAND_IN) or body.data[start : start + len(shortened)] != shortened:
+        shortened = bytes(fields.get(name, b""))
+        if not shortened.startswith(_STAND_IN):
             return None
-        body.fields[name] = msgspec.Raw(memoryview(data)[start : end + len(shortened) - len(_STAND_IN)])
-        body.data = data
-        return body
+        fields[name] = msgspec.Raw(memoryview(data)[start : end + len(shortened) - len(_STAND_IN)])
+        return cls(data, fields)
 
     def get(self, key: str) -> Any:
         raw = self.fields.get(key)
