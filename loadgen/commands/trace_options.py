@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from loadgen.traces.columns import parse_columns
 from loadgen.traces.cuts import Cuts
-from loadgen.traces.times import UNIT_S
+from loadgen.traces.values import UNIT_S
 from loadgen.traces.workload import Source, open_source
 from router.console import stderr, takes
 from router.inputs import InputError, nearest
@@ -23,7 +24,13 @@ def _option(flag: str, metavar: str | None, text: str, least: int | None = 1) ->
 
 
 def _open(
-    trace: Annotated[str, typer.Argument(metavar="TRACE", help="A file, a folder, an archive, or `agentic`.")],
+    trace: Annotated[
+        str, typer.Argument(metavar="TRACE", help="A trace or log: a file, a folder, an archive, or `agentic`.")
+    ],
+    column: Annotated[
+        list[str] | None,
+        _option("--column", "NAME=COLUMN", "Which column holds what, such as timestamp=when; repeat for more.", None),
+    ] = None,
     block_size: Annotated[
         int | None, _option("--block-size", "TOKENS", "What a block id stands for; default: worked out.")
     ] = None,
@@ -44,8 +51,9 @@ def _open(
     if time_unit and (time_unit := time_unit.lower()) not in UNIT_S:
         raise InputError(f"--time-unit: unknown unit; {nearest(time_unit, UNIT_S)}")
     cuts = Cuts(limit, sessions, max_turns, max_think, min_output, max_output, context, main_only)
+    columns = parse_columns(column or ())
     with stderr.status("Reading the trace"):
-        source = open_source(trace, cuts, block_size=block_size, time_unit=time_unit or None)
+        source = open_source(trace, cuts, block_size=block_size, time_unit=time_unit or None, columns=columns)
     print_notes(source.notes)
     return source
 

@@ -12,8 +12,9 @@ def print_analysis(analysis: Analysis) -> None:
     stdout.print(
         _tallies({"Input tokens": shape.input_tokens, "Output tokens": shape.output_tokens, "Turns": shape.turns})
     )
+    logged = "" if shape.logged_hit_ratio is None else f" (the log itself reports {percent(shape.logged_hit_ratio)})"
     stdout.print(
-        f"With one unbounded cache the hit ratio is {percent(shape.ideal_hit_ratio)}. Even then "
+        f"With one unbounded cache the hit ratio is {percent(shape.ideal_hit_ratio)}{logged}. Even then "
         f"{percent(shape.heavy_request_share)} of requests are heavy, with {percent(shape.heavy_token_share)} "
         "of the new tokens.\n"
     )

@@ -38,6 +38,7 @@ class Shape(Struct):
     output_tokens: Tally
     turns: Tally
     ideal_hit_ratio: float  # with one unbounded cache of all earlier prompts
+    logged_hit_ratio: float | None  # what the log itself reports
     heavy_request_share: float  # requests that are heavy even with that cache
     heavy_token_share: float  # their share of the tokens that it misses
 
@@ -105,7 +106,7 @@ def analyze_trace(
         combined=combined,
         load=load,
         load_unit=source.load_unit,
-        shape=_shape(requests, threshold, duration_s),
+        shape=_shape(requests, threshold, duration_s, _logged_hit_ratio(trace)),
         rule=sweep[threshold],
         sweep=list(sweep.values()),
         notes=list(trace.notes),
@@ -137,7 +138,12 @@ def _tally(values: Counts) -> Tally:
     return Tally(int(values.sum()), float(values.mean()), p50, p90, p99, int(values.max()))
 
 
-def _shape(requests: Requests, threshold: int, duration_s: float | None) -> Shape:
+def _logged_hit_ratio(trace: Trace) -> float | None:
+    cached = [turn.logged_cached_tokens for session in trace.sessions for turn in session.turns]
+    return sum(filter(None, cached)) / trace.input_tokens if cached.count(None) < len(cached) else None
+
+
+def _shape(requests: Requests, threshold: int, duration_s: float | None, logged_hit_ratio: float | None) -> Shape:
     turns = requests.session_turns[requests.session_turns > 0]
     new = requests.new_anywhere
     return Shape(
@@ -148,6 +154,7 @@ def _shape(requests: Requests, threshold: int, duration_s: float | None) -> Shap
         output_tokens=_tally(requests.output_tokens),
         turns=_tally(turns),
         ideal_hit_ratio=float(1 - new.sum() / requests.input_tokens.sum()),
+        logged_hit_ratio=logged_hit_ratio,
         heavy_request_share=float((new >= threshold).mean()),
         heavy_token_share=float(new[new >= threshold].sum() / new.sum()),
     )

@@ -1,4 +1,4 @@
-"""Block ids: how many tokens one stands for, chaining them, and matching prefixes."""
+"""Block ids: chaining them, and matching prefixes."""
 
 from array import array
 from bisect import bisect_left
@@ -8,39 +8,30 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from loadgen.traces.rows import Row
+from loadgen.traces.text import Pieces
 from loadgen.traces.trace import Ids, scramble
 
-DEFAULT_BLOCK_SIZE = 512
-BLOCK_SIZES = (DEFAULT_BLOCK_SIZE, 64, 16, 256, 128, 32, 1024, 2048, 4096, 8, 4, 2, 1)  # the commonest first
 ID_BYTES = 8
 BATCH_ROWS = 128  # enough to spread numpy's cost for a call, few enough to stay in the CPU's cache
 MADE_UP_IDS = 0xD1B54A32D192ED03  # where the ids of blocks that had none begin; far from any counter
 
 
-def work_out_block_size(rows: list[Row]) -> tuple[int, str]:
-    """The size that gives most rows their number of ids, with or without one for the partial block; and how sure."""
-    with_ids = [row for row in rows if row.hash_ids]
-    if not with_ids:
-        return DEFAULT_BLOCK_SIZE, "assumed"
-    tokens = np.array([row.input_length for row in with_ids])
-    counts = np.array([len(row.hash_ids or ()) for row in with_ids])
-    fits = {size: float((np.abs(counts * size - tokens) < size).mean()) for size in BLOCK_SIZES}
-    best = max(fits, key=fits.__getitem__)
-    if fits[best] > 0.5:
-        tied = list(fits.values()).count(fits[best]) > 1
-        return best, "assumed, as several sizes fit" if tied else "from the number of ids"
-    for index in np.flatnonzero((counts - 1) * DEFAULT_BLOCK_SIZE >= tokens)[:1]:
-        problem = f"{counts[index]:,} ids for {tokens[index]:,} tokens fit no usual block size; give --block-size"
-        raise with_ids[index].error("hash_ids", problem)
-    return DEFAULT_BLOCK_SIZE, "assumed, as no size fits the number of ids"
+def as_pieces(rows: list[Row]) -> None:
+    """Each row's ids become equal pieces of its prompt, however long that is."""
+    rows = [row for row in rows if row.hash_ids]
+    for row, ids in zip(rows, chain(rows, None), strict=True):
+        row.pieces, row.hash_ids = Pieces(array("Q", ids.tobytes()), range(1, len(ids) + 1), True), None
 
 
-def chain(rows: list[Row], block_size: int) -> Iterator[Ids]:
-    """For each row, one id a block that depends on every block up to it. Ids that were chained lose nothing."""
+def chain(rows: list[Row], block_size: int | None) -> Iterator[Ids]:
+    """For each row, one id a block that depends on every block up to it. Ids that were chained lose nothing.
+
+    With no size, a row has as many blocks as ids.
+    """
     made_up = MADE_UP_IDS
     for first in range(0, len(rows), BATCH_ROWS):
         batch = rows[first : first + BATCH_ROWS]
-        counts = [-(-row.input_length // block_size) for row in batch]
+        counts = [-(-row.input_length // block_size) if block_size else len(row.hash_ids or ()) for row in batch]
         raw = array("Q")
         for row, count in zip(batch, counts, strict=True):
             known = row.hash_ids or ()
@@ -53,9 +44,7 @@ def chain(rows: list[Row], block_size: int) -> Iterator[Ids]:
         # A running sum of each id mixed with its position is a chain that needs no loop over the blocks.
         terms = scramble(np.frombuffer(raw, np.uint64) + positions * np.uint64(MADE_UP_IDS))
         sums = np.cumsum(terms)
-        scopes = np.array(
-            [xxh3_64_intdigest(r.conversation.encode()) if r.conversation else 0 for r in batch], np.uint64
-        )
+        scopes = np.array([xxh3_64_intdigest(r.scope.encode()) if r.scope else 0 for r in batch], np.uint64)
         sums += np.repeat(scopes + terms[starts] - sums[starts], counts)
         yield from (sums[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
 
@@ -64,11 +53,17 @@ def are_chained(rows: Iterable[Row]) -> bool:
     """Whether each id always comes after the same id."""
     before: dict[tuple[str | None, int], int] = {}
     return all(
-        before.setdefault((row.conversation, block), previous) == previous
+        before.setdefault((row.scope, block), previous) == previous
         for row in rows
         if row.hash_ids
         for previous, block in zip([-1, *row.hash_ids], row.hash_ids, strict=False)
     )
+
+
+def ideal_hits(rows: list[Row], ids: list[Ids], block_size: int) -> int:
+    """The tokens that one unbounded cache would hold."""
+    seen = BlockSet()
+    return sum(min(row.input_length, block_size * seen.add(blocks)) for row, blocks in zip(rows, ids, strict=True))
 
 
 class BlockSet:

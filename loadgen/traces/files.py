@@ -29,6 +29,7 @@ OPENERS: dict[str, Callable[..., Any]] = {
 }
 # In a folder or an archive, other files (a README, a licence) are passed over.
 TRACE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
+AGENT_FOLDERS = {".claude", ".codex"}  # hidden, and wanted all the same
 DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
@@ -43,7 +44,7 @@ def trace_files(path: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _is_trace(path: PurePath) -> bool:
-    hidden = any(part.startswith(".") for part in path.parts)
+    hidden = any(part.startswith(".") and part not in AGENT_FOLDERS for part in path.parts)
     return not hidden and any(suffix.lower() in TRACE_SUFFIXES for suffix in path.suffixes[-2:])
 
 

@@ -5,14 +5,16 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from loadgen.traces.rows import Row
+from loadgen.traces.rows import Recording, Row
+from loadgen.traces.values import UNIT_S, shown
 from router.inputs import InputError
 
-UNIT_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400.0}
 NUMBER = re.compile(r"[-+]?\d[\d.,\s]*([eE][-+]?\d+)?")
 GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 DATE_AND_TIME = re.compile(r"(?i)(.+?)[\sT,]+(\d\d?)(:\d\d[\d:.,]*)\s*([AP]M)?\s*(Z|UTC|GMT|[-+][\d:]+)?")
@@ -21,15 +23,63 @@ DATE_SPELLINGS = ["%Y %m %d"] + [
 ]
 
 
-def read_times(rows: list[Row], given: str | None, stated: str | None) -> tuple[NDArray[np.float64], str, str]:
-    """Each row's seconds from the earliest, the unit, and how that is known."""
-    first = rows[0].timestamp
-    if isinstance(first, str) and not NUMBER.fullmatch(first):
-        times, unit, reason = _dates(rows), "date", "dates and times"
-    else:
-        times = _numbers(rows)
-        unit, reason = (given, "as given") if given else _work_out_unit(times, rows, stated)
-    return np.round((times - times.min()) * UNIT_S.get(unit, 1.0), 6), unit, reason
+class Times(NamedTuple):
+    starts_s: NDArray[np.float64]  # from the earliest
+    ends_s: NDArray[np.float64]  # NaN where the file does not say
+    unit: str
+    reason: str  # how the unit is known
+    has_clock: bool
+
+
+def read_times(rows: list[Row], given: str | None, recording: Recording) -> Times:
+    starts_s, ends_s = np.full((2, len(rows)), np.nan)
+    timed = [index for index, row in enumerate(rows) if row.timestamp is not None]
+    unit, reason = "s", "the trace has no times"
+    if timed:
+        ended = [index for index in timed if rows[index].end_time is not None]
+        column = [rows[index] for index in timed]
+        is_date = isinstance(first := column[0].timestamp, str) and not NUMBER.fullmatch(first)
+        read = _dates if is_date else _numbers
+        try:
+            times = read(column + [replace(rows[index], timestamp=rows[index].end_time) for index in ended])
+        except InputError:  # the ends only refine the think times, so they may be spelt in any other way
+            times, ended = read(column), []
+        if is_date:
+            unit, reason = "date", "dates and times"
+        else:
+            unit, reason = (given, "as given") if given else _work_out_unit(times[: len(timed)], column, recording)
+        times = np.round((times - times[: len(timed)].min()) * UNIT_S.get(unit, 1.0), 6)
+        starts_s[timed], ends_s[ended] = times[: len(timed)], times[len(timed) :]
+        if any(row.duration is not None for row in rows):
+            ends_s = np.fmin(ends_s, starts_s + np.array([row.duration for row in rows], float))
+    if len(timed) < len(rows):
+        _follow_delays(rows, starts_s, has_times=bool(timed))
+    has_clock = recording.has_clock and bool(timed) and not _start_together(rows, starts_s)
+    return Times(starts_s, ends_s, unit, reason, has_clock)
+
+
+def _follow_delays(rows: list[Row], starts_s: NDArray[np.float64], has_times: bool) -> None:
+    """A turn with no time of its own follows the one before it in the file."""
+    last_s: dict[str | None, float] = {}
+    for index, row in enumerate(rows):
+        if row.timestamp is None:
+            follows = row.session_id is not None and row.session_id in last_s
+            if has_times and not follows:
+                raise row.error("timestamp", "it is missing or empty")
+            row.think_time = row.think_time or row.delay or 0.0
+            starts_s[index] = last_s[row.session_id] + row.think_time if follows else 0.0
+        last_s[row.session_id] = starts_s[index]
+
+
+def _start_together(rows: list[Row], starts_s: NDArray[np.float64]) -> bool:
+    """A benchmark's script gives every session the time 0, and leaves it to the benchmark when to start each."""
+    if all(row.think_time is None for row in rows):
+        return False
+    firsts_s: dict[str | None, float] = {}
+    for row, start_s in zip(rows, starts_s.tolist(), strict=True):
+        if row.parent_session_id is None:
+            firsts_s[row.session_id] = min(start_s, firsts_s.get(row.session_id, start_s))
+    return len(firsts_s) > 1 and not any(firsts_s.values())
 
 
 def _numbers(rows: list[Row]) -> NDArray[np.float64]:
@@ -44,18 +94,20 @@ def _numbers(rows: list[Row]) -> NDArray[np.float64]:
             text = value.replace(".", "").replace(",", ".") if decimal_comma and "," in value else value
             with suppress(ValueError):
                 times[index] = float(re.sub(r"[,\s]", "", text))
-        else:
+        elif value is not None:
             times[index] = value
     for index in np.flatnonzero(~np.isfinite(times))[:1]:
-        raise rows[index].error("timestamp", f"expected a number like the others, not {rows[index].timestamp!r:.60}")
+        raise rows[index].error("timestamp", f"expected a number like the others, not {shown(rows[index].timestamp)}")
     return times
 
 
-def _work_out_unit(times: NDArray[np.float64], rows: list[Row], stated: str | None) -> tuple[str, str]:
-    least, span = times.min(), np.ptp(times)
+def _work_out_unit(times: NDArray[np.float64], rows: list[Row], recording: Recording) -> tuple[str, str]:
+    least, span, stated = times.min(), np.ptp(times), recording.time_unit
     for unit in ("s", "ms", "us", "ns"):
         if 9e8 < np.median(times) * UNIT_S[unit] < 5e9:  # the years 1998 to 2128
             if least < np.median(times) / 2:
+                if stated not in (None, unit):
+                    break
                 raise rows[times.argmin()].error(
                     "timestamp", "not an epoch time like the others; mend it, or give --time-unit"
                 )
@@ -64,17 +116,20 @@ def _work_out_unit(times: NDArray[np.float64], rows: list[Row], stated: str | No
             return unit, "epoch times"
     if stated:
         return stated, "stated in the trace"
+    if recording.usual_time_unit:
+        return recording.usual_time_unit, "as in this format"
     whole = bool((times == np.round(times)).all())
     if 36_526 < least < 73_051 and span < 100 and not whole:  # the years 2000 to 2099
         raise InputError(
             f"{rows[0].place} {rows[0].number}: the times may be spreadsheet dates; give --time-unit days or s"
         )
+    pauses = _pauses(times, rows)
+    # A usual pause is seconds long: neither under a second nor over a quarter of an hour.
+    if pauses and (whole or median(pauses) >= 1_000):
+        return ("ms" if median(pauses) >= 1_000 else "s"), "assumed from the pauses between turns"
     if not whole:
         return "s", "assumed, as the times have fractions"
-    if pauses := _pauses(times, rows):
-        # A usual pause is seconds long: neither under a second nor over a quarter of an hour.
-        return ("ms" if median(pauses) >= 1_000 else "s"), "assumed from the pauses between turns"
-    if rows[0].hash_ids is not None and rows[0].chat_id is None and span >= 2 * len(rows):
+    if rows[0].hash_ids is not None and rows[0].chat_id is None and span >= 2 * len(times):
         return "ms", "assumed, as in Mooncake's traces"
     return "s", "assumed"
 
@@ -104,7 +159,7 @@ def _dates(rows: list[Row]) -> NDArray[np.float64]:
     if not readings:
         row = rows[furthest]
         raise row.error(
-            "timestamp", f"expected a number, or a time such as 2025-01-31 18:17:03.5, not {row.timestamp!r:.60}"
+            "timestamp", f"expected a number, or a time such as 2025-01-31 18:17:03.5, not {shown(row.timestamp)}"
         )
     # Only the gaps matter, so 01/02 needs no decision unless the trace goes on to another day.
     for other in readings[1:]:

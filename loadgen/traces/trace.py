@@ -20,6 +20,7 @@ class Turn(Struct, frozen=True, eq=False, gc=False):
     # up to that block. A block that the trace gave no id has a unique one. Read them with `Trace.block_hashes`.
     block_ids: Ids
     shared_blocks: int = 0  # leading blocks that other conversations have too, which `Session.salt` leaves alone
+    logged_cached_tokens: int | None = None  # what the server that made the log had cached
 
 
 class Session(Struct, frozen=True, eq=False, gc=False):
@@ -64,6 +65,7 @@ class Trace(Struct, frozen=True, eq=False):
     inferred: bool = False  # the sessions are our guess, so no request may wait for the one before it
     notes: tuple[str, ...] = ()  # what was worked out or left out, for the user to read
     guesses: tuple[str, ...] = ()  # what the file did not say, such as "time unit"
+    local_ids: bool = False  # no two conversations share a block
     uncut: Extent | None = None  # set by the first cut
 
     @property

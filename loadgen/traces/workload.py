@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import count, groupby, pairwise
 from pathlib import Path
@@ -16,8 +16,8 @@ from loadgen.traces.blocks import BlockSet
 from loadgen.traces.caveats import TRUSTED_DURATION_S, TRUSTED_SESSIONS, cut_much, guessed, short
 from loadgen.traces.cuts import Cuts, cut
 from loadgen.traces.read import read_trace
-from loadgen.traces.rows import MAX_TOKENS
 from loadgen.traces.trace import Session, Trace, Turn
+from loadgen.traces.values import MAX_TOKENS
 from router.inputs import InputError, similar_file
 
 __all__ = ["Cuts", "Source", "open_source"]
@@ -137,7 +137,8 @@ class Source:
         if span_s is None:
             return self._workload(_started(self._conversations, load, until_s, rng, fresh=False))
         _refuse_too_many(load * span_s)
-        draws = (rng.choice(self._conversations) for _ in count())
+        drawn = self._conversations if self.recording.local_ids else self._marked
+        draws = (rng.choice(drawn) for _ in count())
         return self._workload(_started(draws, load, span_s, rng, fresh=True))
 
     def resample(self, load: float, seed: int = 1, span_s: float | None = None) -> Trace:
@@ -203,20 +204,27 @@ class Source:
 
 
 def open_source(
-    trace: str, cuts: Cuts = NO_CUTS, *, block_size: int | None = None, time_unit: str | None = None
+    trace: str,
+    cuts: Cuts = NO_CUTS,
+    *,
+    block_size: int | None = None,
+    time_unit: str | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Source:
     if max(block_size or 0, cuts.min_output) > MAX_TOKENS:
         raise InputError(f"--block-size and --min-output can be at most {MAX_TOKENS:,}")
     if cuts.max_output and cuts.min_output > cuts.max_output:
         raise InputError("--min-output is above --max-output")
     if trace.lower() == agentic.NAME:
-        if block_size not in (None, agentic.BLOCK_SIZE) or time_unit not in (None, "s"):
-            raise InputError(f"--block-size and --time-unit describe a file; leave them out for {agentic.NAME}")
+        if block_size not in (None, agentic.BLOCK_SIZE) or time_unit not in (None, "s") or columns:
+            raise InputError(
+                f"--column, --block-size and --time-unit describe a file; leave them out for {agentic.NAME}"
+            )
         return Source(None, cuts)
     if not trace or not Path(trace).exists():
         hint = similar_file(Path(trace)) or f"; TRACE is a file, a folder, an archive or `{agentic.NAME}`"
         raise InputError(f"{trace}: no such file or folder{hint}")
-    return Source(_cut_or_refuse(read_trace(Path(trace), block_size, time_unit), cuts), cuts)
+    return Source(_cut_or_refuse(read_trace(Path(trace), block_size, time_unit, columns), cuts), cuts)
 
 
 def _cut_or_refuse(trace: Trace, cuts: Cuts) -> Trace:

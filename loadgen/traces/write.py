@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from loadgen.traces.files import OPENERS
-from loadgen.traces.formats.json_lines import FORMAT, VERSION
+from loadgen.traces.records import FORMAT, VERSION
 from loadgen.traces.trace import Trace
 
 
@@ -24,8 +24,9 @@ def write_trace(trace: Trace, path: Path) -> None:
 
 
 def _lines(trace: Trace) -> Iterator[dict[str, object]]:
-    header = {"format": FORMAT, "version": VERSION, "block_size": trace.block_size, "time_unit": "s"}
-    yield {**header, "inferred_sessions": True} if trace.inferred else header
+    header: dict[str, object] = {"format": FORMAT, "version": VERSION, "block_size": trace.block_size, "time_unit": "s"}
+    marks = {"inferred_sessions": trace.inferred, "guessed": trace.guesses}
+    yield header | {key: value for key, value in marks.items() if value}
     # Small numbers keep the file small, and survive tools that read every number as a float.
     numbers: dict[int, int] = defaultdict(count().__next__)
     last_chat: dict[str, int] = {}
@@ -43,6 +44,10 @@ def _lines(trace: Trace) -> Iterator[dict[str, object]]:
         }
         if turn.think_s is not None:
             row["think_time"] = round(turn.think_s, 6)
+        if turn.logged_cached_tokens is not None:
+            row["cached_tokens"] = turn.logged_cached_tokens
+        if session.parent and not trace.inferred:
+            row["parent_session_id"] = session.parent
         if not session.named:
             row["named"] = False
         last_chat[name] = chat_id

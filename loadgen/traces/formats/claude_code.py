@@ -1,65 +1,114 @@
-"""Claude Code conversations: one JSON document each, with its own clock and its own block ids."""
+"""Claude Code's own logs, as in ~/.claude/projects: a line for each prompt, tool result and part of a reply.
 
-import re
-from typing import Any
+The logs leave out the system prompt and the tools, so their text cannot give the prefixes. Their usage does.
+"""
 
-import msgspec
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from loadgen.traces.rows import Recording, Row, json_error, plain, read_row
-from router.inputs import InputError
+from loadgen.traces.columns import Columns, Fields, as_object
+from loadgen.traces.formats.base import Format
+from loadgen.traces.formats.requests import new_row
+from loadgen.traces.records import Record
+from loadgen.traces.rows import Recording, Row
+from loadgen.traces.text import reply_tokens
 
-
-def recognises(head: bytes) -> bool:
-    return head.lstrip().startswith(b"{") and bool(re.search(rb'(?i)"requests"\s*:\s*\[', head))
-
-
-def read(name: str, data: bytes, recording: Recording) -> None:
-    try:
-        document = _entry(msgspec.json.decode(data), name)
-    except (ValueError, RecursionError) as error:
-        raise json_error(data, error, name) from None
-    if "blocksize" in document:
-        recording.state_block_size(document["blocksize"], name)
-    recording.time_unit = "s"
-    conversation = str(document.get("id") or name)
-    if conversation in recording.conversations:
-        conversation = name
-    recording.conversations.add(conversation)
-    for row in _agent_rows(document, f"{name}, request", conversation, 0.0):
-        row.conversation = conversation
-        recording.rows.append(row)
+BOOKKEEPING = {"summary": "summary", "file-history-snapshot": "snapshot", "queue-operation": "operation"}  # with a key
+PLACEHOLDER_TOKENS = 30  # a reply that is logged before it ends has the count of its first tokens
 
 
-def _entry(value: object, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{where}: expected a JSON object")
-    return {plain(key): item for key, item in value.items()}
+@dataclass
+class _Reply:
+    row: Row
+    agent: str | None
+    ended: bool = False
+    part_tokens: dict[str, int] = field(default_factory=dict)  # estimated, by line
 
 
-def _agent_rows(agent: dict[str, Any], place: str, session_id: str, start_s: float) -> list[Row]:
-    """The rows of an agent and of its sub-agents, whose clocks start again at 0."""
-    if not isinstance(agent.get("requests"), list):
-        raise InputError(f"{place}s: expected a list")
-    rows = []
-    reply_end_s = start_s
-    for number, value in enumerate(agent["requests"], 1):
-        where = f"{place} {number}"
-        entry = _entry(value, where)
-        sent_s = start_s + _seconds(entry, "t", where)
-        if "requests" in entry:
-            rows += _agent_rows(entry, f"{where}, request", f"{session_id}/agent-{number}", sent_s)
-            continue
-        row = read_row(value, place, number)
-        row.timestamp, row.session_id = sent_s, session_id
-        if row.think_time is None:
-            row.think_time = max(0.0, sent_s - reply_end_s)
-        reply_end_s = sent_s + (_seconds(entry, "apitime", where) if entry.get("apitime") else 0.0)
-        rows.append(row)
-    return rows
+class ClaudeCode(Format):
+    name = "Claude Code's logs"
+    is_agent_log = True
 
+    def __init__(self, recording: Recording, columns: Columns) -> None:
+        super().__init__(recording, columns)
+        self._replies: dict[tuple[str, str], _Reply] = {}
+        self._resumes: dict[str, str] = {}  # a session, and another that is the same conversation
 
-def _seconds(entry: dict[str, Any], key: str, where: str) -> float:
-    try:
-        return msgspec.convert(entry.get(key), float, strict=False)
-    except msgspec.ValidationError:
-        raise InputError(f"{where}, field {key}: expected seconds, not {entry.get(key)!r:.60}") from None
+    @staticmethod
+    def recognises(fields: Fields) -> bool:
+        if (kind := str(fields.get("type"))) in BOOKKEEPING:
+            return BOOKKEEPING[kind] in fields
+        return "sessionId" in fields and (
+            "parentUuid" in fields or (kind in ("user", "assistant") and "message" in fields)
+        )
+
+    def read(self, records: Iterator[Record]) -> None:
+        threads: dict[str, tuple[str, str | None]] = {}  # the session and agent of each line
+        latest: dict[tuple[str, str | None], object] = {}  # the time of each thread's last message
+        for line, place, number in records:
+            if not (session := str(line.get("sessionId") or "")):
+                continue
+            earlier, agent = threads.get(str(line.get("parentUuid")), (session, None))
+            # Old versions keep sub-agents in the session's file, with no id but the line that each starts from.
+            agent = str(line.get("agentId") or agent or line.get("uuid")) if line.get("isSidechain") else None
+            if not agent:
+                self._join(session, earlier)
+            if "uuid" in line:
+                threads[str(line["uuid"])] = session, agent
+            if line.get("type") == "assistant":
+                self._add(line, (session, agent), latest.get((session, agent)), place, number)
+            if line.get("type") in ("user", "assistant"):
+                latest[session, agent] = line.get("timestamp")
+
+    def finish(self) -> None:
+        estimated = 0
+        for reply in self._replies.values():
+            row, tokens = reply.row, sum(reply.part_tokens.values())
+            row.session_id = self._first(str(row.session_id))
+            if reply.agent:
+                row.session_id, row.parent_session_id = f"{row.session_id}/agent-{reply.agent}", row.session_id
+            if not reply.ended and row.output_length < min(PLACEHOLDER_TOKENS, tokens / 4):
+                row.output_length, estimated = tokens, estimated + 1
+            self.recording.rows.append(row)
+        if estimated:
+            note = f"{estimated:,} replies were logged before their tokens were counted, so those are estimated."
+            self.recording.guess("reply lengths", note, estimated / len(self._replies))
+        self.recording.whole_prompts = True
+
+    def _add(self, line: Fields, thread: tuple[str, str | None], sent: object, place: str, number: int) -> None:
+        message, (session, agent) = as_object(line.get("message")), thread
+        usage = as_object(message.get("usage"))
+        if not usage or message.get("model") == "<synthetic>" or line.get("isApiErrorMessage"):
+            return  # Claude Code's own words
+        times = {"timestamp": sent or line.get("timestamp"), "end_time": line.get("timestamp")}
+        layout = self.columns.layout(fields := {"input_tokens": 0, "output_tokens": 0} | usage | times)
+        found = self.columns.read(fields, layout, place, number)
+        row = new_row(found, layout, place, number)
+        row.input_length += found.get("cached_tokens", 0) + found.get("cache_creation_input_tokens", 0)
+        row.session_id = session
+        # A reply has a line for each of its parts, and a resumed session or a sub-agent can copy them all.
+        name = str(message.get("id") or line.get("uuid") or f"{place} {number}"), str(line.get("requestId"))
+        reply = self._replies.setdefault(name, _Reply(row, agent))
+        first = reply.row
+        if reply.agent and not agent:
+            reply.agent, first.session_id, first.timestamp = None, session, row.timestamp
+        elif not agent:
+            self._join(session, str(first.session_id))
+        if row.input_length and row.output_length >= first.output_length:
+            first.input_length, first.cached_tokens = row.input_length, row.cached_tokens
+        first.output_length = max(first.output_length, row.output_length)
+        first.end_time = max(first.end_time, row.end_time, key=str)
+        reply.ended |= message.get("stop_reason", "not logged") is not None
+        if not reply.ended and row.output_length < PLACEHOLDER_TOKENS:
+            reply.part_tokens[str(line.get("uuid"))] = reply_tokens(message.get("content"))
+
+    def _join(self, one: str, other: str) -> None:
+        if one != other:
+            first, second = sorted((self._first(one), self._first(other)))
+            if first != second:
+                self._resumes[second] = first
+
+    def _first(self, session: str) -> str:
+        while session in self._resumes:
+            session = self._resumes[session]
+        return session

@@ -1,6 +1,11 @@
 """Tiny traces whose figures can be checked by hand."""
 
+import csv
+import io
 import json
+from datetime import datetime, timedelta
+
+from loadgen.traces.blocks import BlockSet
 
 HEADER = {"format": "prefill-router-trace", "version": 1, "block_size": 512, "time_unit": "s"}
 
@@ -16,7 +21,7 @@ def lines(*rows):
 
 def save(folder, content, name="trace.jsonl"):
     path = folder / name
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
 
@@ -63,3 +68,30 @@ def outline(trace):
         )
         for (time_s, s, t), ids in zip(trace.in_order(), hashes(trace), strict=True)
     ]
+
+
+def sessions(trace):
+    return {session.id: [turn.input_tokens for turn in session.turns] for session in trace.sessions}
+
+
+def lengths(trace):
+    return list(sessions(trace).values())
+
+
+def hits(trace):
+    """For each request in the order of time, the tokens that one unbounded cache holds."""
+    seen = BlockSet()
+    return [min(turn.input_tokens, trace.block_size * seen.add(turn.block_ids)) for _, _, turn in trace.in_order()]
+
+
+def at(seconds):
+    return f"{datetime(2026, 1, 5) + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%S.%f}Z"
+
+
+def table(*rows):
+    """As a database exports it: objects are JSON in a cell."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for one in rows for key in one)))
+    writer.writeheader()
+    writer.writerows({k: json.dumps(v) if isinstance(v, (list, dict)) else v for k, v in one.items()} for one in rows)
+    return text.getvalue()

@@ -7,21 +7,12 @@ import pytest
 from loadgen.traces.files import OPENERS
 from loadgen.traces.read import read_trace
 from router.inputs import InputError
-from tests.loadgen.traces.samples import CHAT, HEADER, common, conversation, hashes, lines, outline, row, save
+from tests.loadgen.traces.samples import CHAT, HEADER, common, conversation, hashes, lines, outline, row, save, sessions
 
 CLEAN = lines(*CHAT)
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:03.9799600,4808,10\n2023-11-17 06:17:04.4799600,318,8\n"
 )
-
-
-@pytest.fixture
-def read(tmp_path):
-    return lambda content, name="trace.jsonl", **options: read_trace(save(tmp_path, content, name), **options)
-
-
-def sessions(trace):
-    return {session.id: [turn.input_tokens for turn in session.turns] for session in trace.sessions}
 
 
 def test_a_chat_trace_gives_sessions_with_their_times_and_shared_blocks(read):
@@ -130,7 +121,6 @@ def test_tables_as_people_save_them(read, content):
         (lines(row(1.7e9, 1), row(1.7e9, 1), row(0, 1)), "line 3, field timestamp: not an epoch time"),
         (lines(row("1,500", 1)), "decimals or thousands"),
         (lines(row(45246.76, 1)), "spreadsheet dates"),
-        (lines(row(0, 1000, list(range(100)))), "give --block-size"),
         (CLEAN[:-20], "line 4.*not valid JSON"),
         (lines(HEADER) + '{"timestamp": 0, "inp\n' + CLEAN, "line 2.*not valid JSON"),
         (lines({**HEADER, "version": 2}) + CLEAN, "version 2.*upgrade"),
@@ -211,6 +201,8 @@ def test_claude_code_conversations_in_a_folder_or_an_archive(tmp_path, archive):
 
 def test_a_folder_of_different_traces_is_refused(tmp_path):
     save(tmp_path, CLEAN)
+    save(tmp_path, '{"seed": 1}', "manifest.json")
+    assert read_trace(tmp_path).requests == 4
     save(tmp_path, AZURE, "azure.csv")
     with pytest.raises(InputError, match="different traces"):
         read_trace(tmp_path)

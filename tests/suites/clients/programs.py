@@ -131,11 +131,17 @@ def nginx(home, upstream):
 
 
 def litellm(home, upstream, **models):
-    """`models` are names for clients, each with its `litellm_params`."""
+    """`models` are names for clients, each with its `litellm_params`. Its spend logs go to `home`/spend.jsonl."""
     port = free_port()
     common = {"model": f"hosted_vllm/{DEFAULT_MODEL}", "api_base": f"{upstream}/v1", "api_key": "none"}
-    listed = [{"model_name": name, "litellm_params": common | params} for name, params in models.items()]
-    (home / "litellm.yaml").write_text(json.dumps({"model_list": listed, "router_settings": {"num_retries": 0}}))
+    config = {
+        "model_list": [{"model_name": name, "litellm_params": common | params} for name, params in models.items()],
+        "router_settings": {"num_retries": 0},
+        "general_settings": {"store_prompts_in_spend_logs": True},
+        "litellm_settings": {"callbacks": "spend_logs.writer"},
+    }
+    (home / "litellm.yaml").write_text(json.dumps(config))
+    shutil.copy(Path(__file__).with_name("spend_logs.py"), home)
     command = TOOLS / "litellm/bin/litellm", "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", str(port)
     return _server(
         home, port, "/health/liveliness", *command, LITELLM_LOCAL_MODEL_COST_MAP="True", LITELLM_MASTER_KEY=KEY

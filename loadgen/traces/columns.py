@@ -1,0 +1,223 @@
+"""Which of a file's fields holds what. Every format reads its fields here, so all accept the same spellings."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from loadgen.traces import values
+from loadgen.traces.values import MAX_TOKENS, UNIT_S, UNITS
+from router.dialects.json_text import loads
+from router.inputs import InputError, nearest
+
+Fields = dict[str, Any]
+
+
+class Field(NamedTuple):
+    aliases: str = ""  # without case or punctuation; the first that a file has wins
+    read: Callable[[Any], Any] = lambda value: value
+    expected: str = ""
+
+
+COUNT = values.tokens, f"a whole number of tokens from 0 to {MAX_TOKENS:,}"
+MOMENT = values.moment, "a number or a date and time"
+NAME = values.name, "a number or a name"
+PAUSE = values.amount, "a time, 0 or more"
+FIELDS = {
+    "timestamp": Field(
+        "starttime startedat arrivaltime arrivedat arrival requesttime requestreceived receivedat notbefore "
+        "requestcreatedat createdtime ts datetime createdat time t created",
+        *MOMENT,
+    ),
+    "input_length": Field(
+        "contexttokens inputtokenstotal prompttokens inputtokens in requesttokens numprefilltokens inputtoks "
+        "promptlength promptlen inputlen numprompttokens numinputtokens prompttokencount tokensin isl",
+        *COUNT,
+    ),
+    "output_length": Field(
+        "generatedtokens outputtokens completiontokens out responsetokens numdecodetokens outputtoks outputlen "
+        "numoutputtokens numgeneratedtokens candidatestokencount tokensout osl",
+        *COUNT,
+    ),
+    "cached_tokens": Field(
+        "cachedinputtokens cachereadinputtokens cachereadtokens cachedprompttokens numcachedtokens "
+        "promptcachehittokens cachehittokens cachedcontenttokencount prefixtokens",
+        *COUNT,
+    ),
+    "hash_ids": Field("inputsequencehashes blockhashes", values.block_ids, "a list of block ids"),
+    "session_id": Field(
+        "xsessionid xclaudecodesessionid conversationid threadid trajectoryid programid session promptcachekey", *NAME
+    ),
+    "parent_session_id": Field("parenttrajectoryid parentprogramid", *NAME),
+    "chat_id": Field("", *NAME),
+    "parent_chat_id": Field("", *NAME),
+    "named": Field("", values.flag, "true or false"),
+    "think_time": Field("", *PAUSE),
+    "delay": Field("", *PAUSE),
+    "end_time": Field("endedat finishedat completedat", *MOMENT),
+    "duration": Field("requestduration latency totaltime elapsedtime", *PAUSE),
+    "prompt": Field("messages contents input textinput prompttext inputtext text prompttokenids inputtokids inputids"),
+    "reply": Field("choices output completion outputtext responsetext response answer"),
+}
+"""What `--column` can name."""
+EXTRAS = {
+    "block_size": Field("traceblocksize", values.block_size, "a whole number above 0"),
+    "time_unit": Field("timestampunit", values.time_unit, " or ".join(UNIT_S)),
+    "hash_id_scope": Field("", values.is_local, "local or global"),
+    "cache_creation_input_tokens": Field("cachecreationtokens", *COUNT),
+    "system": Field("instructions"),
+    "tools": Field(),
+    "max_tokens": Field("maxcompletiontokens maxoutputtokens"),
+    "request_id": Field("responseid id"),
+    "previous_response_id": Field(),
+    "user_id": Field("enduser"),
+    "status": Field("statuscode"),
+    "error": Field(),
+    "context_mode": Field("assistantresponses"),
+}
+_ALL = FIELDS | EXTRAS
+_TIMES = {"timestamp", "end_time", "think_time", "delay", "duration"}
+_USUAL_UNITS = {"thinktime": "s", "delay": "ms", "elapsedtime": "s"}  # ours, AIPerf's and BurstGPT's
+_UNIT = re.compile(
+    rf"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(?:(?:unix|epoch)[\W_]?)?({'|'.join(UNITS)}|unix|epoch|utc))\W*$"
+)
+_ASKING = {"prompt", "system", "tools"}  # a reply has fields of these names too
+_ANSWERS = {"response", "responsebody", "resp", "output", "metadata"}
+_NESTS = _ANSWERS | set(
+    "request requestbody req body payload input proxyserverrequest modelparameters headers requestheaders usage "
+    "usageobject usagemetadata prompttokensdetails inputtokensdetails attributes event agentcontext replay".split()
+)
+
+
+class Layout(NamedTuple):
+    """What the records with one set of keys hold."""
+
+    keys: dict[str, str]  # by our names
+    time_unit: str | None  # where the timestamp's key tells
+    nests: list[str]  # keys that may hold more fields
+    readers: list[tuple[str, str, Callable[[Any], Any]]]  # for each name, its key and what reads the value
+
+
+class Columns:
+    def __init__(self, given: Mapping[str, str] | None = None) -> None:
+        """`given` has a column for some of our names; an empty one means that the file has none."""
+        self._given = dict(given or {})
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._opened = _NESTS | {plain(part) for column in self._given.values() for part in column.split(".")[:-1]}
+        self.unseen = {name: column for name, column in self._given.items() if column}
+
+    def layout(self, keys: Iterable[str]) -> Layout:
+        if (layout := self._layouts.get(keys := tuple(keys))) is None:
+            layout = self._layouts[keys] = self._match(keys)
+        return layout
+
+    def flat(self, fields: Fields) -> Fields:
+        """With the fields of a nested request, reply or usage brought up as `response.usage.prompt_tokens`."""
+        flat, level = dict(fields), fields
+        while nests := self.layout(level).nests:
+            inner = {key: as_object(level[key]) or _last_event(level[key]) for key in nests}
+            level = {
+                f"{key}.{name}": value
+                for key, more in inner.items()
+                for name, value in more.items()
+                if value not in (None, "") and key.count(".") < 6
+            }
+            flat |= level
+            for key in nests:
+                if inner[key] and key not in self._given.values() and plain(key) not in ("input", "output", "response"):
+                    del flat[key]
+        return {key: value for key, value in flat.items() if value != {} and value != "{}"}
+
+    def read(self, fields: Fields, layout: Layout, place: str, number: int) -> Fields:
+        """The values that are there, by our names."""
+        found = {}
+        for name, key, read in layout.readers:
+            value = fields[key]
+            if type(value) is str:
+                value = value.strip() or None
+            if value is not None:
+                try:
+                    found[name] = read(value)
+                except (ValueError, TypeError, OverflowError):
+                    if name not in ("duration", "end_time") and value not in ("NULL", "null", r"\N"):
+                        problem = f"expected {_ALL[name].expected}, not {values.shown(value)}"
+                        way_out = f"; --column {name}= leaves it out" if name in ("session_id", "cached_tokens") else ""
+                        raise InputError(f"{place} {number}, field {key.strip()}: {problem}{way_out}") from None
+        return found
+
+    def _match(self, keys: tuple[str, ...]) -> Layout:
+        found, units = {}, {}
+        spelt: dict[str, list[str]] = {}
+        for key in keys:
+            if key not in self._given.values():
+                for spelling in {plain(key), _leaf(key), "~" + _leaf(_UNIT.sub("", key))}:
+                    spelt.setdefault(spelling, []).append(key)
+        for name, field in _ALL.items():
+            if name in self._given:
+                candidates = [key for key in keys if self._given[name] and plain(key) == plain(self._given[name])]
+            else:
+                aliases = (plain(name), *field.aliases.split())
+                candidates = [key for alias in aliases for key in spelt.get("~" * (name in _TIMES) + alias, ())]
+                if name in _ASKING:
+                    candidates = [key for key in candidates if _ANSWERS.isdisjoint(map(plain, key.split(".")[:-1]))]
+            for key in candidates[:1]:
+                found[name] = key
+                self.unseen.pop(name, None)
+                if name in _TIMES and (unit := _unit(key) or _USUAL_UNITS.get(_leaf(key))):
+                    units[name] = unit
+        if "duration" not in units and "duration" not in self._given:
+            found.pop("duration", None)  # in seconds or in milliseconds
+        readers = [(name, key, _reader(name, units.get(name, "s"))) for name, key in found.items()]
+        return Layout(found, units.get("timestamp"), [key for key in keys if _leaf(key) in self._opened], readers)
+
+
+def parse_columns(options: Iterable[str]) -> dict[str, str]:
+    """Of `--column NAME=COLUMN`. A usual spelling of our name will do, and so will the other order."""
+    names = {alias: name for name, field in FIELDS.items() for alias in (plain(name), *field.aliases.split())}
+    given = {}
+    for pair in (pair for option in options for pair in re.split(r",(?=[^,]*=)", option)):
+        name, equals, column = map(str.strip, pair.partition("="))
+        if not equals:
+            raise InputError(f"--column {pair}: expected NAME=COLUMN, such as timestamp=when")
+        if name not in FIELDS and (column in FIELDS or (plain(name) not in names and plain(column) in names)):
+            name, column = column, name
+        if plain(name) not in names:
+            raise InputError(f"--column {pair}: unknown name; {nearest(name, FIELDS)}")
+        given[names[plain(name)]] = column
+    return given
+
+
+@lru_cache(maxsize=4_096)
+def plain(key: str) -> str:
+    """A key without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", key).lower()
+
+
+def as_object(value: Any) -> Fields:
+    """A table, and some programs, hold an object as JSON. Anything else is an empty one."""
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            value = loads(value.encode(errors="replace"))
+    return value if isinstance(value, dict) else {}
+
+
+def _last_event(stream: Any) -> Fields:
+    """Of a reply that was logged as it was streamed, the event that has the usage."""
+    if isinstance(stream, str) and stream.startswith(("data:", "event:")):
+        stream = [line[5:].strip() for line in stream.split("\n") if line.startswith("data:") and '"usage"' in line]
+    events = map(as_object, reversed(stream)) if isinstance(stream, list) else ()
+    return next((event for event in events if event.get("usage") or as_object(event.get("response")).get("usage")), {})
+
+
+def _reader(name: str, unit: str) -> Callable[[Any], Any]:
+    read = _ALL[name].read
+    return (lambda value: read(value) * UNIT_S[unit]) if read is values.amount and unit != "s" else read
+
+
+def _leaf(key: str) -> str:
+    return plain(key.rpartition(".")[2])
+
+
+def _unit(key: str) -> str | None:
+    return UNITS.get(suffix[1].lower()) if (suffix := _UNIT.search(key)) else None

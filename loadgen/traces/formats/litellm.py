@@ -1,0 +1,41 @@
+"""LiteLLM's spend logs, from its API or its table, and the records that its logging callbacks send."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from loadgen.traces.columns import Fields, plain
+from loadgen.traces.formats.requests import Requests
+
+GENERATING = "completion", "messages", "responses", "generate_content", "pass_through", "passthrough"
+REDACTED = "redacted-by-litellm"
+
+
+class LiteLLM(Requests):
+    name = "LiteLLM's spend logs"
+
+    @staticmethod
+    def recognises(fields: Fields) -> bool:
+        keys = set(map(plain, fields))
+        return "starttime" in keys and not keys.isdisjoint({"spend", "calltype"})
+
+    def requests(self, fields: Fields) -> Iterator[Fields]:
+        own = {plain(key): value for key, value in fields.items()}
+        if str(own.get("status")).strip().lower() == "failure":
+            self.recording.left_out["failed requests"] += 1
+        elif str(own.get("cachehit")).strip().lower() in ("true", "t"):
+            self.recording.left_out["requests that LiteLLM answered from its own cache"] += 1
+        elif (kind := str(own.get("calltype") or "").strip().lower()) and not any(map(kind.count, GENERATING)):
+            self.recording.left_out["requests that generate no text, such as embeddings"] += 1
+        else:
+            texts = {"messages", "proxyserverrequest"}
+            kept = {key: value for key, value in fields.items() if not (plain(key) in texts and REDACTED in str(value))}
+            yield kept if own.get("sessionid") else kept | {"session_id": own.get("traceid")}
+
+    def finish(self) -> None:
+        """LiteLLM makes up a session for each request whose client names none."""
+        turns = Counter(row.session_id for row in self.recording.rows)
+        for row in self.recording.rows:
+            if turns[row.session_id] == 1:
+                row.session_id = None
+        self.recording.whole_prompts = True
+        super().finish()

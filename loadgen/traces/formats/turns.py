@@ -1,0 +1,52 @@
+"""A line for each session with a list of its turns: AIPerf's, LLMServingSim's, and transcripts such as ShareGPT's."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from loadgen.traces.columns import Columns, Fields, as_object
+from loadgen.traces.formats.requests import Requests
+from loadgen.traces.rows import Recording
+
+LISTS = {"turns": None, "payloads": "whole", "sub_requests": "whole"}  # and what their prompts are, if that is fixed
+TRANSCRIPTS = "conversations", "conversation", "messages"
+ANSWERING = "assistant", "gpt"
+
+
+class Turns(Requests):
+    name = "sessions with `turns`, transcripts"
+
+    def __init__(self, recording: Recording, columns: Columns) -> None:
+        super().__init__(recording, columns)
+        recording.usual_time_unit = "ms"
+        self._numbers = count(1)
+
+    @staticmethod
+    def recognises(fields: Fields) -> bool:
+        if any(_objects(fields, key) for key in LISTS):
+            return True
+        is_transcript = any(_is_answer(messages[-1]) for key in TRANSCRIPTS if (messages := _objects(fields, key)))
+        return is_transcript and not any(word in key for key in fields for word in ("usage", "response", "tokens"))
+
+    def requests(self, fields: Fields) -> Iterator[Fields]:
+        key = next((key for key in (*LISTS, *TRANSCRIPTS) if _objects(fields, key)), None)
+        if key is None:
+            yield fields
+            return
+        turns, keys = _objects(fields, key), self.columns.layout(fields).keys
+        if key in TRANSCRIPTS:
+            shared = {name: fields[name] for name in ("tools", "system") if name in fields}
+            turns = [shared | {"messages": turns[:i], "reply": m} for i, m in enumerate(turns) if i and _is_answer(m)]
+        session = fields[keys["session_id"]] if "session_id" in keys else None
+        own = {"session_id": next(self._numbers) if session is None else session, "context_mode": LISTS.get(key)}
+        timing = {keys["timestamp"]: fields[keys["timestamp"]]} if "timestamp" in keys else {}
+        for turn in turns:
+            yield timing | own | turn
+            timing = {"delay_ns": turn["tool_duration_ns"]} if "tool_duration_ns" in turn else {}
+
+
+def _objects(fields: Fields, key: str) -> list[Fields]:
+    return list(filter(None, map(as_object, fields[key]))) if isinstance(fields.get(key), list) else []
+
+
+def _is_answer(message: Fields) -> bool:
+    return message.get("role", message.get("from")) in ANSWERING

@@ -1,0 +1,67 @@
+"""A table with a header. Lines above the header are a title."""
+
+import csv
+import re
+from collections.abc import Iterator
+from io import BytesIO, TextIOWrapper
+from itertools import islice
+
+from loadgen.traces.columns import FIELDS, Columns, Fields
+from router.inputs import InputError
+
+SEPARATORS = ",;\t|"
+TITLE_LINES = 50
+# A comment, a spreadsheet's sums, or the rule and the count that psql prints.
+NOT_A_REQUEST = re.compile(r"(?i)#|total:?\s*$|-{3}[-+]*$|\(\d+ rows?\)$")
+
+csv.field_size_limit(2**31 - 1)  # a cell can hold a whole prompt
+
+
+def has_header(data: bytes, columns: Columns) -> bool:
+    return _find_header(data, columns)[0] > 1
+
+
+def records(name: str, data: bytes, columns: Columns) -> Iterator[tuple[Fields, str, int]]:
+    place = f"{name}, line"
+    known, top, separator = _find_header(data, columns)
+    reader = csv.reader(islice(_lines(data), top, None), delimiter=separator, skipinitialspace=True)
+    try:
+        header = next(reader)
+        if not known:
+            yield dict.fromkeys(header), place, top + 1  # for the message that lists them
+        for cells in reader:
+            number = top + reader.line_num
+            if cells == header or not any(map(str.strip, cells)) or _is_remark(cells):
+                continue
+            if known and "".join(cells[len(header) :]).strip():
+                raise InputError(f"{place} {number}: more cells than the header; quote values that hold {separator!r}")
+            cells += [""] * (len(header) - len(cells))
+            yield dict(zip(header, cells, strict=False)), place, number
+    except csv.Error as error:
+        raise InputError(f"{place} {top + reader.line_num}: not valid CSV ({error})") from None
+
+
+def _is_remark(cells: list[str]) -> bool:
+    """A prompt in the first column can begin with `#` too, but then its row is full."""
+    remark = NOT_A_REQUEST.match(cells[0])
+    return remark is not None and not (
+        remark[0] == "#" and any(cell.isdigit() for cell in cells[1:]) and " " in cells[0]
+    )
+
+
+def _lines(data: bytes) -> TextIOWrapper:
+    return TextIOWrapper(BytesIO(data), "utf-8", errors="replace", newline="")
+
+
+def _find_header(data: bytes, columns: Columns) -> tuple[int, int, str]:
+    """How many of its columns we know, its line and its separator. With none known, the first line of several cells."""
+    candidates = []
+    for top, line in enumerate(islice(_lines(data), TITLE_LINES)):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line[:10_000]], delimiter=separator))
+            names = [cell for cell in cells if len(cell) < 100]
+            filled = sum(map(bool, map(str.strip, cells)))
+            known = len(FIELDS.keys() & columns.layout(names).keys) if filled > 1 else 0
+            candidates.append((known, min(filled, 3), -top, filled, separator))
+    known, _, top, _, separator = max(candidates)
+    return known, -top, separator

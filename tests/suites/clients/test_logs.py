@@ -1,0 +1,91 @@
+"""The logs that the real Codex and LiteLLM write, read by loadgen and held against what the router served."""
+
+import json
+
+import pytest
+
+from loadgen.fleet import DEFAULT_MODEL, replies
+from loadgen.traces.read import read_trace
+from router.proxy.routes import Routes
+from tests.loadgen.traces.samples import hits, save, table
+from tests.rig import until, words
+from tests.suites.clients.programs import AGENTS, Codex, litellm, run
+from tests.suites.clients.test_gateways import chat, claude_code
+from tests.suites.clients.watch import BLOCK, watched
+
+pytestmark = [pytest.mark.timeout(600), pytest.mark.filterwarnings("ignore:deprecated")]
+
+
+def assert_as_served(trace, rig):
+    """The same requests in the same sessions, and prefixes within a block of what the workers had cached."""
+    served = [record for record, _ in rig.ended if record.outcome == "ok"]
+    read = {
+        turn.input_tokens: (session.id, turn, hit)
+        for (_, session, turn), hit in zip(trace.in_order(), hits(trace), strict=True)
+    }
+    assert sorted(read) == sorted(record.prompt_tokens for record in served) and trace.requests == len(served)
+    names = set()
+    for record in served:
+        session, turn, hit = read[record.prompt_tokens]
+        assert (turn.output_tokens, turn.logged_cached_tokens or 0) == (record.output_tokens, record.cached_tokens)
+        assert abs(hit - record.cached_tokens) <= BLOCK
+        names.add((session, record.session))
+    assert len(names) == len(trace.sessions) == len({record.session for record in served})
+
+
+@pytest.fixture
+def spawning(tmp_path, monkeypatch):
+    """Codex does not wait for its sub-agent, so its next request is held until the sub-agent has logged a reply."""
+    item, handle, asked = replies.Responses._item, Routes.handle, []
+
+    def named(self, done):
+        if (made := item(self, done)).get("name") != "multi_agent_v1":
+            return made
+        asked.append(made)
+        return made | {"namespace": "multi_agent_v1", "name": "spawn_agent"}
+
+    def answered():
+        return sum('"token_usage_record"' in log.read_text() for log in tmp_path.rglob("rollout-*.jsonl")) > 1
+
+    async def held(self, http):
+        if asked and "x-codex-parent-thread-id" not in http.headers:
+            await until(answered, timeout=None)
+        return await handle(self, http)
+
+    monkeypatch.setattr(replies.Responses, "_item", named)
+    monkeypatch.setattr(Routes, "handle", held)
+
+
+async def test_codex_s_rollouts_with_a_sub_agent_a_fork_and_a_compaction(tmp_path, spawning):
+    async with watched(1) as r:
+        client = Codex(tmp_path, r.url, context=16_000)
+        await client.say(words(1500))
+        await client.say(client.shell)
+        main = next(tmp_path.rglob("rollout-*.jsonl")).stem[-36:]
+        await client.say('[[call multi_agent_v1 {"message": "Count the kites.", "fork_context": true}]]')
+        codex = AGENTS / "codex", "exec", "--skip-git-repo-check"
+        await run(tmp_path, *codex, "fork", main, words(300, 2))
+        await run(tmp_path, *codex, words(8500, 3))
+        assert "context compacted" in await client.say("Go on.")
+        trace = read_trace(tmp_path / ".codex")
+        assert_as_served(trace, r)
+        assert [session.parent for session in trace.sessions] == [None, main, None, None]
+
+
+async def test_litellm_s_spend_logs_as_json_and_as_a_table(tmp_path):
+    async with watched(1) as r, litellm(tmp_path, r.url, **{DEFAULT_MODEL: {}, "claude-*": {}}) as url:
+        await chat(url, words(3000, 1))
+        await claude_code(url, words(4000, 2))
+        spend = tmp_path / "spend.jsonl"
+        await until(lambda: spend.exists() and spend.read_text().count("\n") == 8, timeout=60)
+        rows = list(map(json.loads, spend.read_text().splitlines()))
+        no_text = [row | {"proxy_server_request": "{}", "response": "{}"} for row in rows]  # its default
+        for path, guessed in (
+            (spend, False),
+            (tmp_path / "callback.jsonl", False),
+            (save(tmp_path, table(*rows), "spend.csv"), False),
+            (save(tmp_path, json.dumps({"data": no_text[::-1]}), "page.json"), True),
+        ):
+            trace = read_trace(path)
+            assert_as_served(trace, r)
+            assert ("prefixes" in trace.guesses) == guessed
