@@ -21,6 +21,7 @@ PARTS = {
     "dead-pool": "host_memory",
     "aggregators": "host_memory",
     "engine-flags": "host_memory",
+    "mixed": "mixed",
     "ablation": "ablation",
     "pool-ablation": "ablation",
     "surges": "overload",

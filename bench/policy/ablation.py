@@ -47,10 +47,11 @@ CASES = [
 ]
 POOL_CASES = [Case("agentic", 0.7, pool_gb_per_s=10), Case("claude-code", 0.04, pool_gb_per_s=1)]
 OF_POOLS = ("load", "full", "pace", "backed_up", "batching", "company", "reloading")
+OF_MIXED_FLEETS = ("slow_turns",)
 
 
 def ablation(bench: Bench) -> None:
-    names = [weight.name for weight in fields(Weights) if weight.name not in OF_POOLS]
+    names = [weight.name for weight in fields(Weights) if weight.name not in OF_POOLS + OF_MIXED_FLEETS]
     _ablate(bench, CASES, WEIGHTS, names, TUNING_SEEDS)
 
 

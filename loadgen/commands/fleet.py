@@ -42,16 +42,16 @@ def fleet(
     settings = Settings().changed(**{"engine": engine, "handoff": handoff, "model": model} | common)
     simulated = Fleet(
         workers,
-        profile=load_profile(profile),
+        profile=load_profile(settings.profile or profile),
         speed=speed,
         host=host,
         port=port,
         tls=_tls_context(tls) if tls else None,
         kv_pool=kv_pool,
         overrides=overrides,
-        **settings.model_dump(),
+        **settings.model_dump(exclude={"profile"}),
     )
-    run_async(_serve(simulated, profile, as_json))
+    run_async(_serve(simulated, settings.profile or profile, as_json))
 
 
 def _read_changes(changes: list[str]) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:

@@ -1,5 +1,6 @@
 """`loadgen simulate`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -30,7 +31,7 @@ from loadgen.runs.results.folder import Setup, new_folder, save_run
 from loadgen.runs.results.records import Record
 from loadgen.runs.results.score import Limits
 from loadgen.runs.simulated.contenders import layouts
-from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.deployment import Deployment, Hardware
 from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.trace import Trace
 from loadgen.traces.workload import Source
@@ -46,6 +47,8 @@ WorkersOption = Annotated[int, typer.Option(min=1, max=1024, help="Workers in th
 MaxWaitOption = Annotated[
     float, typer.Option("--max-wait", metavar="SECONDS", min=0, max=1e6, help="Longest hold in the router; 0 for none.")
 ]
+_MIX_HELP = "This many of the workers have another profile, or are this many times slower, as in 4:2.5; repeat it."
+MixOption = Annotated[list[str] | None, typer.Option(metavar="COUNT:PROFILE|COUNT:FACTOR", help=_MIX_HELP)]
 POLICY_HELP = f"{', '.join(peers.POLICY_NAMES)} or all; repeat to compare."
 
 
@@ -60,6 +63,7 @@ def simulate(
         int | None, typer.Option(min=0, help="For the policies that hand off.", show_default="1; half if disaggregated")
     ] = None,
     kv_pool: Annotated[int, typer.Option(min=0, metavar="TOKENS", help="A KV pool that all workers share.")] = 0,
+    mix: MixOption = None,
     load: LoadOption = None,
     span: SpanOption = None,
     seed: SeedOption = 1,
@@ -86,7 +90,7 @@ def simulate(
     engines, settings = load_profile(profile), settings_from(heavy_threshold, max_wait, ttft_limit, tpot_limit)
     settings = settings.model_copy(update={"admission": admission})
     deployments = [
-        Deployment(name, engines, workers, count, settings, pool_tokens=kv_pool)
+        Deployment(name, engines, workers, count, settings, pool_tokens=kv_pool, mixed=_mixed(mix or [], workers))
         for name in peers.policy_names(policy or [DEFAULT_POLICY])
         for count in layouts(name, workers, [] if aggregators is None else [aggregators])
     ]
@@ -100,6 +104,7 @@ def simulate(
             "workers": str(workers),
             "aggregators": str(deployment.aggregators),
             **({"KV pool": f"{kv_pool:,} tokens"} if kv_pool else {}),
+            **({"mix": ", ".join(mix)} if mix else {}),
             **shown_settings(settings),
             "trace notes": " ".join(workload.notes) or "none",
         }
@@ -141,6 +146,21 @@ def within_context(source: Source, profile: Profile) -> tuple[Source, list[str]]
         notes.append(f"The profile's context is {profile.context:,} tokens; give a --profile with more to keep them.")
         stderr.print(*notes, soft_wrap=True)
     return cut, notes
+
+
+def _mixed(typed: list[str], workers: int) -> tuple[Hardware, ...]:
+    mixed: list[Hardware] = []
+    for text in typed:
+        if not (found := re.fullmatch(r"\s*(\d{1,9})\s*[:=]\s*((\d{1,6}(?:\.\d+)?)\s*[xX×]?|.+?)\s*", text)):
+            raise InputError(
+                f"--mix {text!r}: expected a count and a profile or a slowdown, as in 4:h100.yaml or 4:2.5"
+            )
+        if len(mixed) + int(found[1]) > workers:
+            raise InputError(f"--mix names more workers than the {workers} of --workers")
+        if found[3] and not float(found[3]):
+            raise InputError(f"--mix {text!r}: the slowdown must be above 0")
+        mixed += [Hardware(slowdown=float(found[3])) if found[3] else Hardware(load_profile(found[2]))] * int(found[1])
+    return tuple(mixed)
 
 
 def _run(workload: Trace, deployment: Deployment, clients: Clients) -> list[Record]:

@@ -56,12 +56,13 @@ class Fleet:
         self._control = Listener(host, port and port - 1)
         # By default it is as large as SGLang's default host tiers together: twice each GPU's.
         self.pool = Pool(kv_pool or 2 * workers * self.profile.kv_tokens, self.profile, self.clock)
-        app = partial(build_app, {})
+        app, blocks = partial(build_app, {}), {"block_size": self.profile.block_size}
         for index in range(workers):
             own = self.settings.changed(**overrides.get(index, {}))
             listener = Listener(host, port and port + index, tls)
             bootstrap = Listener(host, port and port + index + BOOTSTRAP_OFFSET)
-            worker = Worker(own, self.profile, self.clock, self.pool, self.workers, listener, bootstrap, app)
+            its = load_profile(own.profile).model_copy(update=blocks) if own.profile else self.profile
+            worker = Worker(own, its, self.clock, self.pool, self.workers, listener, bootstrap, app)
             worker.record = record
             self.workers.append(worker)
 

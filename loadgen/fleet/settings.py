@@ -18,6 +18,8 @@ class Settings(BaseModel):
     model: str = Field(DEFAULT_MODEL, min_length=1)
     loras: tuple[str, ...] = ()
     context: int | None = Field(None, gt=1)  # the profile's, unless given
+    profile: str | None = None  # its own, where it is not the fleet's
+    slowdown: float = Field(1, gt=0, le=1e6)
     ranks: int = Field(1, ge=1, le=64)
     node: str = ""
     api_key: str | None = None

@@ -143,7 +143,7 @@ class Worker:
         """Steps take `factor` times as long; 1 undoes it."""
         with self.clock:
             for rank in self.ranks:
-                rank.engine.slowdown = factor
+                rank.engine.slowdown = factor * self.settings.slowdown
 
     def fail(self, status: Annotated[int, Field(ge=400, le=599)] = 500, count: Count = 1) -> None:
         """The next `count` generation requests get this status; 0 undoes it."""
@@ -198,6 +198,7 @@ class Worker:
 
     def _new_engine(self) -> Engine:
         engine = Engine(self.profile, self.clock.timeline, self._pool.tier if self.settings.pool_kind else None)
+        engine.slowdown = self.settings.slowdown
         engine.on_pooled = self._pool.written
         engine.recompute_failed_transfers = self.settings.load_failure == "recompute"
         engine.longest_run_s = max(0, CHUNK_S * (self.clock.speed - 1))

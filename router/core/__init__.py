@@ -8,6 +8,7 @@ from router.core.cache.event_tree import Key
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
 from router.core.cost.profile import Profile
+from router.core.cost.speed import SLOW
 from router.core.cost.tokens import Estimate, Known, TextFeatures, TokenEstimator
 from router.core.explain import explain
 from router.core.fleet import Fleet

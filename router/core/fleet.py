@@ -8,6 +8,7 @@ from router.core.cache.pool import KvPool
 from router.core.cache.tiers import Cache, InFlight, Tier
 from router.core.cost.model import CostModel, ModelStatistics
 from router.core.cost.profile import Profile
+from router.core.cost.speed import Slowness, Speed
 from router.core.curve import Curve
 from router.core.lru import LruDict
 from router.core.sessions.idle import IdleSessions
@@ -37,7 +38,7 @@ class Fleet:
         self.models = defaultdict[str, ModelStatistics](
             lambda: ModelStatistics(CostModel(profile), settings.tuner.build())
         )
-        self._profile, self._settings = profile, settings
+        self.profile, self._settings = profile, settings
         self.kv_pools = [
             KvPool(
                 PrefixIndex(each.tokens or 0),
@@ -66,14 +67,14 @@ class Fleet:
         home = self.workers.get(turn.home or "")
         return turn.unindexed or (home.cache.match(turn.blocks) if home else 0)
 
-    def add_worker(self, worker_id: str, aggregator: bool, node: str | None) -> Worker:
-        profile = self._profile
+    def add_worker(self, worker_id: str, aggregator: bool, node: str | None, profile: Profile | None = None) -> Worker:
+        profile = profile or self.profile
         tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
         declared = self._settings.pool_of(node)
         pools = [pool for pool, its in zip(self.kv_pools, self._settings.kv_pool, strict=True) if its is declared]
         idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
         worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
-        self.workers[worker_id] = worker
+        worker.speed, self.workers[worker_id] = Speed(Slowness.of(profile, self.profile)), worker
         return worker
 
     def observe(self, worker: Worker, seen: Observation) -> None:
@@ -86,7 +87,7 @@ class Fleet:
             members = [each for each in self.workers.values() if each.kv_pool is pool and each.models]
             pool.models = max(1, len(set(map(self.statistics_of, members))))
         capacity = capacity_tokens(self.workers.values())
-        self._session_tokens = SESSION_MEMORY * max(capacity, self._profile.kv_tokens)
+        self._session_tokens = SESSION_MEMORY * max(capacity, self.profile.kv_tokens)
         for session in self.sessions.at(worker.id) if joins else ():
             self._index(session)
 
@@ -135,7 +136,7 @@ class Fleet:
         self.sessions.trim(now, self._session_tokens)
 
     def _load_curve(self, bytes_per_s: float) -> Curve:
-        return Curve(self._profile.load_base_s, self._profile.kv_token_bytes / bytes_per_s)
+        return Curve(self.profile.load_base_s, self.profile.kv_token_bytes / bytes_per_s)
 
     def _index(self, session: Session) -> None:
         """An adopted turn's blocks wait for their home to be observed, which gives the size of its cache."""

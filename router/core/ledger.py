@@ -6,10 +6,10 @@ an index or to a session's served turn, so a failure has nothing to undo.
 
 import math
 
-from router.core import cost_updates
 from router.core.cache.blocks import common_blocks
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import PRESUMED_MARGIN, InFlight
+from router.core.cost_updates import CostUpdate
 from router.core.fleet import Fleet
 from router.core.job import NOT_STARTED, DecodeStart, Job, Phase, Plan, Reason, TierLoad
 from router.core.request import Request, Usage
@@ -81,8 +81,9 @@ class Ledger:
         """The aggregator's leg is done."""
         assert job.plan and job.plan.aggregator
         home, aggregator = job.plan.home, job.plan.aggregator
-        if job.uncontended and usage:
-            cost_updates.from_prefill(job, usage, now - job.leg_started_at)
+        job.front_s = _front_s(job, aggregator, now)
+        if usage:
+            CostUpdate(self._fleet, job, aggregator, now).from_prefill(usage, now - job.leg_started_at)
         self._correct_index(job, aggregator, usage, now)
         _store(job, aggregator, now)
         _release(job, aggregator, now)
@@ -101,6 +102,12 @@ class Ledger:
             pool.index.store(blocks, job.request.tokens_in(len(blocks)))
         job.first_plan = job.plan
         job.phase, job.plan = Phase.WAITING, None
+
+    def too_late(self, job: Job, now: float) -> None:
+        """The aggregator's leg is given up."""
+        assert job.plan and job.plan.aggregator
+        job.front_s = _front_s(job, job.plan.aggregator, now)
+        CostUpdate(self._fleet, job, job.plan.aggregator, now).from_late_prefill()
 
     def not_written(self, job: Job, now: float) -> None:
         """The prefill leg of a handoff through a pool has failed. The job waits for a plan with no handoff."""
@@ -125,6 +132,7 @@ class Ledger:
         """Its prefill no longer counts as backlog: its first token has come or, if that cannot be seen, was due."""
         assert job.plan
         home = job.plan.home
+        job.front_s = _front_s(job, home, now)
         home.end_prefill(job, now)
         home.replying.add(job)
         home.reply_began_at, job.decoding_since, job.phase = now, now, Phase.DECODING
@@ -152,7 +160,7 @@ class Ledger:
     def finished(self, job: Job, now: float, usage: Usage | None) -> None:
         session, request = job.session, job.request
         if job.plan and usage and request.generates:
-            cost_updates.from_reply(job, now, usage)
+            CostUpdate(self._fleet, job, job.plan.home, now).from_reply(usage)
             if not job.receives:
                 self._correct_index(job, job.plan.home, usage, now)
             self.served(job, now)  # a stream's too: an engine frees blocks, and so ages them, when the request ends
@@ -176,12 +184,13 @@ class Ledger:
         job.held_blocks[worker] = known = worker.index.match(blocks)
         job.held_since = known and worker.index.last_use(blocks[known - 1])
         new = job.request.tokens - hit.queued_tokens
-        prefill = Prefill(new, job.statistics.cost.prefill_s(new, hit.queued_tokens))
+        slowness = worker.speed.priced(now) if len(worker.jobs) == 1 else worker.speed.slowness  # as it was planned
+        prefill = Prefill(new, job.statistics.cost.prefill_s(new, hit.queued_tokens) * slowness.prefill)
         job.phase = Phase.PREFILLING if worker is job.plan.home else Phase.AGGREGATING
         job.predicted_prefill_s = max(worker.backlog_s(now), hit.load_s) + prefill.seconds
         job.leg_started_at, job.decode_start = now, NOT_STARTED
         job.leg_cached = job.predicted_cached = hit.queued_tokens
-        job.uncontended, job.leg_load = worker.starts_at_once, None
+        job.uncontended, job.fits, job.leg_load = worker.starts_at_once, worker.has_memory, None
         if hit.tier and hit.queued_tokens == hit.tokens:
             last_use = hit.tier.index.last_use(blocks[hit.tier.index.match(blocks) - 1])
             job.leg_load = TierLoad(hit.tier, hit.load_tokens, hit.load_s - hit.tier.load_s(hit.load_tokens), last_use)
@@ -221,6 +230,10 @@ def _expect(job: Job, worker: Worker, ready_at: float) -> None:
         by_handoff = worker is home and job.receives
         new = request.tokens - request.tokens_in(job.held_blocks[worker])
         worker.cache.in_flight[job] = InFlight(request.blocks, new, ready_at, ready_at + margin_s, by_handoff)
+
+
+def _front_s(job: Job, worker: Worker, now: float) -> float | None:
+    return now - worker.prefill_since if job.fits and next(iter(worker.prefills), None) is job else None
 
 
 def _transfer_s(job: Job, aggregator: Worker, home: Worker) -> float:

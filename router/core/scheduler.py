@@ -22,7 +22,7 @@ from router.core.job import Decision, Job, Phase, Plan, Refusal, Wait
 from router.core.ledger import Ledger
 from router.core.policies.aggregate import aggregate
 from router.core.request import Request, Usage
-from router.core.retry import Failure, Retry, retry_for
+from router.core.retry import Cause, Failure, Retry, retry_for
 from router.core.settings import SchedulerSettings
 from router.core.view import Policy, View
 from router.core.worker import Load, Observation, Worker
@@ -89,6 +89,8 @@ class Scheduler:
     def failed(self, job: Job, failure: Failure, max_attempts: int, now: float) -> Retry:
         """The current leg has failed. If it is to be sent again, the job is as `arrive` leaves it."""
         retry, job.attempts = retry_for(job, failure, max_attempts)
+        if job.phase is Phase.AGGREGATING and failure.cause is Cause.HUNG:
+            self._ledger.too_late(job, now)
         if retry is Retry.WITHOUT_HANDOFF and job.through_pool:
             self._ledger.not_written(job, now)
             self._place(job, now)
@@ -116,9 +118,11 @@ class Scheduler:
 
     # A worker's events
 
-    def add_worker(self, worker_id: str, aggregator: bool = False, node: str | None = None) -> Worker:
-        """It takes requests once it has been observed and set up."""
-        return self.fleet.add_worker(worker_id, aggregator, node)
+    def add_worker(
+        self, worker_id: str, aggregator: bool = False, node: str | None = None, profile: Profile | None = None
+    ) -> Worker:
+        """It takes requests once it has been observed and set up. `profile` is its own, where it is not the fleet's."""
+        return self.fleet.add_worker(worker_id, aggregator, node, profile)
 
     def remove_worker(self, worker: Worker) -> None:
         """Its open requests go on, and settle their own accounts."""
@@ -134,8 +138,9 @@ class Scheduler:
         self._changed()
 
     def returned(self, worker: Worker, now: float) -> None:
-        """After an outage or a restart, it warms up."""
+        """After an outage or a restart, it warms up, and is timed afresh."""
         worker.returned_at = now
+        worker.speed.forget()
 
     def set_draining(self, worker: Worker, draining: bool) -> None:
         worker.draining = draining

@@ -53,7 +53,7 @@ class View:
     def own_s(self, job: Job, worker: Worker) -> float:
         """Time to prefill it there."""
         new = self.new_tokens(job, worker)
-        return self.cost.prefill_s(new, job.request.tokens - new)
+        return self.cost.prefill_s(new, job.request.tokens - new) * worker.slowness(self.now).prefill
 
     def reload_s(self, job: Job, worker: Worker) -> float:
         return worker.cache.lookup(job.request, self.now).load_s

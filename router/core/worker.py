@@ -9,8 +9,12 @@ from typing import NamedTuple, Protocol
 from router.core.cache.index import PrefixIndex
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import OWN_TIERS, Cache
+from router.core.cost.speed import Slowness, Speed
 from router.core.request import Request
 from router.core.sessions.idle import IdleSessions
+
+OVERDUE, OVERDUE_S = 3, 2.0  # times a prefill's prediction, and seconds more
+SURE_FILL = 0.9
 
 
 class Work(Protocol):
@@ -56,6 +60,7 @@ class Worker:
     cache: Cache
     idle: IdleSessions  # interactive ones only: nothing is kept free for batch work
     kv_pool: KvPool | None = None  # the last of its cache's tiers
+    speed: Speed = field(default_factory=Speed)
     context: float = math.inf
     models: frozenset[str] = frozenset()
     up: bool = False
@@ -115,14 +120,19 @@ class Worker:
         return sum(prefill.tokens for prefill in self.prefills.values()) + self.replicas.backlog_tokens
 
     def backlog_s(self, now: float) -> float:
-        """Predicted time until the outstanding prefills are done."""
+        """Predicted time until the outstanding prefills are done. One that is long overdue will take longer yet."""
         seconds = self.replicas.backlog_s
         if self.prefills:
             prefills = iter(self.prefills.values())
-            seconds += max(0.0, next(prefills).seconds - (now - self.prefill_since))
+            front_s, spent_s = next(prefills).seconds, now - self.prefill_since
+            seconds += max(0.0, front_s - spent_s, spent_s - OVERDUE * front_s - OVERDUE_S)
             for prefill in prefills:
                 seconds += prefill.seconds
         return seconds
+
+    def slowness(self, now: float) -> Slowness:
+        """At which its next request is priced."""
+        return self.speed.slowness if self.jobs else self.speed.priced(now)
 
     def prefill_clock_s(self, now: float) -> float:
         """A clock that runs while a prefill is outstanding."""
@@ -137,6 +147,11 @@ class Worker:
     def starts_at_once(self) -> bool:
         """Whether the job that was taken last finds memory, and no prefill ahead of it."""
         return self.is_free and not self.foreign.active and self.active_tokens < self.kv_tokens
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the job that was taken last surely fits, with its reply, and has only our prefills ahead of it."""
+        return not (self.foreign.active or self.replicas.active) and self.active_tokens < SURE_FILL * self.kv_tokens
 
     def is_far_from(self, other: "Worker") -> bool:
         return self.node != other.node and None not in (self.node, other.node)
@@ -165,6 +180,8 @@ class Worker:
         self.cache.in_flight.pop(job, None)
         self.own_tokens -= job.request.tokens
         self.batch_jobs -= job.request.batch
+        if job.request.generates:
+            self.speed.used_at = now
 
     def start_prefill(self, job: Work, prefill: Prefill, now: float) -> None:
         if not self.prefills:

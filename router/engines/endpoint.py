@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 from yarl import URL
 
 RANK_HEADER = "X-Data-Parallel-Rank"
@@ -11,11 +11,26 @@ Port = Annotated[int, Field(gt=0, lt=65536)]
 _API_PATH = re.compile(r"/v1(/(chat/completions|completions|responses|messages|models))?$")
 """People give the host, the SDKs' base URL or a whole route."""
 
+LONGEST = 1000
+
+
+def _printable(text: str) -> str:
+    """It goes into logs, labels and the state file."""
+    if len(text) > LONGEST or not text.isprintable():
+        raise ValueError(f"expected at most {LONGEST:,} printable characters")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_printable)]
+
 
 class Endpoint(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
     url: str = Field(description="The engine's address. A plain URL can stand for the whole entry")
-    rank: NonNegativeInt | None = Field(None, description="One data-parallel rank; by default each rank is a worker")
-    node: str | None = Field(None, description="Its machine, so that handoffs can stay inside one")
+    rank: int | None = Field(
+        None, ge=0, lt=65536, description="One data-parallel rank; by default each rank is a worker"
+    )
+    node: Name | None = Field(None, description="Its machine, so that handoffs can stay inside one")
+    profile: Name | None = Field(None, description="Its own, where its GPUs are not those of the fleet's `profile`")
     bootstrap_url: str | None = Field(None, description="An aggregator's Mooncake bootstrap server; default port 8998")
     event_port: Port | None = Field(None, description="Its KV events, if the engine does not say; rank r adds r")
     replay_port: Port | None = Field(None, description="Its replay of KV events, with event_port")
@@ -30,12 +45,13 @@ class Endpoint(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=Tru
     def _clean(cls, text: str | None) -> str | None:
         if text is None:
             return None
-        text = text.strip()
+        text = _printable(text.strip())
         if re.fullmatch(r":?\d{1,5}", text):
             raise ValueError(f"a port alone is no address; give the host too, as in 127.0.0.1:{text.lstrip(':')}")
         url = URL(text if "://" in text else f"http://{text}")
         if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query or url.fragment:
             raise ValueError("expected an address such as http://10.0.0.1:8000, with no password or query")
+        url.host.encode("idna")  # raises for a name that could never be looked up
         return _API_PATH.sub("", str(url).rstrip("/"))
 
     @property

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.core import Admission, Job, Reason, Scheduler, Worker
+from router.core import SLOW, Admission, Job, Reason, Scheduler, Worker
 from router.telemetry.observer import Observer, Outcome, Record
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
@@ -180,6 +180,9 @@ class Metrics(Observer, Collector):
         each_worker("worker_kv_fill_ratio", "Share of KV in open requests", lambda w: w.active_tokens / w.kv_tokens)
         each_worker("worker_index_fill_ratio", "Share of KV that is cached", lambda w: w.index.tokens / w.kv_tokens)
         each_worker("worker_sessions", "Sessions seen in the last minute", lambda w: fleet.sessions_left(w, now()))
+        each_worker("worker_prefill_slowness", "Prefill time over the usual", lambda w: w.speed.slowness.prefill)
+        each_worker("worker_decode_slowness", "Step time over the usual", lambda w: w.speed.slowness.decode)
+        each_worker("worker_slow", "Whether it is far slower than its peers", lambda w: w.speed.lag >= SLOW)
         each_worker("tuner_batch_size", "Advised most requests in a batch", advice("batch_size"))
         each_worker("tuner_token_budget", "Advised most tokens in a step", advice("token_budget"))
         self.watch("worker_requests_total", "Requests that ended with this worker as their home", served, "worker")

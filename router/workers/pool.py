@@ -8,6 +8,7 @@ from typing import Any
 
 from router.core import Scheduler, Worker
 from router.engines import Endpoint
+from router.profiles import load_profile
 from router.runtime import Clock
 from router.telemetry import Metrics
 from router.workers.member import Member, State
@@ -36,7 +37,10 @@ class Pool:
         return [member for member in self.members.values() if url_or_id in (member.endpoint.url, member.endpoint.id)]
 
     def add(self, endpoint: Endpoint, aggregator: bool, by_admin: bool = False) -> Member:
-        member = Member(endpoint, self._scheduler.add_worker(endpoint.id, aggregator, endpoint.node), by_admin=by_admin)
+        """Raises InputError, and adds nothing, if its profile cannot be read."""
+        profile = load_profile(endpoint.profile) if endpoint.profile else None
+        worker = self._scheduler.add_worker(endpoint.id, aggregator, endpoint.node, profile)
+        member = Member(endpoint, worker, by_admin=by_admin)
         self.members[endpoint.id] = self.member_of[member.worker] = member
         for follow in self.on_added:
             follow(member)

@@ -1,6 +1,7 @@
 """What is simulated: a fleet, the router in front of it, and what goes wrong there."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from router.core.cost.profile import Profile
 from router.core.settings import SchedulerSettings
@@ -16,7 +17,15 @@ class Faults:
     restart_s: float = 20
     lost_loads: float = 0  # of legs, whose engine's next load or transfer fails and is computed again
     pool_dead_s: tuple[float, float] | None = None  # from when until when. The router is not told
+    throttled: tuple[float, float, float] | None = None  # the first worker: from when, until when, and its slowdown
     seed: int = 0
+
+
+class Hardware(NamedTuple):
+    """A worker that is unlike the others."""
+
+    profile: Profile | None = None  # its own, which the router is given
+    slowdown: float = 1  # that the router has to learn
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Deployment:
     profile: Profile
     workers: int = 8
     aggregators: int = 0  # among the workers
+    mixed: tuple[Hardware, ...] = field(default=(), kw_only=True)  # the last workers
     settings: SchedulerSettings = field(default_factory=SchedulerSettings)
     pool_tokens: int = 0  # of a KV pool that all workers share
     pool_declared: bool = True  # else the router takes it for host memory of each worker's own

@@ -18,7 +18,7 @@ from loadgen.fleet.timeline import Timeline
 from loadgen.runs.concur import Concur
 from loadgen.runs.peers import new_policy
 from loadgen.runs.results.records import CUT_OFF, Record
-from loadgen.runs.simulated.deployment import Deployment
+from loadgen.runs.simulated.deployment import Deployment, Hardware
 from router.core.job import Job, Phase, Refusal
 from router.core.request import Request, Usage
 from router.core.retry import Cause, Failure, Retry
@@ -49,14 +49,14 @@ class _Open:
 
 class SimulatedProxy:
     def __init__(self, deployment: Deployment, timeline: Timeline) -> None:
-        profile = self._profile = deployment.profile
+        profile = deployment.profile
         settings = deployment.settings.model_copy(update={"block_size": profile.block_size})
         pool = Tier(deployment.pool_tokens // profile.block_size) if deployment.pool_tokens else None
-        host_tokens = profile.host_kv_tokens
+        pool_part = 0
         if pool and deployment.pool_declared:
             settings.kv_pool, settings.handoff = [KvPoolSettings(tokens=deployment.pool_tokens)], "store"
         elif pool:
-            host_tokens += deployment.pool_tokens // deployment.workers
+            pool_part = deployment.pool_tokens // deployment.workers
         if pool and (dead_s := deployment.faults.pool_dead_s):
             timeline.at(dead_s[0], pool.kill)
             timeline.at(dead_s[1], setattr, pool, "alive", True)
@@ -71,17 +71,23 @@ class SimulatedProxy:
         self._alarms = 0
 
         nodes = math.ceil(deployment.workers / (deployment.node_size or deployment.workers))
-        seen = Observation(frozenset([MODEL]), profile.context, profile.kv_tokens, host_tokens)
-        for number in range(deployment.workers):
+        usual = [Hardware()] * (deployment.workers - len(deployment.mixed))
+        for number, (given, slowdown) in enumerate([*usual, *deployment.mixed]):
+            own = given.model_copy(update={"block_size": profile.block_size}) if given else profile
             aggregator = number < deployment.aggregators
             name = f"{'aggregator' if aggregator else 'worker'}-{number}"
-            self.engines[name] = made = engine.Engine(profile, timeline, pool)
+            self.engines[name] = made = engine.Engine(own, timeline, pool)
+            made.slowdown = slowdown
             made.longest_chunk = deployment.longest_chunk or made.longest_chunk
             made.shortest_first, self._nodes[name] = deployment.shortest_first, number % nodes
             label = f"node-{number % nodes}" if nodes > 1 and deployment.node_labels else None
-            worker = self.scheduler.add_worker(name, aggregator, label)
+            worker = self.scheduler.add_worker(name, aggregator, label, given)
+            seen = Observation(frozenset([MODEL]), own.context, own.kv_tokens, own.host_kv_tokens + pool_part)
             self.scheduler.observed(worker, seen)
             self.scheduler.set_up(worker, True)
+        if throttled := deployment.faults.throttled:
+            for at_s, slowdown in (throttled[0], throttled[2]), (throttled[1], 1):
+                timeline.at(at_s, setattr, next(iter(self.engines.values())), "slowdown", slowdown)
         if deployment.policy == "concur":
             scheduler, statistics = self.scheduler, self.scheduler.fleet.statistics(MODEL)
             scheduler.admissions[statistics] = Concur(statistics, scheduler.fleet, scheduler.queue, settings, True)
@@ -123,7 +129,7 @@ class SimulatedProxy:
         output_tokens = 1 if prefills else record.output_tokens
         if name in self._down:
             return self._failed(job, Failure(Cause.CONNECT), "its worker was down")
-        if record.input_tokens + output_tokens > self._profile.context:
+        if record.input_tokens + output_tokens > self.engines[name].profile.context:
             return self._failed(job, Failure(Cause.STATUS, 400), "longer than the profile's context")
         if self._happens(self._faults.errors):
             status = self._random.choice((400, 429, 500))

@@ -2,6 +2,7 @@
 
 from operator import attrgetter
 
+from router.core.cost.speed import SICK
 from router.core.job import Job, Plan, Wait
 from router.core.policies.scorer import Candidate, Scorer
 from router.core.policies.weights import Weights, weights_for
@@ -14,12 +15,12 @@ def aggregate(job: Job, view: View, weights: Weights | None = None) -> Plan | Wa
     tokens, heavy, home = job.request.tokens, view.settings.heavy_threshold, view.home_of(job)
     if not job.request.blocks and tokens < heavy:
         # Under a block there is nothing to price, though the engine's own smaller blocks make the home worth keeping.
-        if not home or home.backlog_s(view.now) > view.settings.ttft_target_s:
-            home = min(view.rotated(), key=lambda each: (each.backlog_s(view.now) > weights.brief_s, each.active))
+        if not home or home.backlog_s(view.now) > view.settings.ttft_target_s or home.speed.lag > 1:
+            home = min(view.rotated(), key=lambda each: _busyness(each, view.now, weights))
         return view.plan(job, home)
-    if home and not job.first_turn and not view.has_pool():
+    if home and not job.first_turn and not view.has_pool() and max(home.speed.slowness) <= 1:
         new = tokens - home.cache.lookup(job.request, view.now).tokens
-        own_s = view.cost.prefill_s(new, tokens - new)
+        own_s = view.cost.prefill_s(new, tokens - new) * home.speed.slowness.prefill
         spare_s = view.slack_s(job, own_s) - own_s
         if new < min(heavy, weights.cold_share * tokens) and home.backlog_s(view.now) <= spare_s:
             waits = own_s > weights.brief_s and _gives_way(view, home, weights.grace * own_s, spare_s - weights.brief_s)
@@ -36,6 +37,11 @@ def aggregate(job: Job, view: View, weights: Weights | None = None) -> Plan | Wa
     if not best.aggregator and best.own_s > weights.brief_s and _gives_way(view, best.home, weights.brief_s, spare_s):
         return Wait.NEW_REPLY
     return view.plan(job, best.home, best.aggregator)
+
+
+def _busyness(worker: Worker, now: float, weights: Weights) -> tuple[bool, float]:
+    slowness = worker.slowness(now).decode
+    return worker.backlog_s(now) > weights.brief_s or slowness >= SICK, (1 + worker.active) * slowness
 
 
 def _is_still_busy(job: Job, view: View, weights: Weights) -> bool:
@@ -57,17 +63,17 @@ def _choose(job: Job, view: View, scorer: Scorer, weights: Weights) -> Candidate
     cold = scorer.least_new >= weights.cold_share * job.request.tokens and len(job.request.blocks) > 1
     cold |= scorer.is_pooled and scorer.is_heavy
     plans = scorer.candidates(weights.next_up_s) if cold and view.may_wait else scorer.candidates()
-    handoffs = [plan for plan in plans if plan.aggregator and plan.aggregator.is_free]
+    handoffs = [plan for plan in plans if plan.aggregator and scorer.is_ready(plan.aggregator)]
     if job.first_turn and handoffs and not scorer.is_pooled:
         plans = handoffs
     elif cold and view.may_wait:
         harm_s = weights.ageing * (view.now - job.queued_at)
         on_time_s = harm_s + weights.on_time_s
-        plans = [p for p in plans if p.stall_s + p.memory_s <= (on_time_s if p.ttft_s <= scorer.slack_s else harm_s)]
+        plans = [plan for plan in plans if plan.harm_s <= (on_time_s if plan.ttft_s <= scorer.slack_s else harm_s)]
     best = min(plans, key=attrgetter("price_s"), default=None)
     if best and job.first_turn and _sessions(best) >= weights.crowd > 0:
         # The price charges a shared prefix to one session, though all that follow would gain from a second copy.
-        quietest = min(plans, key=_sessions)
+        quietest = min((plan for plan in plans if plan.slow_s <= best.slow_s), key=_sessions)
         extra_s = quietest.own_s - best.own_s
         if extra_s > 0 and _sessions(best) >= 2 * _sessions(quietest) + weights.crowd + extra_s - 1:
             return quietest

@@ -24,6 +24,7 @@ class Weights:
     follow: float = 2  # seconds to wait for a prefix in flight, for each second of prefill that it saves
 
     company: float = 1  # that an idle session which is due back gives to a reply, against a running one
+    slow_turns: float = 3  # for which a session would put up with a worker that decodes more slowly than another
     # These act only with a pool.
     load: float = 0  # for each second of loading
     batching: float = 0  # for each second that its reply, and the others' slower steps, add
