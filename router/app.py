@@ -22,6 +22,9 @@ from router.profiles import load_profile
 from router.proxy.dispatcher import Dispatcher
 from router.proxy.exchange import Proxy
 from router.proxy.handoff import Handoffs
+from router.proxy.cache_keys import CacheKeys
+from router.proxy.crashes import Crashes
+from router.proxy.leg_failures import LegFailures
 from router.proxy.limiter import Limiter
 from router.proxy.parser import Parser
 from router.proxy.routes import Routes
@@ -34,6 +37,7 @@ from router.workers import (
     KvPoolWatcher,
     Member,
     Models,
+    Outliers,
     Pool,
     StoredResponses,
     TransferAudit,
@@ -79,7 +83,8 @@ class Router:
         profile = load_profile(config.profile)
         self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy])
         self.metrics = metrics = Metrics(scheduler, clock.now)
-        self.pool = pool = Pool(scheduler, failures.eject_after, clock, metrics)
+        self.pool = pool = Pool(scheduler, clock, metrics)
+        self.outliers = outliers = Outliers(pool, scheduler, failures, clock)
         self.audit = audit = TransferAudit(scheduler, pool, handoff.engines, failures.bar_s, clock, metrics)
         keyless = stack.push_async_exit(EngineClient(None, config.tls.for_workers(), failures.probe_timeout_s))
         self.kv_pools = [
@@ -93,7 +98,9 @@ class Router:
         metrics.watch("open_requests", "Requests open in the router", lambda: limiter.open_requests)
         metrics.watch("held_bytes", "Bytes of request bodies in memory", lambda: limiter.buffered_bytes)
         metrics.watch_admission(scheduler, {key.name for key in config.api_keys}, clock.now)
-        models, upstream = Models(pool, config.model_aliases, config.default_model), Upstream(client, pool, clock)
+        metrics.watch("lag_seconds_total", "Time that the event loop was kept from running", lambda: clock.lag.lost_s)
+        models = Models(pool, scheduler, self._probes, config.model_aliases, config.default_model)
+        upstream = Upstream(client, pool, outliers, clock)
         parser = Parser(models, scheduler.fleet, config.limits, config.block_size, config.session_headers)
         write_times = {each: WriteTime(clock.real(profile.write_s)) for each in [*scheduler.fleet.kv_pools, None]}
         self.proxy = proxy = Proxy(
@@ -102,6 +109,9 @@ class Router:
             scheduler=scheduler,
             dispatcher=Dispatcher(scheduler, clock),
             upstream=upstream,
+            leg_failures=LegFailures(client, pool, outliers, models, Crashes(clock)),
+            models=models,
+            cache_keys=CacheKeys(scheduler.fleet),
             handoffs=Handoffs(handoff, write_times, upstream, audit, failures, self.tasks, metrics),
             responses=self.responses,
             observers=self.observers,
@@ -119,6 +129,7 @@ class Router:
     async def start(self) -> Running:
         tls, failures = self.config.tls.for_clients(), self.config.failures
         self._stack.push_async_callback(self.tasks.cancel)
+        self.tasks.supervise("lag timer", self.clock.lag.run)
         self._start_writers()
         await self._join_fleet()
         self._join_cluster()
@@ -150,7 +161,7 @@ class Router:
         config, scheduler, pool, clock = self.config, self.scheduler, self.pool, self.clock
 
         def check_health(member: Member) -> None:
-            checker = HealthChecker(member, scheduler, pool, self.audit, self._probes, config.failures, clock)
+            checker = HealthChecker(member, scheduler, pool, self.audit, self.outliers, self._probes, config.failures, clock)
             member.tasks.append(self.tasks.supervise("health checker", checker.run))
 
         # A pool's size must be known before any worker is, since that is when saved sessions are indexed.

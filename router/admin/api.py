@@ -127,6 +127,8 @@ class Admin:
             "sessions": self.scheduler.fleet.sessions_left(worker, self.clock.now()),
             "barred_aggregators": sorted(worker.barred),
             "draining": worker.draining,
+            "only_worker_for": sorted(self.scheduler.fleet.only_served_by(worker)),
+            "slowness": {kind: round(times, 2) for kind, times in worker.speed.slowness._asdict().items()},
             "can_stop": self.pool.can_stop(member),
         }
 

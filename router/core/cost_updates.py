@@ -29,6 +29,8 @@ class CostUpdate:
             cost.saw_reply(usage.output_tokens)
             if usage.prompt_tokens is not None:
                 job.statistics.tuner.observe(usage.prompt_tokens, usage.output_tokens)
+        if not job.is_timed:
+            return
         if job.request.streams and job.first_token_at is not None:
             took_s = job.first_token_at - job.leg_started_at
             if job.uncontended and job.plan.aggregator and job.receives:

@@ -1,7 +1,7 @@
 """The fleet as the router knows it: workers, sessions and each model's statistics."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from router.core.cache.index import PrefixIndex
 from router.core.cache.pool import KvPool
@@ -80,8 +80,7 @@ class Fleet:
     def observe(self, worker: Worker, seen: Observation) -> None:
         joins = not worker.models
         worker.observe(seen)
-        for adapter, base in seen.base_models.items():
-            self._base_models.put(adapter, base)
+        self.add_adapters(seen.base_models)
         worker.idle.forecast = self.statistics_of(worker).cost.outlook
         if pool := worker.kv_pool:
             members = [each for each in self.workers.values() if each.kv_pool is pool and each.models]
@@ -90,6 +89,15 @@ class Fleet:
         self._session_tokens = SESSION_MEMORY * max(capacity, self.profile.kv_tokens)
         for session in self.sessions.at(worker.id) if joins else ():
             self._index(session)
+
+    def add_adapters(self, base_models: Mapping[str, str]) -> None:
+        for adapter, base in base_models.items():
+            self._base_models.put(adapter, base)
+
+    def only_served_by(self, worker: Worker) -> frozenset[str]:
+        """The models that a drain of this worker would end, unless the whole fleet is being drained."""
+        others = [each for each in self.workers.values() if each is not worker and each.up and not each.draining]
+        return worker.models.difference(*(each.models for each in others)) if others else frozenset()
 
     def adopt(self, told: Session, now: float) -> None:
         """Takes in a served turn from another replica or a state file."""

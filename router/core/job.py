@@ -123,6 +123,7 @@ class Job:
     through_pool: bool = False  # whether its handoff is a write to a declared pool, and a load from it
     first_plan: Plan | None = None  # once such a handoff's prefill leg has ended, and its home is chosen again
     uncontended: bool = False  # whether the current leg had no other prefill in its way, so that it can be timed
+    is_timed: bool = True
     fits: bool = False  # whether the current leg found memory, and no work but this router's
     front_s: float | None = None  # for which such a leg was the first of its worker's prefills
     first_token_at: float | None = None

@@ -82,7 +82,7 @@ class Ledger:
         assert job.plan and job.plan.aggregator
         home, aggregator = job.plan.home, job.plan.aggregator
         job.front_s = _front_s(job, aggregator, now)
-        if usage:
+        if usage and job.is_timed:
             CostUpdate(self._fleet, job, aggregator, now).from_prefill(usage, now - job.leg_started_at)
         self._correct_index(job, aggregator, usage, now)
         _store(job, aggregator, now)
@@ -106,7 +106,7 @@ class Ledger:
     def too_late(self, job: Job, now: float) -> None:
         """The aggregator's leg is given up."""
         assert job.plan and job.plan.aggregator
-        job.front_s = _front_s(job, job.plan.aggregator, now)
+        job.front_s = _front_s(job, job.plan.aggregator, now) if job.is_timed else None
         CostUpdate(self._fleet, job, job.plan.aggregator, now).from_late_prefill()
 
     def not_written(self, job: Job, now: float) -> None:

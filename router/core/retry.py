@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from router.core.job import Job, Phase
 
+OF_THE_WORKER = (401, 403, 404, 405, 407, 408, 410, 421, 429)  # 4xx that tell of its set-up, or of a proxy before it
+
 
 class Cause(StrEnum):
     CONNECT = auto()  # the request never left
-    STALE = auto()  # a pooled connection dropped at once
+    STALE = auto()  # a pooled connection dropped at once, or the router itself was too slow to connect
     BROKEN = auto()
     STATUS = auto()
     HUNG = auto()
@@ -18,6 +20,11 @@ class Failure(NamedTuple):
     cause: Cause
     status: int = 502
     replied: bool = False  # whether the client has had part of the reply
+    doubted: bool = False  # whether there is reason to think that another worker would not refuse the request
+
+    @property
+    def blames_request(self) -> bool:
+        return self.cause is Cause.STATUS and 400 <= self.status < 500 and self.status not in OF_THE_WORKER
 
 
 class Retry(Enum):
@@ -35,7 +42,6 @@ def retry_for(job: Job, failure: Failure, max_attempts: int) -> tuple[Retry, int
     if cause is Cause.STATUS and job.receives:
         return Retry.WITHOUT_HANDOFF, attempts  # the transfer params are spent, but the plain request may pass
     attempts += cause is not Cause.CONNECT
-    bad_request = cause is Cause.STATUS and failure.status < 500 and failure.status != 429
-    if failure.replied or bad_request or attempts >= max_attempts:
+    if failure.replied or (failure.blames_request and not failure.doubted) or attempts >= max_attempts:
         return Retry.NEVER, attempts
     return Retry.SAME_LEG if cause is Cause.STALE else Retry.ELSEWHERE, attempts

@@ -86,6 +86,10 @@ class Scheduler:
             self._ledger.served(job, now)
         self._changed()
 
+    def mistimed(self, job: Job) -> None:
+        """The driver was held up meanwhile, so the job's times say nothing of a worker."""
+        job.is_timed = False
+
     def failed(self, job: Job, failure: Failure, max_attempts: int, now: float) -> Retry:
         """The current leg has failed. If it is to be sent again, the job is as `arrive` leaves it."""
         retry, job.attempts = retry_for(job, failure, max_attempts)
@@ -141,6 +145,22 @@ class Scheduler:
         """After an outage or a restart, it warms up, and is timed afresh."""
         worker.returned_at = now
         worker.speed.forget()
+
+    def set_models(self, worker: Worker, models: frozenset[str], base_models: Mapping[str, str]) -> None:
+        """Between two observations."""
+        worker.models = models
+        self.fleet.add_adapters(base_models)
+        self._changed()
+
+    def avoid(self, worker: Worker, until: float, by_all: bool = False) -> None:
+        """While there is another. Its own sessions stay with it unless `by_all`."""
+        worker.avoided_until = max(worker.avoided_until, until)
+        if by_all:
+            worker.retry_at = max(worker.retry_at, until)
+
+    def stop_avoiding(self, worker: Worker) -> None:
+        worker.avoided_until = worker.retry_at
+        self._changed()
 
     def set_draining(self, worker: Worker, draining: bool) -> None:
         worker.draining = draining

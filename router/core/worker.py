@@ -65,6 +65,8 @@ class Worker:
     models: frozenset[str] = frozenset()
     up: bool = False
     returned_at: float = -math.inf
+    avoided_until: float = -math.inf  # by sessions that have another home, after a failure
+    retry_at: float = -math.inf  # until when it has asked for no requests
     draining: bool = False
     next_move_at: float = -math.inf  # while it drains, when the next session may leave
     barred: set[str] = field(default_factory=set)  # workers that may not hand off to it

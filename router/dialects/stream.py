@@ -24,6 +24,7 @@ class ReplyReader:
         self.started = False  # whether a token, or the end, has been let through, which rules out a retry
         self.ended = self.aborted = False
         self.error: ApiError | None = None
+        self.generates = dialect.generates
         self._dialect = dialect
         self._keywords = dialect.keywords
         self._drop_usage = drop_usage

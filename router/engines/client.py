@@ -27,6 +27,7 @@ class EngineClient:
     """No cap on connections and no timeout on replies: the scheduler limits load, and one watchdog finds hangs."""
 
     def __init__(self, api_key: str | None = None, tls: ssl.SSLContext | None = None, connect_s: float = 5) -> None:
+        self.connect_s = connect_s
         self.auth = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._pooled, self._fresh = (
             aiohttp.ClientSession(

@@ -168,14 +168,20 @@ async def sglang_vocabulary(client: EngineClient, endpoint: Endpoint) -> float:
 
 
 async def generate_a_token(client: EngineClient, endpoint: Endpoint, model: str) -> None:
-    chat = {"messages": [{"role": "user", "content": "Hello"}]}
-    for path, prompt in ("/v1/completions", {"prompt": "Hello"}), ("/v1/chat/completions", chat):
-        body = msgspec.json.encode({"model": model, **prompt, "max_tokens": 1})
-        status, _ = await client.call(endpoint.url + path, body, endpoint.headers)
-        if status not in (404, 405):  # some servers only chat
+    """Raises unless the worker gives a valid reply, or refuses the body as a model of another kind would."""
+    trials: dict[str, dict[str, object]] = {
+        "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1},
+        "/v1/embeddings": {"input": "Hello"},
+    }
+    for path, fields in trials.items():
+        body = msgspec.json.encode({"model": model, **fields})
+        status, reply = await client.call(endpoint.url + path, body, endpoint.headers)
+        if status in (400, 422) or (status == 200 and re.search(rb'"(choices|data)"', reply)):
+            return
+        if status not in (404, 405):  # some servers only chat, or only embed
             break
-    if status >= 500 or status == 429:  # a model that only embeds refuses, which shows life too
-        raise Unhealthy(f"a one-token completion answered {status}")
+    raise Unhealthy(f"a one-token completion answered {status}, with no valid reply")
 
 
 async def _get(client: EngineClient, endpoint: Endpoint, path: str) -> bytes:

@@ -13,7 +13,7 @@ from router.proxy.limiter import Permit
 from router.proxy.parser import ParsedRequest
 from router.proxy.reply import Reply
 from router.telemetry import Record
-from router.workers import Audited, Leg, Member
+from router.workers import Audited, Failed, Leg, Member
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +47,8 @@ class Context:
     transfer: Transfer | None = None
     leg: Leg | None = None  # the latest
     reader: ReplyReader | None = None  # of the latest leg to a home
+    failed: list[Failed] = field(default_factory=list)  # legs of which it is not yet known whose fault they were
+    lost_s: float = 0.0  # that the event loop had lost when the latest leg left
     reconnect: bool = False  # whether the next leg must not use a pooled connection
 
     @property

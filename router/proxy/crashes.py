@@ -10,8 +10,7 @@ from router.dialects import ApiError, Body
 from router.proxy.parser import ParsedRequest
 from router.runtime import Clock
 
-# A death is most likely another request's doing, or nobody's, and a node takes several workers with it.
-MOST_DEATHS, MOST_DEATHS_BY_IDS = 3, 2
+MOST_DEATHS = 2  # the first is most likely another request's doing, or nobody's
 REFUSE_S = 300.0  # outlasts an SDK's retries
 REMEMBERED = 4096
 
@@ -22,11 +21,11 @@ class Crashes:
         self._deaths: LruDict[int, list[float]] = LruDict(REMEMBERED)
         self._refused: dict[int, float] = {}  # until when
 
-    def record(self, parsed: ParsedRequest, body: Body) -> None:
-        """A worker has died before it began to answer this. Raises if too many have."""
+    def record(self, body: Body) -> None:
+        """An engine has died before it began to answer this. Raises if it is not the first."""
         key, now = xxh3_64_intdigest(body.data), self._clock.now()
         self._deaths.put(key, deaths := [*(at for at in self._deaths.get(key, ()) if now - at < REFUSE_S), now])
-        if len(deaths) >= (MOST_DEATHS_BY_IDS if token_id_lists(parsed) else MOST_DEATHS):
+        if len(deaths) >= MOST_DEATHS:
             self._refused[key] = now + REFUSE_S
             self.check(body)
 

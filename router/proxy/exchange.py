@@ -14,13 +14,17 @@ from router.proxy import compression, headers, relay
 from router.proxy.context import Context
 from router.proxy.dispatcher import Dispatcher, refusal_error
 from router.proxy.handoff import Handoffs
+from router.proxy.cache_keys import CacheKeys
+from router.proxy.leg_failures import LegFailures
 from router.proxy.limiter import Limiter, Permit, apply_key
 from router.proxy.parser import ParsedRequest, Parser
 from router.proxy.reply import ClientLeft, Reply
 from router.proxy.upstream import LegFailed, Upstream
 from router.runtime import Clock, logs
 from router.telemetry import Metrics, Observer, Outcome, Record
-from router.workers import Leg, StoredResponses
+from router.workers import Leg, Models, StoredResponses
+
+MISTIMED_S = 0.25  # of the router's own lag during a leg
 
 log = logs.guarded(__name__)
 
@@ -32,6 +36,9 @@ class Proxy:
     scheduler: Scheduler
     dispatcher: Dispatcher
     upstream: Upstream
+    leg_failures: LegFailures
+    models: Models
+    cache_keys: CacheKeys
     handoffs: Handoffs
     responses: StoredResponses
     observers: Sequence[Observer]
@@ -103,7 +110,8 @@ class Proxy:
         ctx.parsed, request = parsed, parsed.request
         if parsed.previous_response:
             request.pinned_to = await self.responses.owner(parsed.previous_response, ctx.headers)
-        self.upstream.crashes.check(parsed.body)
+        self.leg_failures.crashes.check(parsed.body)
+        self.cache_keys.drop_if_shared(parsed)
         apply_key(request, key, priority)
         ctx.job = job = self.scheduler.arrive(request, self.clock.now())
         record.overhead_s = time.perf_counter() - began
@@ -127,6 +135,7 @@ class Proxy:
                 if job.phase is not Phase.AGGREGATING:
                     return await self._home_leg(ctx, job)
                 usage = await self.handoffs.prefill(ctx, job)
+                self._check_timing(ctx, job)
                 self.scheduler.prefilled(job, self.clock.now(), usage)
                 await self.handoffs.written(ctx, usage)
                 self.scheduler.written(job, self.clock.now())
@@ -140,15 +149,14 @@ class Proxy:
 
     async def _retry(self, ctx: Context, job: Job, failure: LegFailed) -> None:
         """Raises the failure if it is final."""
-        if ctx.leg:
-            await self.upstream.record_failure(ctx, failure)
-        phase, facts = job.phase, Failure(failure.cause, failure.error.status, ctx.started)
+        phase, facts = job.phase, await self.leg_failures.record(ctx, job, failure)
+        self._check_timing(ctx, job)
         retry = self.scheduler.failed(job, facts, self.max_attempts, self.clock.now())
         ctx.reconnect = retry is Retry.SAME_LEG
         if ctx.transfer and not ctx.reconnect:
             self.handoffs.failed(ctx, ctx.transfer, phase, failure)
         if retry is Retry.NEVER or not await self.dispatcher.planned(job):
-            raise failure if job.refusal in (None, Refusal.TRIED_ALL) else refusal_error(job)
+            raise failure if job.refusal in (None, Refusal.TRIED_ALL, Refusal.UNKNOWN_MODEL) else refusal_error(job)
         if retry is Retry.ELSEWHERE:
             ctx.record.retries += 1
             self.metrics.retries(failure.cause).inc()
@@ -156,10 +164,12 @@ class Proxy:
     async def _home_leg(self, ctx: Context, job: Job) -> None:
         assert job.plan
         parsed, transfer = ctx.parsed, ctx.transfer if job.plan.aggregator else None
+        home = self.upstream.pool.member_of[job.plan.home]
         ctx.reader = reader = ReplyReader(ctx.dialect, drop_usage=bool(parsed.usage_edits))
 
         def started(streamed: bool) -> None:
             now = self.clock.now()
+            self.leg_failures.replying(ctx, home)
             if transfer:
                 self.handoffs.completed(transfer, job, now if streamed else None)
             if streamed:
@@ -176,7 +186,11 @@ class Proxy:
             ctx.record.outcome = Outcome.OK
 
         edits = {**parsed.usage_edits, **transfer.fields} if transfer else parsed.usage_edits
-        await self.upstream.send(ctx, self.upstream.pool.member_of[job.plan.home], edits, read)
+        await self.upstream.send(ctx, home, edits, read)
+
+    def _check_timing(self, ctx: Context, job: Job) -> None:
+        if self.clock.lag.lost_s - ctx.lost_s > MISTIMED_S:
+            self.scheduler.mistimed(job)
 
     def _end(self, ctx: Context) -> None:
         """The one exit: every request passes here once, however it ended."""
@@ -193,6 +207,8 @@ class Proxy:
         if job:
             ctx.parsed.body = None  # an error's traceback can keep this object alive until the next collection
             _record_usage(ctx, job, usage)
+            self.leg_failures.ended(ctx, job)
+            self._check_timing(ctx, job)
             self.scheduler.finish(job, now, usage if record.outcome is Outcome.OK else None)
             if record.outcome is Outcome.OK and usage.prompt_tokens:
                 ctx.parsed.teach(job.statistics.tokens, usage.prompt_tokens)

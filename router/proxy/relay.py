@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import ClientResponse, web
 
 from router.core import Cause
-from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, ReplyReader, engine_error
+from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, ReplyReader, engine_error, try_loads
 from router.proxy import headers
 from router.proxy.reply import Reply
 from router.proxy.tap import tap
@@ -13,6 +13,7 @@ from router.proxy.upstream import LegFailed
 from router.workers import Leg
 
 WHOLE_REPLY_BYTES = 4 * 2**20  # an unstreamed reply up to this size is read whole, for its usage and for a retry
+GENERATED = frozenset(("choices", "content", "output", "text", "output_ids"))  # a generation has one of these
 
 Started = Callable[[bool], None]  # called just before the client gets its first bytes, with whether they are a stream
 
@@ -20,9 +21,12 @@ Started = Callable[[bool], None]  # called just before the client gets its first
 async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
     if response.status >= 400:
         error = engine_error(response.status, body := await _read_some(response))
-        too_long = error.code in (CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED)
-        reworded = too_long or error.status == 429 or error.status >= 500  # so that clients act on it
-        raise LegFailed(Cause.STATUS, error, None if reworded else _as_sent(response, body))
+        failure = LegFailed(Cause.STATUS, error)
+        if not (failure.is_too_long or error.status == 429 or error.status >= 500):  # else reworded, so clients act on it
+            failure.as_sent = _as_sent(response, body)
+        raise failure
+    if response.status >= 300:
+        raise invalid_reply(response)
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
         return await _whole(response, leg, reader, reply, started)
     data = b""
@@ -32,6 +36,9 @@ async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: 
         if not reader.started and (reader.error or not chunk):
             leg.answered = True
             raise LegFailed(Cause.STATUS if reader.error else Cause.BROKEN, reader.error)
+    if not reader.first_event:  # it has nothing but its end
+        reader.started = reader.ended = False
+        raise invalid_reply(response)
     started(True)
     await reply.start(response.status, headers.to_client(response.headers))
     await reply.write(data)
@@ -45,6 +52,21 @@ async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: 
     if reader.error or not reader.ended:
         raise LegFailed(Cause.BROKEN, reader.error)
     return None
+
+
+def is_reply(body: bytes, whole: bool, generates: bool) -> bool:
+    """As against a proxy's maintenance page, or an error that comes with 200."""
+    if not whole:
+        return body.lstrip().startswith((b"{", b"["))
+    document = try_loads(body)
+    if not isinstance(document, dict):
+        return isinstance(document, list)
+    return not GENERATED.isdisjoint(document) or not (generates or document.get("error"))
+
+
+def invalid_reply(response: ClientResponse) -> LegFailed:
+    message = f"The worker answered {response.status} with {response.content_type[:50]}, which is no valid reply."
+    return LegFailed(Cause.STATUS, ApiError(502, "invalid_reply", message))
 
 
 async def _rest_of_stream(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply) -> None:
@@ -74,6 +96,9 @@ async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply:
         raise LegFailed(Cause.BROKEN, ApiError(502, "worker_failed", "The worker did not stream its reply."))
     whole = response.content.at_eof()
     reader.read_whole(body if whole else b"")
+    if not (reader.usage.prompt_tokens or "Content-Encoding" in response.headers or is_reply(body, whole, reader.generates)):
+        reader.started = False
+        raise invalid_reply(response)
     started(False)
     if whole:
         return reply.send_whole(_as_sent(response, body))

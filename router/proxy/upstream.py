@@ -1,4 +1,4 @@
-"""The workers' side of a request: one leg at a time, and what a failed one says about its worker."""
+"""The workers' side of a request: one leg at a time."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from yarl import URL
 
 from router.core import Cause
-from router.dialects import REMOVE, ApiError, Edits
+from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, REMOVE, ApiError, Edits
 from router.engines import (
     Engine,
     EngineClient,
@@ -26,9 +26,8 @@ from router.engines import (
 from router.proxy.context import Context
 from router.proxy.crashes import Crashes, check_token_ids, token_id_lists
 from router.runtime import Clock
-from router.workers import Leg, Member, Pool, State
+from router.workers import Leg, Member, Outliers, Pool
 
-LIFE_CHECK_S = 0.5
 _ERRORS = {
     Cause.CONNECT: (502, "worker_unreachable", "The worker cannot be reached."),
     Cause.HUNG: (504, "worker_hung", "The worker has stopped making progress."),
@@ -41,18 +40,21 @@ class LegFailed(Exception):
         self.cause = cause
         self.error = error or ApiError(*_ERRORS.get(cause, (502, "worker_failed", "The worker's reply broke off.")))
         self.as_sent = as_sent  # the worker's own reply, where the client should get that
+        self.timed_out = False
+
+    @property
+    def is_too_long(self) -> bool:
+        """A valid answer, and the same on every worker."""
+        return self.error.code in (CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED)
 
 
 @dataclass
 class Upstream:
     client: EngineClient
     pool: Pool
+    outliers: Outliers
     clock: Clock
     _has_batch: bool = False  # until there is batch work, no request needs marking
-    crashes: Crashes = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.crashes = Crashes(self.clock)
 
     async def send(
         self, ctx: Context, member: Member, edits: Edits, read: Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
@@ -62,7 +64,7 @@ class Upstream:
         if not member.worker.up:  # it was lost after the plan was made, as during a prefill leg
             raise LegFailed(Cause.CONNECT)
         url, response = _url(member.endpoint.url + ctx.http.rel_url.raw_path_qs), None
-        fresh, ctx.reconnect = ctx.reconnect, False
+        fresh, ctx.reconnect, ctx.lost_s = ctx.reconnect, False, self.clock.lag.lost_s
         self._has_batch |= ctx.parsed.request.batch
         member.legs.add(leg)
         try:
@@ -79,40 +81,19 @@ class Upstream:
         except TransportError as error:
             if is_out_of_sockets(error):
                 raise ApiError(503, "out_of_sockets", "The router is out of sockets; raise its file limit.") from None
-            raise LegFailed(Cause.HUNG if leg.deadline.expired() else _cause(error)) from None
+            timed_out = isinstance(error, aiohttp.ConnectionTimeoutError)
+            if timed_out and self.clock.lag.explains(self.client.connect_s, ctx.lost_s):
+                raise LegFailed(Cause.STALE, ApiError(503, "router_busy", "The router is short of CPU time.")) from None
+            failure = LegFailed(Cause.HUNG if leg.deadline.expired() else _cause(error))
+            failure.timed_out = timed_out
+            raise failure from None
         finally:
             member.legs.remove(leg)
             if response:
                 response.close()
         if leg.computes:
-            self.pool.record_success(member)
-
-    async def record_failure(self, ctx: Context, failure: LegFailed) -> None:
-        """Raises if the request must go no further."""
-        assert ctx.leg
-        member, cause, status = ctx.leg.member, failure.cause, failure.error.status
-        died = cause is Cause.BROKEN and await self._has_died(member)
-        if member.worker.up and (died or cause is Cause.CONNECT):
-            self.pool.set_state(member, State.DOWN, "it takes no connection")
-        if died and ctx.leg.computes and ctx.parsed.body:
-            self.crashes.record(ctx.parsed, ctx.parsed.body)
-        elif not member.worker.up or cause is Cause.STALE:
-            return
-        elif status == 503 and (member.legs or member.metrics.requests):
-            return  # both engines say this of a full queue
-        elif status >= 500 and ctx.leg.computes:
-            body, request = ctx.parsed.body, ctx.parsed.request  # either is equal for a request that is sent again
-            same = xxh3_64_intdigest(body.data) if body else hash((*request.blocks[-1:], request.length))
-            self.pool.record_failure(member, same)
-
-    async def _has_died(self, member: Member) -> bool:
-        """Asked now, not at the next probe, since the retry decides whether the session moves."""
-        try:
-            async with asyncio.timeout(LIFE_CHECK_S):
-                await self.client.call(member.endpoint.url + "/v1/models")
-        except TransportError as error:
-            return isinstance(error, aiohttp.ClientConnectorError) and not is_out_of_sockets(error)
-        return False
+            member.progress_at = self.clock.now()
+            self.outliers.served(member)
 
 
 def _for_worker(ctx: Context, member: Member, edits: Edits, marks: bool) -> tuple[CIMultiDict[str], bytes | None]:

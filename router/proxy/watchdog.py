@@ -24,6 +24,7 @@ class Watchdog:
     tasks: Tasks
     holds_status: bool  # whether a job that may yet be refused for want of room goes without heartbeats
     _failing_since: float | None = None
+    _lost_s: float = 0.0
 
     @property
     def alive(self) -> bool:
@@ -35,7 +36,10 @@ class Watchdog:
             await self.clock.sleep(max(self.clock.real(min(1, self.failures.heartbeat_s / 4)), 0.02))
             now = self.clock.now()
             self._failing_since = self._failing_since or now
+            before_s, self._lost_s = self._lost_s, self.clock.lag.lost_s
             for ctx in self.requests:
+                if ctx.leg:  # what the router had no time to read was not silence
+                    ctx.leg.heard_at = min(now, ctx.leg.heard_at + (self._lost_s - before_s) * self.clock.speed)
                 stalled = ctx.reply.stalled
                 self._watch_client(ctx, stalled, now)
                 self._watch_worker(ctx, stalled, now)

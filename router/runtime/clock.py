@@ -4,10 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from router.runtime.lag import Lag
+
 
 class Clock:
     def __init__(self, speed: float = 1.0) -> None:
         self.speed = speed
+        self.lag = Lag()
         self._started = time.monotonic()
         self._started_epoch = time.time()
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from router.core import Observation, Scheduler
+from router.core import SLOW, Observation, Scheduler
 from router.engines import EngineClient, EngineMetrics, TransportError, is_out_of_sockets, priorities, probe
 from router.runtime import Clock, logs
-from router.workers.member import Member, State
+from router.workers.member import History, Member, State
+from router.workers.outliers import FIRST_EJECTION_PROBES, Outliers
 from router.workers.pool import Pool
 from router.workers.settings import Failures
 from router.workers.transfer_audit import TransferAudit
 
 MISSED_PROBES = 3
 IDENTIFY_EVERY = 15  # probes between readings of the model list, which changes when a LoRA is loaded
-TRIAL_EVERY = 5  # probes between an ejected worker's trial generations
 TRIAL_TIMEOUTS = 4  # a trial generation gets this many probe timeouts
 UNREADABLE = "its answers to probes cannot be read"
 
@@ -29,6 +29,7 @@ class HealthChecker:
     scheduler: Scheduler
     pool: Pool
     audit: TransferAudit
+    outliers: Outliers
     client: EngineClient
     failures: Failures
     clock: Clock
@@ -36,6 +37,8 @@ class HealthChecker:
     _missed: int = 0
     _checked_at: float = 0.0
     _quiet_s: float = 0.0
+    _lost_s: float = 0.0  # by our own loop, when the last probe had ended
+    _is_slow: bool = False
 
     async def run(self) -> None:
         member = self.member
@@ -53,6 +56,8 @@ class HealthChecker:
             await self._ask_for_flags()
             self._probes += 1
             self._check_for_hang()
+            self._check_speed()
+            self.outliers.judge(member)
             await self.clock.sleep(self.clock.real(self.failures.probe_interval_s, at_least=0.25))
         self.pool.forget(member)
 
@@ -67,13 +72,13 @@ class HealthChecker:
             metrics = metrics or await probe.scrape(client, endpoint, member.engine)
             if endpoint.rank is None and len(metrics.ranks) > 1:
                 return self._split(metrics.ranks)
-            self._observe(identity, metrics)
+            self._observe(member.identity or identity, metrics)  # its models may have been listed again meanwhile
             await probe.check_health(client, endpoint, member.engine)
         if metrics.asleep:
             self.scheduler.cache_lost(member.worker)
             return self.pool.set_state(member, State.ASLEEP, "the engine says so")
         if member.state is State.EJECTED:
-            if self._probes % TRIAL_EVERY:
+            if self._probes % FIRST_EJECTION_PROBES or self.clock.now() < member.history.out_until:
                 return None
             async with asyncio.timeout(self.failures.probe_timeout_s * TRIAL_TIMEOUTS):
                 await probe.generate_a_token(client, endpoint, next(iter(identity.models)))
@@ -102,6 +107,7 @@ class HealthChecker:
             self.audit.reset_breakers(member)
             member.interactive_priority = member.vocabulary = None
             member.reports_hits.clear()
+            member.history = History()
             if member.state is State.UP:
                 self.scheduler.returned(member.worker, now)
         # A long prefill moves no token counter until it ends, but it takes more memory with each chunk.
@@ -123,7 +129,8 @@ class HealthChecker:
 
     def _miss(self, error: Exception, began: float) -> None:
         member = self.member
-        if is_out_of_sockets(error):
+        is_ours = isinstance(error, TimeoutError) and self.clock.lag.explains(self.failures.probe_timeout_s, self._lost_s)
+        if is_ours or is_out_of_sockets(error):
             return
         self._missed += 1
         gone = isinstance(error, aiohttp.ClientConnectorError)
@@ -134,10 +141,20 @@ class HealthChecker:
         elif gone or isinstance(error, probe.Unhealthy) or self._missed >= MISSED_PROBES or not member.worker.up:
             self.pool.set_state(member, State.DOWN, str(error) or "its probes time out")
 
+    def _check_speed(self) -> None:
+        name, lag = self.member.endpoint.id, self.member.worker.speed.lag
+        if lag >= SLOW and not self._is_slow:
+            advice = "If its GPUs are of another kind, give it its own `profile`; if not, look for throttling"
+            log.warning("%s is slow: its work takes %.1f times as long as its peers'. %s", name, lag, advice)
+        elif lag <= 1 and self._is_slow:
+            log.info("%s is no longer slow", name)
+        self._is_slow = lag >= SLOW or (self._is_slow and lag > 1)
+
     def _check_for_hang(self) -> None:
         """Quiet time adds up across requests, or clients that give up early would hide a hang for ever."""
         member, clock = self.member, self.clock
         since, self._checked_at = self._checked_at, clock.now()
+        lost_before_s, self._lost_s = self._lost_s, clock.lag.lost_s
         if member.progress_at >= since:
             self._quiet_s = 0
             return
@@ -145,7 +162,7 @@ class HealthChecker:
             return  # it has no counters that would tell a hang from a long reply
         if not any(leg.computes and not leg.stalled and leg.heard_at <= since for leg in member.legs):
             return
-        self._quiet_s += self._checked_at - since
+        self._quiet_s += max(0.0, self._checked_at - since - (self._lost_s - lost_before_s) * clock.speed)
         prefill_s = max((prefill.seconds for prefill in member.worker.prefills.values()), default=0)
         if self._quiet_s / clock.speed > clock.real(self.failures.hang_s + 3 * prefill_s, at_least=2):
             self.pool.set_state(member, State.EJECTED, f"no progress for {self._quiet_s:.0f} s")

@@ -50,11 +50,12 @@ class KvPoolWatcher:
     async def probe(self) -> None:
         if not self.settings.metrics_url:
             return
+        lost_s = self.clock.lag.lost_s
         try:
             async with asyncio.timeout(self.failures.probe_timeout_s):
                 self._observe(await scrape_pool(self.client, str(self.settings.metrics_url)))
         except TimeoutError:
-            self._missed += 1
+            self._missed += not self.clock.lag.explains(self.failures.probe_timeout_s, lost_s)
             if self._missed >= MISSED_PROBES or not self._last:
                 self._set_problem("its probes time out")
         except probe.Unhealthy as error:

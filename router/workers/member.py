@@ -1,6 +1,8 @@
 """A worker as the fleet's upkeep knows it: its address, what it is, its health, and the legs open on it."""
 
 import asyncio
+from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -35,6 +37,18 @@ class Leg:
             self.deadline.reschedule(0)
 
 
+@dataclass(slots=True)
+class History:
+    """How a worker has answered lately."""
+
+    results: deque[Hashable | None] = field(default_factory=deque)  # None for a valid reply; equal failures count once
+    unjudged: bool = False
+    in_a_row: int = 0  # failures, whoever's fault they were
+    refusals: int = 0  # since a peer last refused the same request
+    ejections: int = 0  # since its results were last clean
+    out_until: float = 0.0
+
+
 @dataclass(eq=False)
 class Member:
     endpoint: Endpoint
@@ -44,7 +58,7 @@ class Member:
     identity: Identity | None = None
     metrics: EngineMetrics = field(default_factory=EngineMetrics)
     progress_at: float = 0.0  # of the last chunk on any stream, or change in its counters
-    failed_requests: set[int] = field(default_factory=set)  # since its last success
+    history: History = field(default_factory=History)
     legs: set[Leg] = field(default_factory=set)
     tasks: list[asyncio.Task[None]] = field(default_factory=list)  # that follow it while it is in the fleet
     tags_sessions: bool = False  # whether requests carry their session's id, for its KV events

@@ -1,17 +1,32 @@
-"""Which served model a client's name for it means."""
+"""Which served model a client's name for it means. Adapters come and go, so a doubt is settled by asking the workers."""
 
+import asyncio
+import math
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
+from router.core import LruDict, Scheduler
 from router.dialects import ApiError
+from router.engines import EngineClient, TransportError, probe
+from router.workers.member import Member
 from router.workers.pool import Pool
+
+LIST_S = 1.0  # for a worker to list its models while a request waits
+LIST_GAP_S = 0.2  # between two rounds of that, however many requests name unknown models
+KNOWN_NAMES = 1000
 
 
 class Models:
-    def __init__(self, pool: Pool, aliases: Mapping[str, str], default: str | None) -> None:
+    def __init__(
+        self, pool: Pool, scheduler: Scheduler, client: EngineClient, aliases: Mapping[str, str], default: str | None
+    ) -> None:
         self.default = default
-        self._pool = pool
+        self._pool, self._scheduler, self._client = pool, scheduler, client
+        self._listing, self._listed_at = asyncio.Lock(), -math.inf
+        self._seen: LruDict[int, bool] = LruDict(KNOWN_NAMES)
         self._aliases = aliases
         # The longest wins, and not the first: tools that write YAML often sort its keys.
         self._patterns = sorted((alias for alias in aliases if "*" in alias), key=len, reverse=True)
@@ -37,6 +52,37 @@ class Models:
             raise ApiError(503, "no_worker", "No worker that serves this model is up.")
         raise ApiError(404, "model_not_found", f"The model {name[:100]!r} does not exist. {self._choices()}")
 
+    def may_be_new(self, asked: str | None) -> bool:
+        """True the first time that a name is only matched by a pattern or a spelling, as a new adapter's may be."""
+        if not asked or asked in self._pool.models or self._aliases.get(asked) in self._pool.models:
+            return False
+        is_new = hash(asked) not in self._seen
+        self._seen.put(hash(asked), True)
+        return is_new
+
+    async def refresh(self) -> None:
+        """Returns once every worker has been asked since this call, or has failed to answer."""
+        called_at = time.monotonic()
+        async with self._listing:
+            if self._listed_at < called_at:
+                await asyncio.sleep(max(0, self._listed_at + LIST_GAP_S - time.monotonic()))
+                began = time.monotonic()
+                await asyncio.gather(*(self._ask(each) for each in self._pool.members.values() if each.worker.up))
+                self._listed_at = began
+
+    async def has_lost(self, member: Member, model: str, status: int) -> bool:
+        """After a refusal. For a model that it lacks vLLM answers 404, and for an adapter SGLang answers 400."""
+        if model and (status == 404 or (member.identity and model in member.identity.adapters)):
+            await self.refresh()
+        return bool(model) and model not in member.worker.models
+
+    async def _ask(self, member: Member) -> None:
+        with suppress(*TransportError, probe.Unhealthy):
+            async with asyncio.timeout(LIST_S):
+                member.identity = identity = await probe.identify(self._client, member.endpoint)
+            self._scheduler.set_models(member.worker, frozenset(identity.models), identity.adapters)
+            self._pool.refresh_models()
+
     def listing(self) -> list[dict[str, Any]]:
         served = self._pool.models
         meant = {alias: self._listed(name) for alias, name in self._aliases.items()}
@@ -45,7 +91,8 @@ class Models:
 
     def _listed(self, name: str) -> str | None:
         """Ollama lists `name:latest` for `name`, and SGLang takes `name:adapter` for a LoRA."""
-        spellings = name, f"{name}:latest", name.partition(":")[0]
+        base, _, adapter = name.partition(":")
+        spellings = name, f"{name}:latest", adapter if base in self._pool.models else name, base
         return next((listed for listed in spellings if listed in self._pool.models), None)
 
     def _choices(self) -> str:

@@ -19,18 +19,18 @@ log = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, scheduler: Scheduler, eject_after: int, clock: Clock, metrics: Metrics) -> None:
+    def __init__(self, scheduler: Scheduler, clock: Clock, metrics: Metrics) -> None:
         self.members: dict[str, Member] = {}
         self.member_of: dict[Worker, Member] = {}  # also of those that were removed with requests open
         self.models: dict[str, dict[str, Any]] = {}  # every model that a member has listed, with its entry
         self.on_added: list[Callable[[Member], None]] = []
         self.edited = asyncio.Event()  # set when an operator has changed the fleet, until the state file knows
-        self._scheduler, self._eject_after, self._clock, self._metrics = scheduler, eject_after, clock, metrics
+        self._scheduler, self._clock, self._metrics = scheduler, clock, metrics
         self._changed = asyncio.Event()
 
     @property
     def ready(self) -> bool:
-        return any(self._open_homes())
+        return any(w.up and not w.aggregator and not w.draining for w in self._scheduler.fleet.workers.values())
 
     def find(self, url_or_id: str) -> list[Member]:
         """A data-parallel engine's URL stands for all its ranks."""
@@ -82,7 +82,9 @@ class Pool:
         worker = member.worker
         if worker.jobs or not (worker.draining or member.state is State.REMOVED):
             return False
-        return not worker.up or not (worker.active or self._scheduler.fleet.sessions_left(worker, self._clock.now()))
+        fleet = self._scheduler.fleet
+        needed = worker.active or fleet.sessions_left(worker, self._clock.now()) or fleet.only_served_by(worker)
+        return not (worker.up and needed)
 
     def refresh_models(self) -> None:
         identities = [member.identity for member in self.members.values() if member.identity]
@@ -96,7 +98,6 @@ class Pool:
             return
         self._scheduler.set_up(member.worker, state is State.UP)
         if state is State.UP:
-            member.failed_requests.clear()
             if was is not State.STARTING:
                 self._scheduler.returned(member.worker, self._clock.now())
             log.info("%s is up (%s)", member.endpoint.id, member.engine)
@@ -105,17 +106,3 @@ class Pool:
             log.warning("%s is %s: %s", member.endpoint.id, state, problem)
         self.notify()
 
-    def record_success(self, member: Member) -> None:
-        member.failed_requests.clear()
-        member.progress_at = self._clock.now()
-
-    def record_failure(self, member: Member, request_hash: int) -> None:
-        """Only different requests count, and the last worker stays, so that bad requests cannot fell the fleet."""
-        failed, own = member.failed_requests, member.worker
-        if len(failed) < self._eject_after:
-            failed.add(request_hash)
-        if len(failed) >= self._eject_after and any(w is not own and w.models & own.models for w in self._open_homes()):
-            self.set_state(member, State.EJECTED, f"{len(failed)} different requests failed in a row")
-
-    def _open_homes(self) -> Iterator[Worker]:
-        return (w for w in self._scheduler.fleet.workers.values() if w.up and not w.aggregator and not w.draining)

@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 class Failures(BaseModel, extra="forbid", allow_inf_nan=False):
     max_attempts: PositiveInt = Field(3, description="Most workers that one request reaches")
-    eject_after: PositiveInt = Field(5, description="Different requests that fail in a row before a worker is ejected")
+    eject_after: PositiveInt = Field(5, description="Failures in a row that eject a worker, if its peers do better")
     probe_interval_s: PositiveFloat = Field(1, description="Time between looks at a worker's health and metrics")
     probe_timeout_s: PositiveFloat = Field(5, description="Time for a worker to answer a probe or take a connection")
     heartbeat_s: PositiveFloat = Field(15, description="Silence on a stream before a heartbeat")

@@ -29,8 +29,11 @@ def eligible(
     serving = [worker for worker in workers if worker.up and model in worker.models]
     homes = [worker for worker in serving if not worker.aggregator]
     unfit = [w for w in homes if w.draining or w.returned_at > warm_since or w.context < tokens]
+    unfit += [worker for worker in homes if worker.avoided_until > now]
     if job.failed_on or unfit or not homes:
         homes = _best_available(job, serving, settings, now)
+    if not homes and all(w.draining for w in serving) and any(w.up and not w.draining for w in workers):
+        homes = [worker for worker in serving if worker.id not in job.failed_on]  # a drain must not end a model
     if not homes and any(worker.id in job.failed_on for worker in serving):
         return Refusal.TRIED_ALL
     if not homes:
@@ -43,7 +46,8 @@ def eligible(
         return Plan(home, None, job.reason_for(home))
     if len(homes) == len(serving) or not job.may_hand_off or homes[0].aggregator:
         return Eligible(homes, [])
-    return Eligible(homes, [w for w in serving if w.aggregator and not w.draining and tokens <= w.context])
+    aggregators = [w for w in serving if w.aggregator and not w.draining and w.avoided_until <= now]
+    return Eligible(homes, [worker for worker in aggregators if tokens <= worker.context])
 
 
 def _best_available(job: Job, serving: list[Worker], settings: SchedulerSettings, now: float) -> list[Worker]:
@@ -60,6 +64,8 @@ def _best_available(job: Job, serving: list[Worker], settings: SchedulerSettings
     # A preference gives way rather than leave no worker, so an aggregator serves when no combined worker is up.
     homes = [worker for worker in _prefer(homes, lambda w: not w.aggregator) if worker.id not in job.failed_on]
     homes = _prefer(homes, lambda worker: job.request.tokens <= worker.context)
+    homes = _prefer(homes, lambda worker: worker.retry_at <= now)
+    homes = _prefer(homes, lambda worker: worker is own or worker.avoided_until <= now)
     return _prefer(homes, lambda worker: worker is own or not warming_up(worker))
 
 

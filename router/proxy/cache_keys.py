@@ -1,0 +1,25 @@
+"""A `prompt_cache_key` names one session for some clients. Others send the same one with everything."""
+
+from router.core import Fleet, LruDict
+from router.proxy.parser import ParsedRequest
+
+MOST_OPENINGS = 3  # under one session's name: its own, a title, and one after compaction
+REMEMBERED = 10_000
+
+
+class CacheKeys:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._openings: LruDict[str, int] = LruDict(REMEMBERED)
+
+    def drop_if_shared(self, parsed: ParsedRequest) -> None:
+        """Its prompts then tell its sessions apart."""
+        request, body = parsed.request, parsed.body
+        if not (parsed.named_by == "body" and (name := request.session_name) and body):
+            return
+        if body.text("session_id") or not body.text("prompt_cache_key"):
+            return
+        opens = request.opening or not self._fleet.sessions.find(request).session.turns
+        self._openings.put(name, openings := self._openings.get(name, 0) + opens)
+        if openings > MOST_OPENINGS:
+            request.session_name, parsed.named_by = None, "prompt"

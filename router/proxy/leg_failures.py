@@ -1,0 +1,83 @@
+"""What a failed leg says about its worker, and about its request."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+
+from router.core import Cause, Failure, Job, Phase
+from router.engines import EngineClient, TransportError, is_out_of_sockets
+from router.proxy.context import Context
+from router.proxy.crashes import Crashes
+from router.proxy.upstream import LegFailed
+from router.workers import Failed, Leg, Member, Models, Outliers, Pool, State
+
+LIFE_CHECK_S = 0.5
+ENGINE_DEAD = ("EngineDeadError", "EngineCore encountered an issue")  # vLLM's front end says so before it exits
+
+
+@dataclass
+class LegFailures:
+    client: EngineClient
+    pool: Pool
+    outliers: Outliers
+    models: Models
+    crashes: Crashes
+
+    async def record(self, ctx: Context, job: Job, failure: LegFailed) -> Failure:
+        """Returns what the retry rule needs. Raises if the request must go no further."""
+        facts = Failure(failure.cause, failure.error.status, ctx.started)
+        if not (leg := ctx.leg) or failure.cause is Cause.STALE or failure.is_too_long:
+            return facts
+        member = leg.member
+        if 400 <= facts.status < 500 and await self.models.has_lost(member, job.request.model, facts.status):
+            return facts._replace(doubted=True)
+        if await self._is_gone(ctx, leg, failure) or not leg.computes:
+            return facts
+        if facts.blames_request and job.phase is Phase.AGGREGATING:
+            return facts  # perhaps for the handoff's own edits
+        has_work = bool(member.legs or member.metrics.requests)
+        is_busy = facts.status in (429, 503) and has_work  # both engines say 503 of a full queue
+        failed = Failed(member, _seconds(leg.retry_after), facts.blames_request, is_busy)
+        self.outliers.failed(failed)
+        ctx.failed.append(failed)
+        return facts._replace(doubted=not job.failed_on and self.outliers.doubts(member))
+
+    def replying(self, ctx: Context, home: Member) -> None:
+        self.outliers.served_elsewhere([each for each in ctx.failed if each.member is not home])
+        ctx.failed.clear()
+
+    def ended(self, ctx: Context, job: Job) -> None:
+        self.outliers.never_served(ctx.failed, job.session.key)
+
+    async def _is_gone(self, ctx: Context, leg: Leg, failure: LegFailed) -> bool:
+        member, cause = leg.member, failure.cause
+        died = cause is Cause.BROKEN and await self._takes_no_connection(member)
+        died |= failure.error.status >= 500 and failure.error.message.startswith(ENGINE_DEAD)
+        unreachable = cause is Cause.CONNECT and not (failure.timed_out and member.progress_at >= leg.heard_at)
+        if member.worker.up and (died or unreachable):
+            self.pool.set_state(member, State.DOWN, "its engine has died" if died else "it takes no connection")
+        if died and leg.computes and ctx.parsed.body:
+            self.crashes.record(ctx.parsed.body)
+        return not member.worker.up
+
+    async def _takes_no_connection(self, member: Member) -> bool:
+        """Asked now, not at the next probe, since the retry decides whether the session moves."""
+        try:
+            async with asyncio.timeout(LIFE_CHECK_S):
+                await self.client.call(member.endpoint.url + "/v1/models")
+        except TransportError as error:
+            return isinstance(error, aiohttp.ClientConnectorError) and not is_out_of_sockets(error)
+        return False
+
+
+def _seconds(retry_after: str) -> float:
+    """The header has seconds, or a date."""
+    with suppress(ValueError, OverflowError):
+        if retry_after.replace(".", "", 1).isdecimal():
+            return float(retry_after)
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0.0

@@ -1,0 +1,119 @@
+"""Judges each worker's failures against its peers'. docs/failures.md gives the rules and their reasons."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from router.core import Scheduler
+from router.runtime import Clock
+from router.workers.member import Member, State
+from router.workers.pool import Pool
+from router.workers.settings import Failures
+
+AVOID_S, AVOID_AFTER = 1.0, 2  # failures in a row. One that fails at once looks idle, and would draw all new sessions
+DOUBT_AFTER = 2  # refusals of a worker's that no peer has confirmed
+LONGEST_RETRY_AFTER_S = 60.0
+WINDOW = 4  # times `eject_after`: the results that are kept of each worker
+FIRST_EJECTION_PROBES, BACKOFF, LONGEST_EJECTION_S = 5, 4, 300.0
+
+
+class Failed(NamedTuple):
+    """A leg that brought no valid reply."""
+
+    member: Member
+    retry_after_s: float = 0.0
+    is_refusal: bool = False  # a status that blames the request, such as 400
+    is_busy: bool = False  # it has work, and says that it can take no more
+
+
+@dataclass
+class Outliers:
+    pool: Pool
+    scheduler: Scheduler
+    failures: Failures
+    clock: Clock
+
+    def served(self, member: Member) -> None:
+        history = member.history
+        self._note(member, None)
+        history.in_a_row = 0
+        if history.ejections and not any(history.results):
+            history.ejections = 0
+
+    def failed(self, leg: Failed) -> None:
+        """At once. Whose fault it was is not known yet, so only sessions that lose nothing by it keep away."""
+        history = leg.member.history
+        if leg.is_refusal:
+            history.refusals += 1
+            return
+        history.in_a_row += not leg.is_busy
+        if avoid_s := max(leg.retry_after_s, AVOID_S * (leg.is_busy or history.in_a_row >= AVOID_AFTER)):
+            self.scheduler.avoid(leg.member.worker, self._in(avoid_s))
+
+    def doubts(self, member: Member) -> bool:
+        """Whether a request that it has refused is worth showing to another worker."""
+        return member.history.refusals > DOUBT_AFTER
+
+    def served_elsewhere(self, legs: Collection[Failed]) -> None:
+        """A peer has begun to answer the very request, so these were the workers' own fault."""
+        for leg in legs:
+            if leg.retry_after_s:
+                self.scheduler.avoid(leg.member.worker, self._in(leg.retry_after_s), by_all=True)
+            if not leg.is_busy:
+                self._note(leg.member, object())
+                self.judge(leg.member)
+
+    def never_served(self, legs: Collection[Failed], session: str) -> None:
+        """A request that failed on two workers marks neither. One that reached only one counts once for its session."""
+        members = {leg.member for leg in legs}
+        for member in members if len(members) > 1 else ():
+            member.history.in_a_row = member.history.refusals = 0
+            self.scheduler.stop_avoiding(member.worker)
+        if len(members) == 1 and not all(leg.is_refusal or leg.is_busy for leg in legs):
+            self._note(members.pop(), session)
+
+    def judge(self, member: Member) -> None:
+        """After a confirmed failure, and at each probe. By then the peers have had their share of any bad requests."""
+        history, most = member.history, self.failures.eject_after
+        if not history.unjudged or member.state is not State.UP:
+            return
+        history.unjudged = False
+        failures = set(filter(None, history.results))
+        unserved = sum(isinstance(each, str) for each in failures)  # each of these cost a client its reply
+        last = set(list(history.results)[-most:])
+        if (len(last) < most or None in last) and len(failures) + unserved < 2 * most:
+            return
+        peers = [m for m in self.pool.members.values() if m is not member and m.worker.models & member.worker.models]
+        theirs = [each for peer in peers for each in peer.history.results]
+        is_outlier = theirs.count(None) > len(theirs) * (1 - len(failures) / len(history.results) / 2)
+        if (is_outlier or not unserved) and _can_spare(member, peers):
+            self._eject(member, f"it failed {len(failures)} of its last {len(history.results)} requests, unlike its peers")
+
+    def _eject(self, member: Member, problem: str) -> None:
+        """Its results stay, so that one more failure after its return ejects it again, and for longer."""
+        history = member.history
+        if history.ejections:
+            first_s = FIRST_EJECTION_PROBES * self.failures.probe_interval_s
+            history.out_until = self.clock.now() + min(LONGEST_EJECTION_S, first_s * BACKOFF**history.ejections)
+        history.ejections = min(history.ejections + 1, 10)
+        self.pool.set_state(member, State.EJECTED, problem)
+
+    def _note(self, member: Member, failure: Hashable | None) -> None:
+        history = member.history
+        history.results.append(failure)
+        history.unjudged |= failure is not None
+        if len(history.results) > WINDOW * self.failures.eject_after:
+            history.results.popleft()
+
+    def _in(self, real_s: float) -> float:
+        return self.clock.now() + min(real_s, LONGEST_RETRY_AFTER_S) * self.clock.speed
+
+
+def _can_spare(member: Member, peers: list[Member]) -> bool:
+    """Each of its models keeps at least half of its workers, and one that takes sessions."""
+    for model in member.worker.models:
+        others = [peer for peer in peers if model in peer.worker.models]
+        homes = [m.worker for m in others if m.worker.up and not m.worker.draining and not m.worker.aggregator]
+        if others and (not homes or 2 * (1 + sum(m.state is State.EJECTED for m in others)) > 1 + len(others)):
+            return False
+    return bool(peers)
