@@ -1,6 +1,7 @@
 """Puts a router together from its config, serves, and shuts it down. Only this file knows every part."""
 
 import asyncio
+import logging
 import ssl
 import sys
 from collections.abc import AsyncIterator
@@ -12,7 +13,7 @@ from aiohttp import web
 from yarl import URL
 
 from router.admin.api import Admin
-from router.cluster.state_file import StateFile
+from router.cluster.state_file import TASK, StateFile
 from router.config import Config
 from router.core import POLICIES, Policy, Scheduler
 from router.dialects import dumps
@@ -31,7 +32,7 @@ from router.proxy.routes import Routes
 from router.proxy.upstream import Upstream
 from router.proxy.watchdog import Watchdog
 from router.runtime import Clock, Tasks
-from router.telemetry import AccessLog, LineWriter, Metrics, Observer, capture
+from router.telemetry import AccessLog, AppendedFile, LineWriter, LogHandler, Metrics, Observer, Output, capture
 from router.workers import (
     HealthChecker,
     KvPoolWatcher,
@@ -82,7 +83,7 @@ class Router:
         self._probes = stack.push_async_exit(worker_client(config))
         profile = load_profile(config.profile)
         self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy])
-        self.metrics = metrics = Metrics(scheduler, clock.now)
+        self.metrics = metrics = Metrics(scheduler, clock.now, self.tasks.failed)
         self.pool = pool = Pool(scheduler, clock, metrics)
         self.outliers = outliers = Outliers(pool, scheduler, failures, clock)
         self.audit = audit = TransferAudit(scheduler, pool, handoff.engines, failures.bar_s, clock, metrics)
@@ -97,6 +98,7 @@ class Router:
         self.limiter = limiter = Limiter(config.api_keys, config.trusted_gateways, config.limits)
         metrics.watch("open_requests", "Requests open in the router", lambda: limiter.open_requests)
         metrics.watch("held_bytes", "Bytes of request bodies in memory", lambda: limiter.buffered_bytes)
+        metrics.watch("unread_bytes", "Bytes of replies that wait for their clients", lambda: limiter.unread_bytes)
         metrics.watch_admission(scheduler, {key.name for key in config.api_keys}, clock.now)
         metrics.watch("lag_seconds_total", "Time that the event loop was kept from running", lambda: clock.lag.lost_s)
         models = Models(pool, scheduler, self._probes, config.model_aliases, config.default_model)
@@ -107,7 +109,7 @@ class Router:
             limiter=limiter,
             parser=parser,
             scheduler=scheduler,
-            dispatcher=Dispatcher(scheduler, clock),
+            dispatcher=Dispatcher(scheduler, clock, self.tasks),
             upstream=upstream,
             leg_failures=LegFailures(client, pool, outliers, models, Crashes(clock)),
             models=models,
@@ -117,12 +119,13 @@ class Router:
             observers=self.observers,
             metrics=metrics,
             clock=clock,
+            tasks=self.tasks,
             max_attempts=failures.max_attempts,
             worker_auth=client.auth if config.worker_api_key or config.api_keys else None,
         )
         self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock)
         watchdog = Watchdog(
-            proxy.open, failures, config.limits.client_stall_s, clock, self.tasks, config.admission is not False
+            proxy.open, failures, limiter, metrics, clock, self.tasks, config.admission is not False
         )
         self.routes = Routes(proxy, self.admin.handle, pool, models, watchdog, metrics.registry)
 
@@ -140,22 +143,19 @@ class Router:
 
     def _start_writers(self) -> None:
         config, enter = self.config, self._stack.enter_context
-        writers: list[LineWriter[Any]] = []
+        writers: list[LineWriter[Any]] = [each.lines for each in logging.root.handlers if isinstance(each, LogHandler)]
         if config.access_log:
-            out = enter(open(sys.stdout.fileno(), "wb", buffering=0, closefd=False))  # noqa: SIM115
-            writers.append(access_log := enter(AccessLog("access_log", out)))
+            writers.append(access_log := enter(AccessLog("access_log", Output(sys.stdout.fileno()), dumps)))
             self.observers.append(access_log)
         if config.capture:
-            file = enter(config.capture.open("ab", buffering=0))
-            with suppress(OSError):  # the writer reports a full disk
-                file.write(b"\n" * bool(file.tell()) + dumps(capture.header(config.block_size)) + b"\n")
-            writers.append(enter(LineWriter("capture", file, capture.TraceRows(config.block_size))))
+            file = AppendedFile(config.capture, dumps(capture.header(config.block_size)) + b"\n")
+            rows = capture.TraceRows(config.block_size)
+            writers.append(enter(LineWriter("capture", file, lambda turn: dumps(rows(turn)))))
             self.observers.append(capture.Capture(writers[-1].write, self.clock))
-
-        def dropped() -> dict[tuple[str, ...], float]:
-            return {(writer.name,): writer.dropped for writer in writers}
-
-        self.metrics.watch("dropped_lines_total", "Lines that could not be written", dropped, "file")
+        watch, failures = self.metrics.watch, self.tasks.failures
+        watch("dropped_lines_total", "Lines not written", lambda: {(w.name,): w.dropped for w in writers}, "file")
+        watch("waiting_lines", "Lines yet to be written", lambda: {(w.name,): len(w.waiting) for w in writers}, "file")
+        watch("task_failures_total", "Of work on the side", lambda: {(n,): c for n, c in failures.items()}, "task")
 
     async def _join_fleet(self) -> None:
         config, scheduler, pool, clock = self.config, self.scheduler, self.pool, self.clock
@@ -177,23 +177,24 @@ class Router:
         for endpoint in config.aggregators + config.workers:
             pool.add(endpoint, aggregator=endpoint in config.aggregators)
         if config.state_file:
-            state = StateFile(config.state_file, scheduler, pool, self.responses, clock)
+            state = StateFile(config.state_file, scheduler, pool, self.responses, clock, self.tasks)
             state.restore()
             self._stack.push_async_callback(state.save)
-            self._stack.callback(self.tasks.supervise("state file's writer", state.keep_saving).cancel)
+            self._stack.callback(self.tasks.supervise(TASK, state.keep_saving).cancel)
         await pool.first_probes()
 
     def _join_cluster(self) -> None:
         if self.config.kubernetes:
             from router.cluster.discovery import Discovery
 
-            self.tasks.spawn(Discovery(self.config.kubernetes, self.scheduler, self.pool, self.metrics).watch.run())
+            discovery = Discovery(self.config.kubernetes, self.scheduler, self.pool, self.metrics)
+            self.tasks.supervise("pods' watcher", discovery.watch.run)
         if self.config.valkey:
             from router.cluster.replica import Replica
 
             replica = Replica(self.config.valkey, self.scheduler, self.responses, self.clock, self.metrics)
             self.observers.append(replica)
-            self.tasks.spawn(replica.link.run())
+            self.tasks.supervise("link to Valkey", replica.link.run)
 
     async def _listen(self, tls: ssl.SSLContext | None) -> str:
         host, port = self.config.host, self.config.port

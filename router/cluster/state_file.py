@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,10 +14,13 @@ import msgspec
 from router.cluster.updates import SessionRecord
 from router.core import Scheduler, TextFeatures
 from router.engines import Endpoint, EngineMetrics, Identity
-from router.runtime import Clock
+from router.inputs import InputError
+from router.runtime import Clock, Tasks
 from router.workers import Member, Pool, StoredResponses
 
 SAVE_EVERY_S = 30
+WRITE_S = 3
+TASK = "state file's writer"
 
 Weights = Annotated[
     list[Annotated[float, msgspec.Meta(gt=0, lt=1e9)]],
@@ -39,7 +43,7 @@ class _Worker(msgspec.Struct):
 
     @classmethod
     def of(cls, member: Member) -> "_Worker":
-        endpoint, worker, started_at = member.endpoint.model_dump(), member.worker, member.metrics.started_at
+        endpoint, worker, started_at = member.endpoint.model_dump(exclude_none=True), member.worker, member.metrics.started_at
         return cls(endpoint, worker.aggregator, member.by_admin, worker.draining, started_at, member.identity)
 
 
@@ -59,11 +63,12 @@ class _State(msgspec.Struct):
 
 
 class StateFile:
-    def __init__(self, path: Path, scheduler: Scheduler, pool: Pool, responses: StoredResponses, clock: Clock) -> None:
+    def __init__(self, path: Path, scheduler: Scheduler, pool: Pool, responses: StoredResponses, clock: Clock, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._path, self._scheduler, self._pool, self._clock = path, scheduler, pool, clock
         self._owners = responses.owners
         self._absent: dict[str, _Worker] = {}  # saved workers that have yet to join, as all do on Kubernetes
-        self._writer = ThreadPoolExecutor(1)  # so that the last state to be taken is the last to be written
+        self._writing: Future[None] | None = None
 
     def restore(self) -> None:
         """Call it once the configured workers have been added, and before any has been probed."""
@@ -82,7 +87,7 @@ class StateFile:
             self._joined(member)
         for worker_id, saved in state.workers.items():
             if saved.by_admin and not pool.find(worker_id):
-                pool.add(Endpoint.model_validate(saved.endpoint), saved.aggregator, by_admin=True)
+                self._add(Endpoint.model_validate(saved.endpoint), saved.aggregator)
         log.info("restored %d sessions from %s", len(state.sessions), self._path)
 
     async def keep_saving(self) -> None:
@@ -93,6 +98,23 @@ class StateFile:
             await self._clock.sleep(self._clock.real(SAVE_EVERY_S, at_least=1), or_until=self._pool.edited)
 
     async def save(self) -> None:
+        """One write at a time, in a thread that cannot keep the process from ending if the disk never answers."""
+        try:
+            async with asyncio.timeout(WRITE_S):
+                if self._writing and not self._writing.done():
+                    with suppress(OSError):
+                        await asyncio.wrap_future(self._writing)
+                data, self._writing = self._encoded(), Future()
+                self._writing.set_running_or_notify_cancel()
+                threading.Thread(target=self._write, args=(data, self._writing), daemon=True).start()
+                await asyncio.wrap_future(self._writing)
+        except OSError as error:
+            self._tasks.failures[TASK] += 1
+            log.warning("the state was not saved: %s", str(error) or f"the disk has not answered in {WRITE_S} s")
+        except Exception as error:
+            self._tasks.failed(TASK, error)
+
+    def _encoded(self) -> bytes:
         fleet, now = self._scheduler.fleet, self._clock.now()
         awaited = {worker_id: saved for worker_id, saved in self._absent.items() if fleet.sessions.at(worker_id)}
         state = _State(
@@ -104,10 +126,14 @@ class StateFile:
             token_weights={model: learnt.tokens.weights for model, learnt in fleet.models.items()},
             costs={model: learnt.cost.learnt() for model, learnt in fleet.models.items()},
         )
+        return msgspec.json.encode(state)
+
+    def _add(self, endpoint: Endpoint, aggregator: bool) -> None:
         try:
-            await asyncio.wrap_future(self._writer.submit(self._write, msgspec.json.encode(state)))
-        except OSError as error:
-            log.warning("the state was not saved: %s", error)
+            self._pool.add(endpoint, aggregator, by_admin=True)
+        except (InputError, OSError) as error:
+            log.warning("%s starts from the fleet's profile, since its own is gone: %s", endpoint.id, error)
+            self._pool.add(endpoint.model_copy(update={"profile": None}), aggregator, by_admin=True)
 
     def _joined(self, member: Member) -> None:
         """Its models are known even if it is down. Its first probe tells if it has restarted, and so lost its cache."""
@@ -133,8 +159,13 @@ class StateFile:
                 self._path.replace(kept)
         return None
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, done: Future[None]) -> None:
         draft = self._path.with_name(self._path.name + ".new")
-        draft.touch(mode=0o600)  # whoever has a stored response's id can read it
-        draft.write_bytes(data)
-        draft.replace(self._path)
+        try:
+            draft.touch(mode=0o600)  # whoever has a stored response's id can read it
+            draft.write_bytes(data)
+            draft.replace(self._path)
+        except OSError as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)

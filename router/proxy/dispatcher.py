@@ -4,7 +4,7 @@ import asyncio
 
 from router.core import Job, Refusal, Scheduler
 from router.dialects import ApiError
-from router.runtime import Clock, logs
+from router.runtime import Clock, Tasks, logs
 
 _REFUSALS = {
     Refusal.UNKNOWN_MODEL: (503, "no_worker", "No worker that serves this model is up."),
@@ -34,7 +34,8 @@ def refusal_error(job: Job) -> ApiError:
 
 
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
+    def __init__(self, scheduler: Scheduler, clock: Clock, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._scheduler = scheduler
         self._clock = clock
         self._waiting: dict[Job, asyncio.Future[None]] = {}
@@ -58,6 +59,12 @@ class Dispatcher:
         self._timer = self._clock.call_later(max(delay_s, 0.002) if delay_s > 0 else 0, self._poll)
 
     def _poll(self) -> None:
-        for job in self._scheduler.poll(self._clock.now()):
+        try:
+            decided = self._scheduler.poll(self._clock.now())
+        except Exception as error:  # else no alarm would ever be set again
+            self._tasks.failed("scheduler's queue", error)
+            self._set_alarm(self._clock.now() + 1)
+            decided = [job for job in self._waiting if job.plan or job.refusal]
+        for job in decided:
             if (waiter := self._waiting.get(job)) and not waiter.done():
                 waiter.set_result(None)

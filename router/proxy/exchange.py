@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -20,7 +20,7 @@ from router.proxy.limiter import Limiter, Permit, apply_key
 from router.proxy.parser import ParsedRequest, Parser
 from router.proxy.reply import ClientLeft, Reply
 from router.proxy.upstream import LegFailed, Upstream
-from router.runtime import Clock, logs
+from router.runtime import Clock, Tasks, logs
 from router.telemetry import Metrics, Observer, Outcome, Record
 from router.workers import Leg, Models, StoredResponses
 
@@ -44,6 +44,7 @@ class Proxy:
     observers: Sequence[Observer]
     metrics: Metrics
     clock: Clock
+    tasks: Tasks
     max_attempts: int
     worker_auth: Mapping[str, str] | None  # replaces a client's key on the way to a worker; None passes that on
     open: set[Context] = field(default_factory=set)
@@ -129,8 +130,7 @@ class Proxy:
         ctx.record.queue_s = job.leg_started_at - job.arrived_at
         while True:
             _show_plan(ctx, job)
-            for observer in self.observers:
-                observer.leg_sent(job)
+            self._tell(lambda each: each.leg_sent(job))
             try:
                 if job.phase is not Phase.AGGREGATING:
                     return await self._home_leg(ctx, job)
@@ -176,13 +176,13 @@ class Proxy:
                 ctx.record.ttft_s = now - ctx.began
                 ctx.heartbeat = ctx.heartbeat and reader.heartbeat
                 self.scheduler.first_token(job, now, served=not reader.aborted)
-            for observer in self.observers:
-                observer.replying(job, reader.response_id if parsed.stores else None)
+            stored_id = reader.response_id if parsed.stores else None
+            self._tell(lambda each: each.replying(job, stored_id if stored_id and _can_be_kept(stored_id) else None))
             parsed.body = None
             ctx.permit.free_bytes()
 
         async def read(response: ClientResponse, leg: Leg) -> None:
-            await relay.relay(response, leg, reader, ctx.reply, started)
+            await relay.relay(response, leg, reader, ctx.reply, ctx.permit, started)
             ctx.record.outcome = Outcome.OK
 
         edits = {**parsed.usage_edits, **transfer.fields} if transfer else parsed.usage_edits
@@ -215,8 +215,18 @@ class Proxy:
         if ctx.transfer:
             self.handoffs.ended(ctx, ctx.transfer, usage)
         ctx.heartbeat = ctx.leg = None
+        self._tell(lambda each: each.ended(record, job))
+
+    def _tell(self, event: Callable[[Observer], None]) -> None:
         for observer in self.observers:
-            observer.ended(record, job)
+            try:
+                event(observer)
+            except Exception as error:
+                self.tasks.failed(f"{type(observer).__name__} observer", error)
+
+
+def _can_be_kept(response_id: str) -> bool:
+    return len(response_id) <= 1000 and response_id.isprintable()
 
 
 def _fail(ctx: Context, raised: Exception, speed: float) -> None:

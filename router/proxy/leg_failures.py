@@ -16,7 +16,7 @@ from router.proxy.upstream import LegFailed
 from router.workers import Failed, Leg, Member, Models, Outliers, Pool, State
 
 LIFE_CHECK_S = 0.5
-ENGINE_DEAD = ("EngineDeadError", "EngineCore encountered an issue")  # vLLM's front end says so before it exits
+ENGINE_DEAD = "EngineCore encountered an issue"  # vLLM's front end says so before it exits
 
 
 @dataclass

@@ -7,20 +7,22 @@ from aiohttp import ClientResponse, web
 from router.core import Cause
 from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, ReplyReader, engine_error, try_loads
 from router.proxy import headers
+from router.proxy.limiter import Permit
 from router.proxy.reply import Reply
 from router.proxy.tap import tap
 from router.proxy.upstream import LegFailed
 from router.workers import Leg
 
 WHOLE_REPLY_BYTES = 4 * 2**20  # an unstreamed reply up to this size is read whole, for its usage and for a retry
+LEAST_READ_BYTES = 2**16
 GENERATED = frozenset(("choices", "content", "output", "text", "output_ids"))  # a generation has one of these
 
 Started = Callable[[bool], None]  # called just before the client gets its first bytes, with whether they are a stream
 
 
-async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
+async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, permit: Permit, started: Started) -> None:
     if response.status >= 400:
-        error = engine_error(response.status, body := await _read_some(response))
+        error = engine_error(response.status, body := await _read_some(response, permit))
         failure = LegFailed(Cause.STATUS, error)
         if not (failure.is_too_long or error.status == 429 or error.status >= 500):  # else reworded, so clients act on it
             failure.as_sent = _as_sent(response, body)
@@ -28,7 +30,7 @@ async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: 
     if response.status >= 300:
         raise invalid_reply(response)
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
-        return await _whole(response, leg, reader, reply, started)
+        return await _whole(response, leg, reader, reply, permit, started)
     data = b""
     while not reader.started:
         chunk = await response.content.readany()
@@ -90,8 +92,8 @@ async def _rest_of_stream(response: ClientResponse, leg: Leg, reader: ReplyReade
         take(chunk)
 
 
-async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, started: Started) -> None:
-    body = await _read_some(response)
+async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, permit: Permit, started: Started) -> None:
+    body = await _read_some(response, permit)
     if reply.response is not None:
         raise LegFailed(Cause.BROKEN, ApiError(502, "worker_failed", "The worker did not stream its reply."))
     whole = response.content.at_eof()
@@ -110,13 +112,16 @@ async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply:
     return None
 
 
-async def _read_some(response: ClientResponse) -> bytes:
+async def _read_some(response: ClientResponse, permit: Permit) -> bytes:
+    """While memory lasts. The rest is then passed on as the client reads it."""
     if response.content.is_eof():
         return response.content.read_nowait()
     chunks, size = [], 0
     while size < WHOLE_REPLY_BYTES and (chunk := await response.content.readany()):
         chunks.append(chunk)
         size += len(chunk)
+        if not permit.set_unread(size) and size > LEAST_READ_BYTES:
+            break
     return b"".join(chunks)
 
 

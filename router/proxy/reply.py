@@ -10,6 +10,7 @@ from aiohttp import web
 from router.dialects import KEEP_ALIVE_COMMENT, ApiError, Dialect, dumps
 
 RETRY_AFTER_S = 5
+HIGH_WATER_BYTES, READ_AHEAD_BYTES = 2**16, 2**18  # past the first, a write waits, and aiohttp buffers the second
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
 
 
@@ -47,6 +48,14 @@ class Reply:
         """Whether bytes are waiting for the client to read."""
         transport = self._http.transport
         return bool(transport and transport.get_write_buffer_size())
+
+    @property
+    def unread_bytes(self) -> int:
+        """What a stalled reply keeps in memory: all of a whole one, or what has been read ahead of a stream."""
+        if isinstance(self.response, web.Response):
+            return self.response.content_length or 0
+        waiting = self._http.transport.get_write_buffer_size() if self._http.transport else 0
+        return waiting + READ_AHEAD_BYTES * (waiting >= HIGH_WATER_BYTES)
 
     def send_whole(self, response: web.Response) -> None:
         response.headers.update(self.headers)

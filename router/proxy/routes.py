@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 from router.dialects import DIALECTS, ApiError
 from router.proxy import headers
+from router.proxy.connections import Server
 from router.proxy.exchange import Proxy
 from router.proxy.reply import error_reply, json_reply
 from router.proxy.watchdog import Watchdog
@@ -32,8 +33,10 @@ class Routes:
         self.own = {"/health": self._health, "/ready": self._ready, "/metrics": self._scrape, "/v1/models": self._list}
 
     def server(self) -> web.Server:
-        return web.Server(
+        return Server(
             self.handle,
+            self.proxy.limiter.files.connections,
+            self._refused_connection,
             handler_cancellation=True,  # how a request learns that its client has left
             auto_decompress=False,  # aiohttp would inflate the rest of a body that we have refused
             read_bufsize=2**20,  # else a long prompt pauses and resumes its socket several times
@@ -65,6 +68,10 @@ class Routes:
         except ApiError as error:
             dialect = dialect or (_MESSAGES if "anthropic-version" in http.headers else _RESPONSES)
             return error_reply(error, dialect, shown | {"x-request-id": headers.request_id(http.headers)})
+
+    def _refused_connection(self) -> None:
+        self.proxy.limiter.warn_of_files()
+        self.proxy.metrics.limits("out_of_sockets").inc()
 
     def _health(self, http: web.BaseRequest) -> web.Response:
         if not self.watchdog.alive:

@@ -38,7 +38,7 @@ class Limits(BaseModel, extra="forbid", allow_inf_nan=False):
         5, description="Most parser time that a body waits for its client's others"
     )
     max_open_requests: PositiveInt = Field(10_000, description="Most requests open at once")
-    max_held_bytes: PositiveInt = Field(1024 * MIB, description="Most bytes of request bodies in memory at once")
+    max_held_bytes: PositiveInt = Field(1024 * MIB, description="Most bytes of bodies and unread replies in memory")
     header_read_s: PositiveFloat = Field(75, description="Time for a connection to send a request's headers, or idle")
     body_read_s: PositiveFloat = Field(120, description="Time for a client to send its body")
     client_stall_s: PositiveFloat = Field(300, description="Time that a client may read nothing of its reply")

@@ -80,7 +80,7 @@ class Upstream:
                 await read(response, leg)
         except TransportError as error:
             if is_out_of_sockets(error):
-                raise ApiError(503, "out_of_sockets", "The router is out of sockets; raise its file limit.") from None
+                raise ctx.permit.limiter.out_of_files() from None
             timed_out = isinstance(error, aiohttp.ConnectionTimeoutError)
             if timed_out and self.clock.lag.explains(self.client.connect_s, ctx.lost_s):
                 raise LegFailed(Cause.STALE, ApiError(503, "router_busy", "The router is short of CPU time.")) from None

@@ -6,20 +6,25 @@ A timeout on each read would cost a sixth of the relay's CPU time.
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
 from router.proxy.context import Context
 from router.proxy.reply import ClientLeft
 from router.runtime import Clock, Tasks
+from router.proxy.limiter import Limiter
+from router.telemetry import Metrics
 from router.workers import Failures
 
 DEAD_AFTER_S = 10
+_WROTE_AT = attrgetter("wrote_at")
 
 
 @dataclass
 class Watchdog:
     requests: Collection[Context]
     failures: Failures
-    client_stall_s: float
+    limiter: Limiter
+    metrics: Metrics
     clock: Clock
     tasks: Tasks
     holds_status: bool  # whether a job that may yet be refused for want of room goes without heartbeats
@@ -43,14 +48,29 @@ class Watchdog:
                 stalled = ctx.reply.stalled
                 self._watch_client(ctx, stalled, now)
                 self._watch_worker(ctx, stalled, now)
+            if self.limiter.unread_bytes > self.limiter.most_unread_bytes:
+                self._free_memory(now)
             self._failing_since = None
+
+    def _free_memory(self, now: float) -> None:
+        """Those that have read nothing for longest go first. One that has only just fallen behind stays."""
+        for ctx in sorted((ctx for ctx in self.requests if ctx.wrote_at < now and ctx.reply.stalled), key=_WROTE_AT):
+            if self.limiter.unread_bytes > self.limiter.most_unread_bytes:
+                self._cut_off(ctx, "unread_replies")
+
+    def _cut_off(self, ctx: Context, code: str) -> None:
+        ctx.reply.abort()
+        ctx.permit.set_unread(0)
+        self.metrics.limits(code).inc()
 
     def _watch_client(self, ctx: Context, stalled: bool, now: float) -> None:
         if ctx.reply.wrote:
             ctx.reply.wrote, ctx.wrote_at = False, now
+        if ctx.reply.response is not None:
+            ctx.permit.set_unread(ctx.reply.unread_bytes if stalled else 0)
         if stalled:
-            if (now - ctx.wrote_at) / self.clock.speed > self.client_stall_s:
-                ctx.reply.abort()
+            if (now - ctx.wrote_at) / self.clock.speed > self.limiter.limits.client_stall_s:
+                self._cut_off(ctx, "client_stalled")
         elif ctx.heartbeat and now - ctx.wrote_at >= self.failures.heartbeat_s:
             if self.holds_status and ctx.job and ctx.job.may_be_refused:
                 return

@@ -1,6 +1,8 @@
 """One router's background work."""
 
 import asyncio
+import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -8,12 +10,15 @@ from router.runtime import logs
 from router.runtime.clock import Clock
 
 RESTART_S = 1.0
+LOG_EVERY_S = 60.0
 
 log = logs.guarded(__name__)
 
 
 class Tasks:
     def __init__(self, clock: Clock) -> None:
+        self.failures: Counter[str] = Counter()
+        self._logged_at: dict[str, float] = {}
         self._clock = clock
         self._running: set[asyncio.Task[None]] = set()
 
@@ -31,11 +36,19 @@ class Tasks:
             while True:
                 try:
                     return await run()
-                except Exception:
-                    log.exception("the %s crashed, and is started again", name)
+                except Exception as error:
+                    self.failed(name, error)
                 await self._clock.sleep(RESTART_S)
 
+        self.failures[name] += 0
         return self.spawn(keep_running())
+
+    def failed(self, name: str, error: BaseException) -> None:
+        """Work on the side has crashed, and will be done again. Requests go on."""
+        self.failures[name] += 1
+        if self._clock.now() - self._logged_at.get(name, -math.inf) >= LOG_EVERY_S:
+            self._logged_at[name] = self._clock.now()
+            log.error("the %s crashed, and is started again", name, exc_info=error)
 
     async def cancel(self) -> None:
         for task in self._running:
@@ -45,4 +58,4 @@ class Tasks:
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._running.remove(task)
         if not task.cancelled() and (error := task.exception()):
-            log.error("a background task failed", exc_info=error)
+            self.failed("background task", error)

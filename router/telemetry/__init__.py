@@ -1,5 +1,5 @@
 """What the router tells operators: metrics, the access log, and captured traces. None of them holds prompt text."""
 
-from router.telemetry.lines import AccessLog, LineWriter
+from router.telemetry.lines import AccessLog, AppendedFile, LineWriter, LogHandler, Output
 from router.telemetry.metrics import Metrics
 from router.telemetry.observer import Observer, Outcome, Record

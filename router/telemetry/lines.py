@@ -1,31 +1,72 @@
-"""Writes JSON lines from a thread, so that a slow or full disk never holds up a request."""
+"""Writes lines from a thread, so that a full disk or a pipe that nobody reads never holds up a request."""
 
 import logging
+import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import IO, Generic, Self, TypeVar
-
-import msgspec
+from pathlib import Path
+from typing import Generic, Self, TypeVar
 
 from router.core import Job
+from router.runtime import logs
 from router.telemetry.observer import Observer, Record
 
 T = TypeVar("T")
 
 MAX_WAITING = 20_000
 FLUSH_S = 0.1
+LAST_FLUSH_S = 1.0
 
-log = logging.getLogger(__name__)
+log = logs.guarded(__name__)
+
+
+class Output:
+    """An open file, such as stdout."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.owed = b""  # the rest of a line that was cut short, which must be written before any other
+
+    def prepare(self) -> None:
+        """Before each batch. Raises OSError."""
+
+    def close(self) -> None:
+        pass
+
+
+class AppendedFile(Output):
+    """Opened again, and given a new header, once it has been rotated or deleted."""
+
+    def __init__(self, path: Path, header: bytes) -> None:
+        super().__init__(-1)
+        self._path, self._header = path, header
+        if not path.is_fifo():  # which could not be opened until it has a reader
+            self.prepare()
+
+    def prepare(self) -> None:
+        is_open = self.descriptor >= 0 and self._path.exists()
+        if not (is_open and os.path.samestat(self._path.stat(), os.fstat(self.descriptor))):
+            self.close()
+            self.descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            self.owed = b"\n" * bool(os.fstat(self.descriptor).st_size) + self._header
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            descriptor, self.descriptor = self.descriptor, -1
+            os.close(descriptor)
 
 
 class LineWriter(Generic[T]):
-    def __init__(self, name: str, file: IO[bytes], to_row: Callable[[T], object] = lambda item: item) -> None:
+    """What cannot be written is dropped and counted, and the next lines are tried as usual."""
+
+    def __init__(self, name: str, output: Output, encode: Callable[[T], bytes]) -> None:
         self.name = name
-        self.dropped = 0
-        self._file = file
-        self._to_row = to_row
-        self._waiting: deque[T] = deque()
+        self.waiting: deque[T] = deque()
+        self._output, self._encode = output, encode
+        self._refused = self._lost = 0  # one for each thread that counts
+        self._failing = False
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
@@ -35,27 +76,76 @@ class LineWriter(Generic[T]):
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join(timeout=2)
+        self._thread.join(LAST_FLUSH_S)
+
+    @property
+    def dropped(self) -> int:
+        return self._refused + self._lost
 
     def write(self, item: T) -> None:
-        if self._stop.is_set() or len(self._waiting) >= MAX_WAITING:
-            self.dropped += 1
+        if len(self.waiting) >= MAX_WAITING:
+            self._refused += 1
         else:
-            self._waiting.append(item)
+            self.waiting.append(item)
 
     def _run(self) -> None:
-        encode = msgspec.json.Encoder().encode_lines
+        stopping = False
+        while not stopping:
+            stopping = self._stop.wait(FLUSH_S)
+            if self.waiting or self._output.owed:
+                self._flush(b"".join([self._line(self.waiting.popleft()) for _ in range(len(self.waiting))]))
+        self._output.close()
+
+    def _line(self, item: T) -> bytes:
         try:
-            while not self._stop.wait(FLUSH_S) or self._waiting:
-                lines = memoryview(encode([self._to_row(self._waiting.popleft()) for _ in range(len(self._waiting))]))
-                while lines:
-                    lines = lines[self._file.write(lines) or 0 :]
+            return self._encode(item) + b"\n"
+        except Exception:
+            self._lost += 1
+            log.exception("a line of the %s could not be encoded", self.name)
+            return b""
+
+    def _flush(self, lines: bytes) -> None:
+        output, rest = self._output, memoryview(lines)
+        try:
+            output.prepare()
+            while output.owed:
+                output.owed = output.owed[_write(output.descriptor, output.owed) :]
+            while rest:
+                rest = rest[_write(output.descriptor, rest) :]
         except OSError as error:
-            self._stop.set()
-            self._waiting.clear()
-            log.error("the %s has stopped, and requests go on: %s", self.name, error)
+            written = len(lines) - len(rest)
+            if written and lines[written - 1] != ord("\n"):
+                output.owed = lines[written : lines.index(b"\n", written) + 1]
+                self._lost -= 1
+            self._lost += lines.count(b"\n", written)
+            if not self._failing:
+                log.error("the %s cannot be written, so its lines are dropped until it can: %s", self.name, error)
+            self._failing = True
+        else:
+            if self._failing:
+                log.info("the %s is being written again", self.name)
+            self._failing = False
+
+
+def _write(descriptor: int, data: bytes | memoryview) -> int:
+    try:
+        return os.write(descriptor, data)
+    except BlockingIOError:
+        time.sleep(FLUSH_S)
+        return 0
 
 
 class AccessLog(LineWriter[Record], Observer):
     def ended(self, record: Record, job: Job | None) -> None:
         self.write(record)
+
+
+class LogHandler(logging.Handler):
+    """For the router's own log."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self.lines = LineWriter[str]("log", Output(descriptor), lambda text: text.encode(errors="backslashreplace"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.write(self.format(record))

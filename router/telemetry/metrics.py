@@ -26,11 +26,11 @@ Values = Mapping[tuple[str, ...], float]
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, scheduler: Scheduler, now: Callable[[], float]) -> None:
+    def __init__(self, scheduler: Scheduler, now: Callable[[], float], failed: Callable[[str, Exception], None]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._scheduler = scheduler
+        self._scheduler, self._failed = scheduler, failed
         self._watched: list[tuple[str, str, Callable[[], float | Values], tuple[str, ...]]] = []
         self.registry.register(self)
         self._served: dict[str, int] = {}
@@ -87,8 +87,11 @@ class Metrics(Observer, Collector):
     def collect(self) -> Iterable[Metric]:
         for name, help, read, labels in self._watched:
             metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, help, labels=labels)
-            for label_values, value in values.items() if isinstance(values := read(), Mapping) else [((), values)]:
-                metric.add_metric(label_values, value)
+            try:
+                for label_values, value in values.items() if isinstance(values := read(), Mapping) else [((), values)]:
+                    metric.add_metric(label_values, value)
+            except Exception as error:
+                self._failed("reading of a metric", error)
             yield metric
 
     def leg_sent(self, job: Job) -> None:

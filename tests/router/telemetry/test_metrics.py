@@ -16,7 +16,7 @@ def scheduler():
 
 def observed(scheduler, *turns):
     """A function that reads a series after these turns have ended."""
-    metrics = Metrics(scheduler, lambda: 0)
+    metrics = Metrics(scheduler, lambda: 0, print)
     for fields in turns:
         record = Record(0, "id", "chat", Outcome.OK, priority="interactive", identified_by="header", **fields)
         metrics.ended(record, scheduler.arrive(prompt(1, 0), 0))
