@@ -5,7 +5,7 @@ import logging
 import ssl
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,11 @@ from router.dialects import dumps
 from router.engines import HANDOFFS, EngineClient, WriteTime
 from router.inputs import cannot_listen, require_extra
 from router.profiles import load_profile
+from router.proxy.cache_keys import CacheKeys
+from router.proxy.crashes import Crashes
 from router.proxy.dispatcher import Dispatcher
 from router.proxy.exchange import Proxy
 from router.proxy.handoff import Handoffs
-from router.proxy.cache_keys import CacheKeys
-from router.proxy.crashes import Crashes
 from router.proxy.leg_failures import LegFailures
 from router.proxy.limiter import Limiter
 from router.proxy.parser import Parser
@@ -124,9 +124,7 @@ class Router:
             worker_auth=client.auth if config.worker_api_key or config.api_keys else None,
         )
         self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock)
-        watchdog = Watchdog(
-            proxy.open, failures, limiter, metrics, clock, self.tasks, config.admission is not False
-        )
+        watchdog = Watchdog(proxy.open, failures, limiter, metrics, clock, self.tasks, config.admission is not False)
         self.routes = Routes(proxy, self.admin.handle, pool, models, watchdog, metrics.registry)
 
     async def start(self) -> Running:
@@ -161,7 +159,9 @@ class Router:
         config, scheduler, pool, clock = self.config, self.scheduler, self.pool, self.clock
 
         def check_health(member: Member) -> None:
-            checker = HealthChecker(member, scheduler, pool, self.audit, self.outliers, self._probes, config.failures, clock)
+            checker = HealthChecker(
+                member, scheduler, pool, self.audit, self.outliers, self._probes, config.failures, clock
+            )
             member.tasks.append(self.tasks.supervise("health checker", checker.run))
 
         # A pool's size must be known before any worker is, since that is when saved sessions are indexed.

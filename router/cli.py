@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +21,6 @@ from router.telemetry import LogHandler
 
 cli = new_cli("Routes long, many-turn agent traffic to a vLLM or SGLang fleet.")
 log = logging.getLogger("router")
-_LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 Urls = list[str] | None
 _POLICIES, _HEAVY = ", ".join(POLICIES), "New tokens that make a prefill heavy. Default: 20000."
 _HANDOFF = "How KV leaves an aggregator. Default: nixl, or store with a pool."
@@ -54,10 +52,7 @@ def _config(
 @takes(_config)
 def serve(config: Config) -> None:
     """Serve until SIGTERM or Ctrl-C. Open requests then finish; a second signal ends them."""
-    handler = LogHandler(sys.stderr.fileno())
-    logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT, handlers=[handler], force=True)
-    logging.captureWarnings(True)
-    with handler.lines, suppress(asyncio.CancelledError):
+    with LogHandler.in_place_of_stderr(), suppress(asyncio.CancelledError):
         run_async(_serve_until_signalled(config))
 
 
@@ -104,7 +99,7 @@ async def _serve_until_signalled(config: Config) -> None:
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_cli(cli)
 
 

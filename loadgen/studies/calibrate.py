@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from loadgen.runs.live.client import Target, connect
-from loadgen.studies.fit import Fit, Timing, fit_prefill, fit_steps, fit_transfer
+from loadgen.studies.fit import Fit, Timing, fit_move, fit_prefill, fit_steps, fit_transfer
 from loadgen.studies.loads import measure_loads
 from loadgen.studies.probes import ProbeError, Prober, Server, new_prompt
 from router.console import stderr
@@ -15,6 +15,7 @@ from router.core.cost.profile import Profile
 from router.engines.client import EngineClient
 from router.engines.endpoint import Endpoint
 from router.engines.handoffs.base import Handoff
+from router.engines.handoffs.store import Store
 
 _SHORT_PROMPT = 8
 _SHORTEST_PREFILL = 32
@@ -73,7 +74,10 @@ async def calibrate_worker(
         try:
             fits |= await measure_loads(worker, known.model_copy(update=fits["prefill"].constants), budget_s)
         except ProbeError as error:
-            warnings.append(f"Loads from host memory were not timed: {error}.")
+            warnings.append(f"Loads from host memory or a pool were not timed: {error}.")
+        if sender and sender.handoff is Store and "transfer" in fits and "pool load" not in fits:
+            fits["pool load"] = fit_move(transfers, known.kv_token_bytes, "load_base_s", "pool_bytes_per_s")
+            warnings.append("The pool's speed is that of the handoffs through it.")
 
     fitted = {key: value for fit in fits.values() for key, value in fit.constants.items()}
     profile = Profile.model_validate(known.model_dump() | fitted | {"estimated": False})

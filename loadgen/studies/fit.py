@@ -81,6 +81,10 @@ def fit_transfer(timings: Sequence[Timing], kv_token_bytes: int) -> Fit:
 
 def fit_move(timings: Sequence[Timing], kv_token_bytes: int, base: str, speed: str) -> Fit:
     """Each timing is the time to move a prompt's KV. Only the time for a token is seen, so its size must be given."""
+    # A timing is a difference, which noise can bring near zero. By relative error, such a point would decide the fit.
+    longest = max(timings, key=lambda each: each.tokens)
+    least_s = longest.seconds / longest.tokens / 4
+    timings = [each for each in timings if each.seconds >= least_s * each.tokens]
     tokens, seconds, _ = np.array(timings, dtype=float).T
     (base_s, token_s), fitted = _solve([1, tokens], seconds)
     if token_s * tokens.max() < seconds.min() / 100:

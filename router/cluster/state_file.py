@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +43,11 @@ class _Worker(msgspec.Struct):
 
     @classmethod
     def of(cls, member: Member) -> "_Worker":
-        endpoint, worker, started_at = member.endpoint.model_dump(exclude_none=True), member.worker, member.metrics.started_at
+        endpoint, worker, started_at = (
+            member.endpoint.model_dump(exclude_none=True),
+            member.worker,
+            member.metrics.started_at,
+        )
         return cls(endpoint, worker.aggregator, member.by_admin, worker.draining, started_at, member.identity)
 
 
@@ -63,7 +67,9 @@ class _State(msgspec.Struct):
 
 
 class StateFile:
-    def __init__(self, path: Path, scheduler: Scheduler, pool: Pool, responses: StoredResponses, clock: Clock, tasks: Tasks) -> None:
+    def __init__(
+        self, path: Path, scheduler: Scheduler, pool: Pool, responses: StoredResponses, clock: Clock, tasks: Tasks
+    ) -> None:
         self._tasks = tasks
         self._path, self._scheduler, self._pool, self._clock = path, scheduler, pool, clock
         self._owners = responses.owners

@@ -22,9 +22,12 @@ class PoolMetrics:
     started: int | None = None  # differs with each start
     progress: float = 0  # a sum of counters
 
+    def tokens(self, usual_token_bytes: int) -> int:
+        return int(self.usable_bytes / (self.token_bytes or usual_token_bytes))
+
     def has_restarted(self, before: "PoolMetrics") -> bool:
         """Or has lost its contents in another way, as when Mooncake's memory goes and its master stays."""
-        emptied = before.used_bytes > 0 and not self.used_bytes
+        emptied = self.used_bytes < before.used_bytes / 2  # far more than an eviction frees, and workers go on writing
         return emptied or self.started != before.started or self.progress < before.progress
 
 

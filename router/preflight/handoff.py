@@ -1,6 +1,7 @@
 """Real handoffs. A home that gets no KV answers all the same, so only its counters can prove that KV arrived."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from router.core import Profile
 from router.dialects import DIALECTS, Body, dumps
 from router.engines import Engine, Handoff, HandoffError, Sender, Store
+from router.engines.handoffs.write_time import LONGEST_S
 from router.preflight.report import Result
 from router.preflight.target import CHAT, SPARE_TOKENS, CheckError, CheckTarget, Counted, fresh_text
 
@@ -79,9 +81,12 @@ class Pair:
             f"({profile.kv_token_bytes / token_s / 1e9:.3g} GB/s, by the profile's token size)"
         )
         usual = min(room, SESSION_TOKENS if pooled else config.heavy_threshold)
-        if usual * token_s <= config.ttft_target_s:
+        computing_s = max(profile.prefill_s(usual), trial.prefill_s * usual / trial.tokens) if pooled else math.inf
+        if usual * token_s <= min(config.ttft_target_s, computing_s):
             return Result.OK, detail, None
-        detail += f"; {usual:,} would take {usual * token_s:.1f} s, and ttft_target_s is {config.ttft_target_s:g}"
+        detail += f"; {usual:,} would take {usual * token_s:.1f} s, and "
+        is_late = usual * token_s > config.ttft_target_s
+        detail += f"ttft_target_s is {config.ttft_target_s:g}" if is_late else f"computing them {computing_s:.1f} s"
         if pooled:
             return Result.WARNING, f"the pool is too slow to help: {detail}", _SLOW_POOL
         return Result.WARNING, f"transfers are slow: {detail}", _SLOW_TRANSFER
@@ -91,6 +96,13 @@ class Pair:
         return min(self.sender.prompt_words, self.home.prompt_words)
 
     async def _try(self, words: int) -> _Trial:
+        """A slow store gets a second try, with the longest wait that the router would learn."""
+        trial = await self._try_once(words, LEAST_WRITE_S * (self.kind is Store))
+        if self.kind is Store and not trial.counted.failures and (trial.counted.received or 0) < trial.tokens / 2:
+            return await self._try_once(words, max(LEAST_WRITE_S, LONGEST_S / self.home.config.speed))
+        return trial
+
+    async def _try_once(self, words: int, write_s: float) -> _Trial:
         sender, home, speed = self.sender, self.home, self.home.config.speed
         messages = [{"role": "user", "content": fresh_text(words)}]
         chat, leg = {"messages": messages}, "prefill"
@@ -101,7 +113,7 @@ class Pair:
                 began = time.perf_counter()
                 usage, reply = await sender.ask(CHAT, chat, edits)
                 prefill_s, fields = time.perf_counter() - began, handoff.decode_fields(reply)
-            await asyncio.gather(handoff.wait_for_write(usage), asyncio.sleep(LEAST_WRITE_S * (self.kind is Store)))
+            await asyncio.gather(handoff.wait_for_write(usage), asyncio.sleep(write_s))
             leg, before = "decode", await home.scrape()
             usage, counted = await home.ask_and_count(CHAT, chat, fields)
             later = [*messages, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}]

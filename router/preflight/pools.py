@@ -39,7 +39,7 @@ async def _check_size(
             return Result.FAILED, f"its metrics cannot be read: {error.detail}", _METRICS_URL
         if not metrics.usable_bytes:
             return Result.FAILED, "it has no memory", "Start a mooncake_client with a --global_segment_size."
-        tokens = tokens or int(metrics.usable_bytes / (metrics.token_bytes or profile.kv_token_bytes))
+        tokens = tokens or metrics.tokens(profile.kv_token_bytes)
     if not workers:
         return Result.WARNING, "no worker that answers is in it", "Its `nodes` must match the workers' `node` labels."
     detail = f"{len(workers)} worker{'s' * (len(workers) > 1)} on {tokens:,} tokens"

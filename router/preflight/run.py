@@ -96,6 +96,10 @@ class _Preflight:
                     stderr.print("Loading KV from the pool...")
                     for pair in (Pair(ring[place - 1], home, Store) for place, home in enumerate(ring)):
                         passed += await self._try_pairs("pool load", [pair])
+            if len(shared) == 1:
+                self._findings.append(
+                    Finding("pool load", pool.name, Result.SKIPPED, "trying one takes two workers", None)
+                )
             if passed:
                 self._findings.append(
                     Finding("pool speed", pool.name, *await passed[0].time(self._profile, pooled=True))

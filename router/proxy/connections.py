@@ -14,7 +14,11 @@ from router.dialects import dumps
 IDLE_S = 1.0  # a connection that has had no request for this long makes way for a new one
 WARN_EVERY_S = 60.0
 ADVICE = "raise its file limit (`ulimit -n`, or LimitNOFILE)"
-_ERROR = {"message": f"The router has too many connections; {ADVICE}.", "type": "server_error", "code": "out_of_sockets"}
+_ERROR = {
+    "message": f"The router has too many connections; {ADVICE}.",
+    "type": "server_error",
+    "code": "out_of_sockets",
+}
 _BODY = dumps({"error": _ERROR})
 _HEAD = b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nRetry-After: 5\r\nConnection: close\r\n"
 _REFUSAL = b"%bContent-Length: %d\r\n\r\n%b" % (_HEAD, len(_BODY), _BODY)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from aiohttp import ClientResponse, web
 
-from router.core import Failure, Job, Phase, Refusal, Retry, Scheduler, Usage
+from router.core import Job, Phase, Refusal, Retry, Scheduler, Usage
 from router.dialects import ApiError, Dialect, ReplyReader
 from router.proxy import compression, headers, relay
+from router.proxy.cache_keys import CacheKeys
 from router.proxy.context import Context
 from router.proxy.dispatcher import Dispatcher, refusal_error
 from router.proxy.handoff import Handoffs
-from router.proxy.cache_keys import CacheKeys
 from router.proxy.leg_failures import LegFailures
 from router.proxy.limiter import Limiter, Permit, apply_key
 from router.proxy.parser import ParsedRequest, Parser

@@ -12,7 +12,7 @@ from router.core import Cause, Job, KvPool, Phase, Usage
 from router.dialects import as_dict, engine_error, try_loads
 from router.engines import Fields, Handoff, HandoffError, Sender, Store, TransportError, WriteTime
 from router.proxy.context import Context, Transfer
-from router.proxy.relay import invalid_reply, is_reply
+from router.proxy.relay import check_reply
 from router.proxy.upstream import LegFailed, Upstream
 from router.runtime import Tasks
 from router.telemetry import Metrics, Outcome
@@ -50,8 +50,7 @@ class Handoffs:
             data = await response.read()
             if response.status != 200:
                 raise LegFailed(Cause.STATUS, engine_error(response.status, data))
-            if not is_reply(data, True, True):
-                raise invalid_reply(response)
+            check_reply(response, data, whole=True, generates=False)
             document.update(as_dict(try_loads(data)))
 
         allowed_s = LATE_FACTOR * job.predicted_prefill_s + self.failures.handoff_grace_s

@@ -69,7 +69,20 @@ class Parser:
         return data
 
     async def parse(self, data: bytes, dialect: Dialect, http: web.BaseRequest, client: str = "") -> ParsedRequest:
-        parsed = await self.lanes.run(client, len(data), partial(self._parse_within, data, dialect, http))
+        read = partial(self.lanes.run, client, len(data), partial(self._parse_within, data, dialect, http))
+        try:
+            parsed = await read()
+        except ApiError as error:
+            if error.code != "model_not_found" or not await self._models.refresh():
+                raise
+            parsed = await read()
+        if (
+            parsed
+            and parsed.body
+            and self._models.may_be_new(parsed.body.text("model"))
+            and await self._models.refresh()
+        ):
+            parsed = await read()
         assert parsed  # the last lane takes any body that has been received
         request = parsed.request
         if features := parsed.prompt.features:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import ClientResponse, web
 
 from router.core import Cause
-from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, ReplyReader, engine_error, try_loads
+from router.dialects import ApiError, ReplyReader, engine_error, try_loads
 from router.proxy import headers
 from router.proxy.limiter import Permit
 from router.proxy.reply import Reply
@@ -20,15 +20,19 @@ GENERATED = frozenset(("choices", "content", "output", "text", "output_ids"))  #
 Started = Callable[[bool], None]  # called just before the client gets its first bytes, with whether they are a stream
 
 
-async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, permit: Permit, started: Started) -> None:
+async def relay(
+    response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, permit: Permit, started: Started
+) -> None:
     if response.status >= 400:
         error = engine_error(response.status, body := await _read_some(response, permit))
         failure = LegFailed(Cause.STATUS, error)
-        if not (failure.is_too_long or error.status == 429 or error.status >= 500):  # else reworded, so clients act on it
+        if not (
+            failure.is_too_long or error.status == 429 or error.status >= 500
+        ):  # else reworded, so clients act on it
             failure.as_sent = _as_sent(response, body)
         raise failure
     if response.status >= 300:
-        raise invalid_reply(response)
+        raise _invalid(response)
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
         return await _whole(response, leg, reader, reply, permit, started)
     data = b""
@@ -40,7 +44,7 @@ async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: 
             raise LegFailed(Cause.STATUS if reader.error else Cause.BROKEN, reader.error)
     if not reader.first_event:  # it has nothing but its end
         reader.started = reader.ended = False
-        raise invalid_reply(response)
+        raise _invalid(response)
     started(True)
     await reply.start(response.status, headers.to_client(response.headers))
     await reply.write(data)
@@ -56,19 +60,20 @@ async def relay(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: 
     return None
 
 
-def is_reply(body: bytes, whole: bool, generates: bool) -> bool:
-    """As against a proxy's maintenance page, or an error that comes with 200."""
-    if not whole:
-        return body.lstrip().startswith((b"{", b"["))
-    document = try_loads(body)
-    if not isinstance(document, dict):
-        return isinstance(document, list)
-    return not GENERATED.isdisjoint(document) or not (generates or document.get("error"))
+def check_reply(response: ClientResponse, body: bytes, whole: bool, generates: bool) -> None:
+    """Raises for a proxy's maintenance page, or an error that comes with 200."""
+    document = try_loads(body) if whole else [] if body.lstrip().startswith((b"{", b"[")) else None
+    if isinstance(document, list) or (isinstance(document, dict) and not GENERATED.isdisjoint(document)):
+        return
+    if not isinstance(document, dict) or document.get("error") or document.get("object") == "error":
+        raise _invalid(response)
+    if generates:  # it may be right in a way that we do not know, so the client gets it if no worker does better
+        raise _invalid(response, _as_sent(response, body))
 
 
-def invalid_reply(response: ClientResponse) -> LegFailed:
+def _invalid(response: ClientResponse, as_sent: web.Response | None = None) -> LegFailed:
     message = f"The worker answered {response.status} with {response.content_type[:50]}, which is no valid reply."
-    return LegFailed(Cause.STATUS, ApiError(502, "invalid_reply", message))
+    return LegFailed(Cause.STATUS, ApiError(502, "invalid_reply", message), as_sent)
 
 
 async def _rest_of_stream(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply) -> None:
@@ -92,15 +97,18 @@ async def _rest_of_stream(response: ClientResponse, leg: Leg, reader: ReplyReade
         take(chunk)
 
 
-async def _whole(response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, permit: Permit, started: Started) -> None:
+async def _whole(
+    response: ClientResponse, leg: Leg, reader: ReplyReader, reply: Reply, permit: Permit, started: Started
+) -> None:
     body = await _read_some(response, permit)
     if reply.response is not None:
         raise LegFailed(Cause.BROKEN, ApiError(502, "worker_failed", "The worker did not stream its reply."))
     whole = response.content.at_eof()
     reader.read_whole(body if whole else b"")
-    if not (reader.usage.prompt_tokens or "Content-Encoding" in response.headers or is_reply(body, whole, reader.generates)):
+    if not (reader.usage.prompt_tokens or "Content-Encoding" in response.headers):
         reader.started = False
-        raise invalid_reply(response)
+        check_reply(response, body, whole, reader.generates)
+        reader.started = True
     started(False)
     if whole:
         return reply.send_whole(_as_sent(response, body))

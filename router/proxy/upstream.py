@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
-from xxhash import xxh3_64_intdigest
 from yarl import URL
 
 from router.core import Cause
@@ -24,7 +23,7 @@ from router.engines import (
     probe,
 )
 from router.proxy.context import Context
-from router.proxy.crashes import Crashes, check_token_ids, token_id_lists
+from router.proxy.crashes import check_token_ids, token_id_lists
 from router.runtime import Clock
 from router.workers import Leg, Member, Outliers, Pool
 

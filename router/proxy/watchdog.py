@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from router.proxy.context import Context
+from router.proxy.limiter import Limiter
 from router.proxy.reply import ClientLeft
 from router.runtime import Clock, Tasks
-from router.proxy.limiter import Limiter
 from router.telemetry import Metrics
 from router.workers import Failures
 

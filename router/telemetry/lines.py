@@ -5,7 +5,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
@@ -15,6 +16,7 @@ from router.telemetry.observer import Observer, Record
 
 T = TypeVar("T")
 
+STDERR = 2
 MAX_WAITING = 20_000
 FLUSH_S = 0.1
 LAST_FLUSH_S = 1.0
@@ -146,6 +148,20 @@ class LogHandler(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self.lines = LineWriter[str]("log", Output(descriptor), lambda text: text.encode(errors="backslashreplace"))
+
+    @classmethod
+    @contextmanager
+    def in_place_of_stderr(cls) -> Iterator[None]:
+        own, usual = cls(STDERR), logging.root.handlers
+        own.setFormatter(usual[0].formatter if usual else None)
+        logging.root.handlers = [own]
+        logging.captureWarnings(True)
+        try:
+            with own.lines:
+                yield
+        finally:
+            logging.captureWarnings(False)
+            logging.root.handlers = usual
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.write(self.format(record))

@@ -18,7 +18,10 @@ OVERHEAD_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0
 HANDOFF_OUTCOMES = "completed prefill_failed prefill_late no_loader decode_failed abandoned"
 RETRY_CAUSES = "connect broken status hung"
 TRANSFER_RESULTS = "arrived partial recomputed not_needed unverified"
-BODY_LIMITS = "body_too_large json_too_deep too_many_values too_many_fields too_many_media parser_busy memory_full"
+LIMITS = (
+    "body_too_large body_timeout json_too_deep too_many_values too_many_fields too_many_media parser_busy memory_full "
+    "too_many_requests key_concurrency out_of_sockets client_stalled unread_replies"
+)
 PATHS = ("local", "offloaded")
 LATER_TURNS = frozenset((Reason.HOME, Reason.MOVED, Reason.COLD))
 
@@ -26,7 +29,9 @@ Values = Mapping[tuple[str, ...], float]
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, scheduler: Scheduler, now: Callable[[], float], failed: Callable[[str, Exception], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, now: Callable[[], float], failed: Callable[[str, Exception], None]
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -56,7 +61,7 @@ class Metrics(Observer, Collector):
         self.transfers = counter("transfers", "Handoffs, by what the home's counters show", result=TRANSFER_RESULTS)
         self.stall = counter("decode_stall_seconds", "Predicted prefill time on homes, times the replies it stalled")
         self.retries = counter("retries", "Attempts that failed before their first token", cause=RETRY_CAUSES)
-        self.refused_bodies = counter("refused_bodies", "Request bodies that were past a limit", code=BODY_LIMITS)
+        self.limits = counter("limits_reached", "Requests and connections that were ended by a limit", code=LIMITS)
         self.outages = counter("worker_outages", "Times that a worker was taken out", state="down ejected asleep")
 
         # A series that starts at zero shows its first event in `rate`; one that starts at one does not.
@@ -104,8 +109,8 @@ class Metrics(Observer, Collector):
             for reason, outcome in product((*Reason, "none"), Outcome):
                 self.requests(record.dialect, reason, outcome)
         self.requests(record.dialect, record.reason or "none", record.outcome).inc()
-        if record.error and record.error in BODY_LIMITS.split():
-            self.refused_bodies(record.error).inc()
+        if record.error and record.error in LIMITS.split():
+            self.limits(record.error).inc()
         if record.overhead_s is not None:
             self.overhead().observe(record.overhead_s)
         if record.identified_by:

@@ -129,7 +129,9 @@ class HealthChecker:
 
     def _miss(self, error: Exception, began: float) -> None:
         member = self.member
-        is_ours = isinstance(error, TimeoutError) and self.clock.lag.explains(self.failures.probe_timeout_s, self._lost_s)
+        is_ours = isinstance(error, TimeoutError) and self.clock.lag.explains(
+            self.failures.probe_timeout_s, self._lost_s
+        )
         if is_ours or is_out_of_sockets(error):
             return
         self._missed += 1

@@ -71,7 +71,7 @@ class KvPoolWatcher:
             self.scheduler.pool_lost(self.pool)
         if metrics.usable_bytes <= 0:
             return self._set_problem("it has no memory; for Mooncake, start a mooncake_client")
-        tokens = self.settings.tokens or int(metrics.usable_bytes / (metrics.token_bytes or self.token_bytes))
+        tokens = self.settings.tokens or metrics.tokens(self.token_bytes)
         if self.problem or not before:
             log.info("the KV pool %s is up, with room for %s tokens", self.pool.name, f"{tokens:,}")
         self.problem = None

@@ -1,4 +1,4 @@
-"""Which served model a client's name for it means. Adapters come and go, so a doubt is settled by asking the workers."""
+"""Which served model a client's name for it means. Adapters come and go, so in doubt the workers are asked."""
 
 import asyncio
 import math
@@ -60,15 +60,16 @@ class Models:
         self._seen.put(hash(asked), True)
         return is_new
 
-    async def refresh(self) -> None:
-        """Returns once every worker has been asked since this call, or has failed to answer."""
-        called_at = time.monotonic()
+    async def refresh(self) -> bool:
+        """Waits until every worker has been asked since this call. Returns whether there is a new model."""
+        called_at, known = time.monotonic(), self._pool.models
         async with self._listing:
             if self._listed_at < called_at:
                 await asyncio.sleep(max(0, self._listed_at + LIST_GAP_S - time.monotonic()))
                 began = time.monotonic()
                 await asyncio.gather(*(self._ask(each) for each in self._pool.members.values() if each.worker.up))
                 self._listed_at = began
+        return not self._pool.models.keys() <= known.keys()
 
     async def has_lost(self, member: Member, model: str, status: int) -> bool:
         """After a refusal. For a model that it lacks vLLM answers 404, and for an adapter SGLang answers 400."""

@@ -87,7 +87,9 @@ class Outliers:
         theirs = [each for peer in peers for each in peer.history.results]
         is_outlier = theirs.count(None) > len(theirs) * (1 - len(failures) / len(history.results) / 2)
         if (is_outlier or not unserved) and _can_spare(member, peers):
-            self._eject(member, f"it failed {len(failures)} of its last {len(history.results)} requests, unlike its peers")
+            self._eject(
+                member, f"it failed {len(failures)} of its last {len(history.results)} requests, unlike its peers"
+            )
 
     def _eject(self, member: Member, problem: str) -> None:
         """Its results stay, so that one more failure after its return ejects it again, and for longer."""

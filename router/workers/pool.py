@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -105,4 +105,3 @@ class Pool:
             self._metrics.outages(state).inc()
             log.warning("%s is %s: %s", member.endpoint.id, state, problem)
         self.notify()
-

@@ -53,3 +53,8 @@ def test_a_curve_that_bends_the_wrong_way_gets_no_negative_term():
 def test_a_transfer_lost_in_noise_still_gives_a_finite_link():
     fit = fit_transfer([Timing(100, 0.03), Timing(200, 0.02), Timing(400, 0.02)], 1000)
     assert 1e6 < fit.constants["link_bytes_per_s"] < 1e8
+
+
+def test_a_difference_that_noise_has_brought_to_zero_does_not_decide_the_speed():
+    fit = fit_transfer([Timing(513, 1e-4), Timing(1537, 0.0237), Timing(6657, 0.0649)], 98_304)
+    assert fit.constants["link_bytes_per_s"] == pytest.approx(1.2e10, rel=0.1)

@@ -111,6 +111,7 @@ async def test_every_worker_is_seen_to_load_from_a_pool_whose_size_its_metrics_g
     ("changes", "config", "says"),
     [
         ({"pool_bytes_per_s": 4e8}, {"kv_pool": 10**7}, "the pool is too slow to help"),
+        ({"pool_bytes_per_s": 4e8, "write_s": 2.7}, {"kv_pool": 10**7}, "the pool is too slow to help"),
         ({"link_bytes_per_s": 4e8}, {}, "transfers are slow"),
     ],
 )
@@ -230,3 +231,20 @@ async def test_a_config_that_serve_would_refuse_is_refused():
     async with simulated(1) as fleet:
         with pytest.raises(InputError, match="h21"):
             await check(fleet, aggregators=0, profile="h21")
+
+
+def test_a_pool_that_is_slower_than_computing_is_named_whatever_the_target(monkeypatch):
+    async def checked():
+        async with Fleet(
+            2, profile=load_profile().model_copy(update={"pool_bytes_per_s": 3e8}), handoff="store"
+        ) as fleet:
+            return await check(fleet, kv_pool=10**7, ttft_target_s=60)
+
+    (warning,) = having(run_in_virtual_time(checked(), monkeypatch), "warning")
+    assert warning.detail.startswith("the pool is too slow to help") and "computing them" in warning.detail
+
+
+async def test_a_pool_with_one_worker_is_said_to_be_untried():
+    async with simulated(1, handoff="store") as fleet:
+        report = await check(fleet, aggregators=0, kv_pool=10**7)
+    assert [finding.check for finding in having(report, "skipped")] == ["pool load"]

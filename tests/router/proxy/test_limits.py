@@ -161,7 +161,7 @@ async def test_parts_that_cost_more_memory_than_their_text_are_limited_and_count
         refused = await r.ask("chat", with_images(21))  # most of them are in a prefix that has been read before
         assert refused.status == 413 and "max_media_parts" in refused.error["message"]
         assert (await r.ask("chat", body("chat", "hi") | dict.fromkeys(range(1000)))).status == 413
-        assert [r.count("refused_bodies_total", code=f"too_many_{what}") for what in ("media", "fields")] == [1, 1]
+        assert [r.count("limits_reached_total", code=f"too_many_{what}") for what in ("media", "fields")] == [1, 1]
         assert r.count("parser_seconds_total") > 0
 
 

@@ -40,8 +40,8 @@ async def test_a_capture_holds_no_text_and_replays_with_the_same_hit_ratio(tmp_p
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-async def test_a_full_disk_stops_the_capture_and_not_the_router(caplog):
+async def test_a_full_disk_drops_the_captures_lines_and_no_request(caplog):
     async with rig(1, capture="/dev/full") as r:
         while not await r.metric("dropped_lines_total", file="capture"):
             assert (await r.ask("chat", body("chat", "hi"))).status == 200
-        assert "the capture has stopped" in caplog.text
+        assert "the capture cannot be written" in caplog.text

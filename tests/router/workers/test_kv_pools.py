@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from loadgen.fleet import Fleet
+from router.engines.kv_pools import PoolMetrics
 from tests.rig import body, rig, routed, until, words
 
 WIRE = Path(__file__).parents[2] / "wire/pool"
@@ -128,3 +129,8 @@ async def test_plain_requests_loads_that_keep_failing_pause_the_pool_even_where_
             assert (await r.ask("chat", document)).status == 200
             await until(lambda count=count: r.count("kv_pool_loads_total", pool="default", result="missed") == count)
         assert not gauge(r, "up") and pool.answers
+
+
+@pytest.mark.parametrize(("used_gb", "lost"), [(0.2, True), (400, False)])
+def test_a_loss_shows_although_workers_have_written_since(used_gb, lost):
+    assert PoolMetrics(500e9, used_gb * 1e9).has_restarted(PoolMetrics(500e9, 490e9)) == lost

@@ -144,7 +144,7 @@ def test_each_selector_picks_only_its_own_pods(kube, tmp_path, monkeypatch):
         (memory("96Gi"), 103 - 16, None),
         (memory(100 * GB), 84, None),
         (memory(request="0.1T"), 84, "0.1T"),
-        (memory("200G", "50G", **{"nvidia.com/gpu": 2}), 2 * 84, "50G"),
+        (memory("200G", "50G", **{"nvidia.com/gpu": 2}), 2 * 84, "200G"),
         (memory("100G") | {"hostCacheGB": "20"}, 20, None),
         (memory("12Gi"), 0, None),
     ],
@@ -267,6 +267,7 @@ def test_it_ships_the_projects_own_alerts_and_dashboards(kube):
         ({"engines": ENGINES | {"kvPool": "mooncake"}, "config": {"handoff": "nixl"}}, "config.handoff: store"),
         ({"engines": ENGINES | {"hostCacheGB": "48Gi"}}, "engines.hostCacheGB must be a whole number"),
         ({"engines": ENGINES | memory("64G") | {"hostCacheGB": 50}}, "has room for 48"),
+        ({"engines": ENGINES, "config": {"kv_pool": 10**7}}, "set engines.kvPool"),
         ({"engines": ENGINES | memory("64GB")}, "write it as in 96Gi"),
     ],
 )

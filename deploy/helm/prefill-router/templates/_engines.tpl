@@ -42,6 +42,9 @@ The sizes are those of deploy/memory.py, with more for the engine, since a pod t
 {{- $own := printf "%dG" (mul $gpus (add $engineGB (ternary 0 $cacheGB (ne $pool "")))) }}
 {{- if and (not $memory) $cacheGB }}
 {{- $_ := set $resources "requests" (set $requests "memory" $own) }}
+{{- else if and $cacheGB (not $pool) $requests.memory }}
+{{- /* The tier is always full, so the scheduler must reserve it. */}}
+{{- if lt (int64 (include "engines.bytes" $requests.memory)) (int64 (include "engines.bytes" $own)) }}{{ $_ := set $requests "memory" $own }}{{ end }}
 {{- else if $pool }}
 {{- $left := sub (include "engines.bytes" $memory) $cacheBytes }}
 {{- range list $limits $requests }}

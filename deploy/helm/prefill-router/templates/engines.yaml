@@ -7,6 +7,9 @@
 {{- $handoff := $layout.handoff | default "nixl" }}
 {{- if ne (.Values.config.handoff | default $handoff) $handoff }}{{ fail (printf "the chart's engines need config.handoff: %s" $handoff) }}{{ end }}
 {{- $args := toJson $engines.args }}
+{{- if and .Values.config.kv_pool (not $layout.pool) (not (contains "kv-transfer-config" $args)) }}
+{{- fail "config.kv_pool names a pool that the chart's engines would not use: set engines.kvPool in its place" }}
+{{- end }}
 {{- $ownsModelCache := true }}
 {{- range $engines.extraVolumeMounts }}
 {{- if hasPrefix (printf "%s/" (clean (toString .mountPath))) "/root/.cache/huggingface/" }}{{ $ownsModelCache = false }}{{ end }}

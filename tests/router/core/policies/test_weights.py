@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from router.core.cost.speed import Slowness, Speed
 from router.core.job import Wait
 from router.core.policies.aggregate import aggregate
 from router.core.policies.weights import POOLED, WEIGHTS, Weights
@@ -19,7 +20,16 @@ def opening(story, shared, own, **fields):
 
 
 def state(
-    homes="ab", cached=(), replies=None, prefilling=(), began_at=-100, host_tokens=0, held=0, pool=None, young=""
+    homes="ab",
+    cached=(),
+    replies=None,
+    prefilling=(),
+    began_at=-100,
+    host_tokens=0,
+    held=0,
+    pool=None,
+    young="",
+    slow="",
 ):
     """`cached` and `prefilling` are prompts on `a`. A count of `replies` is of small ones, and a list gives sizes.
 
@@ -30,6 +40,8 @@ def state(
         each.load.rates[1] = pool / 1000
     for worker in made.fleet.workers.values():
         worker.host_index.capacity_tokens = host_tokens
+    for name in slow:
+        made.fleet.workers[name].speed = Speed(Slowness(1, 3))
     for request in cached:
         served(made, replace(request, pinned_to="a"), now=-5)
     for name, sizes in (replies or {}).items():
@@ -65,6 +77,7 @@ TABLE = [
     ("brief_s", {"homes": "a", "replies": {"a": 1}, "began_at": 0}, prompt(1, 12), 0, Wait.NEW_REPLY),
     ("grace", {"cached": [prompt(1, 60)], "replies": {"a": 1}, "began_at": 0}, prompt(1, 61), 0, Wait.NEW_REPLY),
     ("crowd", {"cached": [opening(n, 10, 1) for n in range(2, 8)]}, opening(1, 10, 1), 0, "b"),
+    ("slow_turns", {"cached": [prompt(1, 12)], "slow": "a"}, prompt(1, 13), 0, "b"),
     ("follow", {"prefilling": [opening(2, 30, 1)]}, opening(1, 30, 1), 0, Wait.PREFIX),
 ]
 
