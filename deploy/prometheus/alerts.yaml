@@ -34,6 +34,28 @@ groups:
             Look in the engine's log and in `nvidia-smi` for a memory or GPU fault, and restart the engine. The router
             takes it back by itself.
 
+      - alert: RouterWorkerSlow
+        expr: max by (namespace, job, worker, role) (router_worker_slow) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} is far slower than its peers"
+          description: >-
+            The router sends it less, and tries it again by itself. Look for throttling in `nvidia-smi -q`, and for
+            another process on its GPUs. If they are of another kind, give the worker its own `profile`.
+
+      - alert: RouterSideWorkFailing
+        expr: >-
+          sum by (namespace, job, instance, file) (rate(router_dropped_lines_total[5m])) > 0
+          or sum by (namespace, job, instance, task) (rate(router_task_failures_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A router's {{ $labels.file }}{{ $labels.task }} keeps failing"
+          description: >-
+            Requests are still served, and the work resumes by itself. Look for a full disk or a stalled log shipper.
+            For a task, the router's log has the cause.
+
       - alert: RouterErrors
         expr: >-
           sum by (namespace, job) (rate(router_requests_total{outcome=~"error|cut|overloaded"}[5m]))

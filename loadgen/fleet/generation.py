@@ -17,6 +17,8 @@ from loadgen.fleet.replies import REPLIES, Responses, to_json
 from loadgen.fleet.template import Json, Message
 from loadgen.fleet.worker import Stored, StreamFault, Worker
 
+UNREACHABLE_HOST = "://unreachable.invalid/"  # real engines answer 500 to media that they cannot fetch
+
 
 def respond(document: object, status: int = 200) -> web.Response:
     body = to_json(document).encode(errors="replace")
@@ -55,8 +57,14 @@ async def generate(worker: Worker, request: web.Request) -> web.StreamResponse:
     options = read_options(request.path, body, worker.settings)
     handoff = Handoff(worker, options.kv_transfer_params or _params_in_xargs(options))
     try:
+        if worker.statuses and worker.statuses[0] < 400:
+            return web.Response(
+                status=worker.statuses.popleft(), text="<html>Back soon</html>", content_type="text/html"
+            )
         if worker.statuses:
             raise Refusal(worker.statuses.popleft(), "The engine was told to fail this request.")
+        if UNREACHABLE_HOST.encode() in await request.read():
+            raise Refusal(500, "A picture could not be fetched.")
         check_model(worker, request.path, options)
         generation = Generation(worker, request, body, options, handoff)
     except Refusal:

@@ -145,8 +145,8 @@ class Worker:
             for rank in self.ranks:
                 rank.engine.slowdown = factor * self.settings.slowdown
 
-    def fail(self, status: Annotated[int, Field(ge=400, le=599)] = 500, count: Count = 1) -> None:
-        """The next `count` generation requests get this status; 0 undoes it."""
+    def fail(self, status: Annotated[int, Field(ge=200, le=599)] = 500, count: Count = 1) -> None:
+        """The next `count` generation requests get this status, and under 400 a proxy's HTML page; 0 undoes it."""
         self.statuses = deque([status] * count)
 
     def cut(self, count: Count = 1, after_tokens: NonNegativeInt = 1, cleanly: bool = False) -> None:

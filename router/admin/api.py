@@ -52,7 +52,7 @@ class Admin:
         permit = Permit(self.limiter)
         try:
             return await handler(http, await self.parser.receive(http, permit))
-        except InputError as error:
+        except (InputError, IsADirectoryError, PermissionError) as error:
             raise ApiError(400, "invalid_worker", str(error)) from None
         finally:
             permit.release()

@@ -15,7 +15,7 @@ from router.workers.member import Member
 from router.workers.pool import Pool
 
 LIST_S = 1.0  # for a worker to list its models while a request waits
-LIST_GAP_S = 0.2  # between two rounds of that, however many requests name unknown models
+LIST_GAP_S = 0.1  # between two rounds of that, however many requests name unknown models
 KNOWN_NAMES = 1000
 
 

@@ -76,7 +76,8 @@ class Speed:
         if len(timings) < LEAST_VOTES:
             return False
         self._typical[kind] = sorted(timings, key=lambda each: each.ratio(curve))[(len(timings) - 1) // 2]
-        return self.slowness != self.expected or _settled(self.raw_lag(kind, curve) or 1) != 1
+        # The curve can lie halfway between two kinds of worker.
+        return self.slowness != self.expected or _settled((self.raw_lag(kind, curve) or 1) ** 2) != 1
 
     def forget(self) -> None:
         for learnt in self._timings, self._typical, self._lags:

@@ -61,7 +61,7 @@ async def test_a_server_that_only_chats_must_generate_there():
     async with serving(pages) as worker:
         with pytest.raises(Unhealthy, match="500"):
             await generate_a_token(*worker, "m")
-        pages["/v1/chat/completions"] = "{}"
+        pages["/v1/chat/completions"] = '{"choices": []}'
         await generate_a_token(*worker, "m")
 
 

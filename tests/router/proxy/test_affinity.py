@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.rig import ADMIN_KEY, PATHS, body, rig, routed, until, words
 from tests.router.proxy.sockets import MockWorker
 
@@ -53,3 +55,13 @@ async def test_a_session_leaves_a_home_that_thrashes():
         await until(lambda: r.member(home).worker.foreign.active)
         later = await r.ask("chat", body("chat", words(1200), "yes", " more"), "s")
         assert later.reason == "moved" and later.worker != home.url
+
+
+@pytest.mark.parametrize("policy", ["sticky", "threshold"])
+async def test_one_cache_key_on_every_conversation_names_none_of_them(policy):
+    async with rig(3, policy=policy) as r:
+        homes = [(await r.ask("chat", body("chat", words(1500, n), prompt_cache_key="app"))).worker for n in range(20)]
+        assert len(set(homes)) == 3
+        for number, home in enumerate(homes):
+            later = body("chat", words(1500, number), "Done.", "Go on.", prompt_cache_key="app")
+            assert (await r.ask("chat", later)).worker == home

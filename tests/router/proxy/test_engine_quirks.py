@@ -61,18 +61,19 @@ async def test_a_request_that_kills_workers_stops_at_the_second_even_if_it_is_se
         assert (await r.ask("completions", body("completions", prompt=[5]))).status == 200
 
 
-async def test_a_text_that_two_workers_happen_to_die_under_is_served_by_a_third():
+@pytest.mark.parametrize("deaths", [1, 2])
+async def test_a_text_stops_at_the_second_death_too(deaths):
     async with rig(3) as r:
         for worker in r.fleet.workers:
             worker.freeze()
         asking = r.begin("chat", body("chat", "Hello"))
-        for _ in range(2):
+        for _ in range(deaths):
             await until(lambda: any(worker.up and worker.active for worker in r.fleet.workers))
             await asyncio.sleep(STALE_S)
             next(worker for worker in r.fleet.workers if worker.up and worker.active).kill()
         for worker in r.fleet.workers:
             worker.thaw()
-        assert (await asking).text
+        assert (await asking).status == (200 if deaths == 1 else 502)
 
 
 @pytest.mark.parametrize(

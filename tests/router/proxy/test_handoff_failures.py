@@ -46,6 +46,7 @@ async def test_when_the_aggregator_refuses_or_dies_the_home_prefills(handoff):
         for (dialect, stream), status in zip(HALF, (400, 429, 500, 503), strict=True):
             aggregator.fail(status)
             await ask_heavy(r, "fallback", dialect, stream)
+            r.router.scheduler.stop_avoiding(r.member(aggregator).worker)
         aggregator.freeze()
         documents = [(dialect, heavy(dialect, not stream)) for dialect, stream in HALF]
         asking = [r.begin(*pair) for pair in documents]

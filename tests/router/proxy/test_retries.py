@@ -95,14 +95,14 @@ async def test_with_nowhere_else_to_go_the_error_is_the_workers_and_no_retry_is_
         assert not await r.metric("retries_total") and not await r.metric("requests_total", reason="retry")
 
 
-async def test_another_4xx_is_passed_on_with_no_retry_and_no_mark():
-    async with rig(2, policy="sticky") as r:
+async def test_a_refusal_is_passed_on_and_only_one_in_three_is_shown_to_a_second_worker():
+    async with rig(3, policy="sticky") as r:
         home = await r.home_of("s")
-        home.fail(422, len(CASES))
+        for worker in r.fleet.workers:
+            worker.fail(422, 100)
         for number, (dialect, stream) in enumerate(CASES):
-            answer = await r.ask(dialect, body(dialect, words(1200, number), stream=stream), "s")
-            assert (answer.status, answer.worker) == (422, home.url)
-        assert sum(len(worker.requests) for worker in r.fleet.workers) == 1 + len(CASES)
+            assert (await r.ask(dialect, body(dialect, words(1200, number), stream=stream), "s")).status == 422
+        assert sum(len(worker.requests) for worker in r.fleet.workers) == 1 + len(CASES) + len(CASES) // 3
         assert r.member(home).state == "up" and not len(r.member(home).worker.index)
 
 
@@ -186,11 +186,11 @@ async def test_a_full_queue_gives_429_at_once_and_held_requests_go_on():
 
 
 async def test_a_fault_inside_the_router_is_a_500_that_logs_no_text_and_leaks_no_load(caplog):
-    def fault(job):
+    def fault(*_):
         raise TimeoutError("".join(("private", " words")))
 
     async with rig(1) as r:
-        r.watch(leg_sent=fault)
+        r.router.proxy.upstream.send = fault
         answer = await r.ask("chat", body("chat", "hi"))
         assert (answer.status, answer.error["code"]) == (500, "router_error")
         assert "TimeoutError" in caplog.text and "private words" not in caplog.text

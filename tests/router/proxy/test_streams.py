@@ -93,7 +93,7 @@ async def test_silence_ends_at_its_limit_and_spoils_no_complete_reply(sent, comp
 
 async def test_a_large_reply_that_is_cut_short_cannot_be_taken_for_a_whole_one():
     async def most_of_it(writer):
-        writer.write(whole(b" " * 6 * 2**20)[:-1])
+        writer.write(whole(b"{" * 6 * 2**20)[:-1])
         await begun.wait()
         writer.close()
 
@@ -209,7 +209,7 @@ async def test_a_client_that_is_behind_when_its_worker_is_lost_still_gets_the_er
 async def test_a_client_that_reads_nothing_is_dropped(stream, monkeypatch):
     dropped, abort = asyncio.Event(), Reply.abort
     monkeypatch.setattr(Reply, "abort", lambda reply: (abort(reply), dropped.set()))
-    reply = STREAM + token("a" * 60_000) * 300 if stream else whole(b" " * 3 * 2**20)
+    reply = STREAM + token("a" * 60_000) * 300 if stream else whole(b'{"text":"%b"}' % (b"a" * 3 * 2**20))
     async with mocked(limits={"client_stall_s": 0.2}, failures={"heartbeat_s": 0.2}) as (r, worker):
         worker.reply = reply
         # Several whole replies are needed to fill the kernel's buffers.

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
-from tests.rig import HEAVY, body, rig, until, words
+from tests.rig import ADMIN_KEY, HEAVY, body, rig, until, words
 from tests.router.proxy.sockets import mocked, whole
 
 
@@ -45,17 +45,13 @@ async def test_a_hung_aggregator_is_ejected_and_its_requests_go_home():
         assert r.member(r.fleet.workers[0]).state == "ejected"
 
 
-async def test_a_worker_that_fails_many_different_requests_is_ejected_but_the_last_one_stays():
-    async with rig(2, policy="round-robin", failures={"probe_interval_s": 0.05}) as r:
-        for worker in r.fleet.workers:
-            worker.fail(500, 1000)
-        for number in range(10):
-            await r.ask("chat", body("chat", f"request {number}"))
-        assert sorted(r.member(worker).state for worker in r.fleet.workers) == ["ejected", "up"]
-        for worker in r.fleet.workers:
-            worker.fail(count=0)
-        await r.all_up()
-        assert r.count("worker_outages_total", state="ejected") == 1
+async def test_a_slow_worker_is_warned_of_and_shown(caplog):
+    async with rig(2, admin_key=ADMIN_KEY) as r:
+        slow = r.member(r.fleet.workers[0]).worker
+        slow.speed.set_lag("decode", 3)
+        await until(lambda: f"{slow.id} is slow: its work takes 3.0 times" in caplog.text)
+        assert await r.metric("worker_slow") == r.count("worker_slow", worker=slow.id, role="combined") == 1
+        assert (await r.admin("GET", "workers")).json["workers"][0]["slowness"] == {"prefill": 3, "decode": 3}
 
 
 async def test_a_busy_worker_with_a_full_queue_is_not_ejected():

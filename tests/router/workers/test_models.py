@@ -1,12 +1,14 @@
 """Aliases, the default model, and which requests may share a cache."""
 
+import asyncio
 import json
 
 import anthropic
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
-from tests.rig import body, rig, words
+from tests.rig import ADMIN_KEY, body, rig, words
+from tests.router.proxy.sockets import mocked
 
 ALIASES = {"claude-*": DEFAULT_MODEL, "claude-*haiku*": "small", "coder": DEFAULT_MODEL, "s*": DEFAULT_MODEL}
 TWO_MODELS = {"overrides": {1: {"model": "small"}}}
@@ -60,3 +62,38 @@ async def test_an_alias_shares_its_model_s_cache_and_a_lora_or_a_salt_does_not()
             await r.ask("chat", body("chat", words(2000), **{"model": "claude-opus"} | fields))
         assert await r.metric("predicted_cached_tokens_total") > 4 * 1500
         assert await r.metric("reported_cached_tokens_total") > 4 * 1500
+
+
+def load(worker, *adapters):
+    worker.settings = worker.settings.changed(loras=adapters)
+
+
+@pytest.mark.parametrize("aliases", [{}, {"*": DEFAULT_MODEL}])
+async def test_an_adapter_is_found_the_moment_that_it_is_loaded_or_unloaded(aliases):
+    async with rig(2, model_aliases=aliases, failures={"probe_interval_s": 60}) as r:
+        request = body("chat", "hi", "hello", "again", model="step-7")
+        for worker in r.fleet.workers:
+            load(worker, "step-7")
+        first = await r.ask("chat", request, "s")
+        assert first.json["model"] == "step-7"
+        load(home := r.worker(first.worker))
+        second = await r.ask("chat", request, "s")
+        assert second.status == 200 and second.worker != home.url and not any(r.member(home).history.results)
+        load(r.worker(second.worker))
+        assert (await r.ask("chat", request, "s")).status == 404
+
+
+async def test_many_unknown_names_at_once_cost_the_workers_few_questions():
+    async with mocked(failures={"probe_interval_s": 60}) as (r, worker):
+        before = worker.probes
+        answers = await asyncio.gather(*(r.ask("chat", body("chat", "hi", model=f"m{n}")) for n in range(40)))
+        assert {answer.status for answer in answers} == {404} and 1 <= worker.probes - before < 10
+
+
+async def test_an_adapters_only_worker_serves_it_through_a_drain_and_cannot_stop():
+    async with rig(2, fleet={"overrides": {0: {"loras": "rare"}}}, admin_key=ADMIN_KEY) as r:
+        only, other = r.fleet.workers
+        (drained,) = (await r.admin("POST", "drain", url=only.url)).json["workers"]
+        assert (drained["can_stop"], drained["only_worker_for"]) == (False, ["rare"])
+        assert (await r.ask("chat", body("chat", "hi", model="rare"))).worker == only.url
+        assert (await r.ask("chat", body("chat", "hi"))).worker == other.url

@@ -63,6 +63,11 @@ FIRING = {
         "only an aggregator": [series("sessions", DOWN), worker(DOWN), worker(UP, "a", "aggregator")],
         "none discovered": [series("sessions", DOWN)],
     },
+    "RouterWorkerSlow": {"throttled": [series("worker_slow", UP, worker="w", role="combined")]},
+    "RouterSideWorkFailing": {
+        "a log": counts("dropped_lines_total", "file", access_log=5, log=0),
+        "a task": counts("task_failures_total", "task", watchdog=1),
+    },
     "RouterWorkerDown": {"once for two replicas": [worker(DOWN), worker(DOWN, instance="b"), worker(UP, "v")]},
     "RouterErrors": {
         "3%": counts("requests_total", "outcome", ok=97, error=1, cut=1, overloaded=1, bad_request=100),
@@ -90,6 +95,8 @@ FIRING = {
 QUIET = {
     "RouterDown": {"up": [series("up", UP), series("up", DOWN, job="workers")]},
     "RouterHasNoWorkers": {"one is left": [series("sessions", DOWN), worker(DOWN), worker(UP, "v")]},
+    "RouterWorkerSlow": {"a moment": [series("worker_slow", "0x20 1 1 0x8", worker="w", role="combined")]},
+    "RouterSideWorkFailing": {"once": [series("task_failures_total", "0x8 1x22", task="watchdog")]},
     "RouterWorkerDown": {"a quick restart": [worker("1x24 0 1x5")]},
     "RouterErrors": {
         "clients' own faults": counts("requests_total", "outcome", ok=99, error=1, bad_request=50, client_left=50),

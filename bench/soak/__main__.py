@@ -6,6 +6,7 @@ serve, and any request that fails before its first token is the router's fault.
 
 import asyncio
 import json
+import os
 import random
 import re
 import sys
@@ -15,6 +16,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -24,7 +26,9 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 from rich.table import Table
 
+from bench.soak.router_faults import ROUTER_FAULTS, RouterProcess, trouble
 from loadgen.fleet import Fleet, expected_reply
+from loadgen.fleet.generation import UNREACHABLE_HOST
 from loadgen.fleet.worker import Worker
 from router.console import JsonFlag, print_json, run_async, run_cli, stderr, stdout
 from tests.rig import ADMIN_KEY, PATHS, Answer, body, until, words
@@ -34,18 +38,36 @@ CLIENTS = 48
 REQUESTS_PER_FAULT = 100
 HANG_S = 60
 LEASE_S = 10
+LONGEST_EJECTION_S = 310
 MEMORY_GROWTH = 1.05
 """Allowed from the third of ten readings, when the router is warm, to the last."""
 FAULTS = ("kill", "restart", "freeze", "sleep", "slow", "fail", "cut", "hold", "lose_transfers", "drain", "remove")
+FAULTS += ("garble", "unload", "throttle")
+REQUESTS_PER_ROUTER_FAULT = 2000
+ADAPTER = "adapter"
 ENDS = {"chat": b"[DONE]", "completions": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
-LEDGER = ("open_requests", "held_bytes", "queued_requests", "worker_active_requests", "worker_prefill_backlog_tokens")
+LEDGER = (
+    "open_requests",
+    "held_bytes",
+    "unread_bytes",
+    "queued_requests",
+    "worker_active_requests",
+    "worker_prefill_backlog_tokens",
+)
 SETTINGS = {
     "heavy_threshold": 1000,
     "max_active": CLIENTS // 2,  # so that requests are held whenever two workers are out
     "max_sessions": 500,
     "warmup_s": 1,
     "drain_moves_per_s": 10,
-    "failures": {"probe_interval_s": 0.5, "heartbeat_s": 1, "hang_s": 2, "handoff_grace_s": 1, "bar_s": 2},
+    "failures": {
+        "probe_interval_s": 0.5,
+        "probe_timeout_s": 2,
+        "heartbeat_s": 1,
+        "hang_s": 2,
+        "handoff_grace_s": 1,
+        "bar_s": 2,
+    },
 }
 
 cli = typer.Typer(help=__doc__, add_completion=False)
@@ -99,6 +121,10 @@ class Traffic:
             document |= {"min_tokens": 300, "max_output_tokens" if dialect == "responses" else "max_tokens": 400}
         if dice.random() < 0.01:
             document["model"] = "nobody"
+        elif dice.random() < 0.05:
+            document["model"] = ADAPTER
+        elif dice.random() < 0.01:
+            document["user"] = f"http{UNREACHABLE_HOST}"
         patience_s = dice.expovariate(30) if dice.random() < 0.15 else HANG_S
         try:
             async with asyncio.timeout(patience_s):
@@ -117,6 +143,9 @@ class Traffic:
         if document["model"] == "nobody":
             assert answer.status == 404 and "nobody" in answer.error["message"], answer.data
             return "refused as it should be"
+        if "user" in document:
+            assert answer.error["message"], answer.data
+            return "failed on every worker, as it should"
         text, expected = answer.text, expected_reply(PATHS[dialect], document)
         if re.search(rb'"error": ?\{', answer.data):
             assert text, f"failed before its first token: {answer.error}"
@@ -150,24 +179,34 @@ class Chaos:
             if self._over:
                 return
             self.faults[fault] += 1
-            lasting = asyncio.sleep(dice.uniform(0.1, 6 if fault == "freeze" else 0.6))  # some freezes pass hang_s
-            match fault:
-                case "kill" | "freeze" | "sleep" | "slow":
-                    getattr(worker, fault)()
-                case "restart":
-                    await worker.restart()
-                case "fail":
-                    worker.fail(dice.choice([429, 500, 503]), dice.randint(1, 12))
-                case "cut":
-                    worker.cut(dice.randint(1, 8), dice.randint(0, 4), cleanly=dice.random() < 0.5)
-                case "hold" | "lose_transfers":
-                    getattr(worker, fault)(dice.randint(1, 4))
-                case "drain":
-                    await self._admin("POST", "drain", url=worker.url)
-                case "remove":
-                    await self._admin("DELETE", "workers", url=worker.url)
-            await lasting
+            longest_s = 6 if fault in ("freeze", "throttle") else 0.6  # some freezes pass hang_s
+            await self._begin(worker, fault, dice)
+            await asyncio.sleep(dice.uniform(0.1, longest_s))
             await self._mend(worker, fault)
+            await asyncio.sleep(0.3)  # or a request that was stuck here could meet two deaths by chance
+
+    async def _begin(self, worker: Worker, fault: str, dice: random.Random) -> None:
+        match fault:
+            case "kill" | "freeze" | "sleep" | "slow":
+                getattr(worker, fault)()
+            case "throttle":
+                worker.slow(30)
+            case "restart":
+                await worker.restart()
+            case "fail":
+                worker.fail(dice.choice([429, 500, 503]), dice.randint(1, 12))
+            case "garble":
+                worker.fail(dice.choice([200, 302, 401, 404]), 10**6)
+            case "unload":
+                worker.settings = worker.settings.changed(loras=())
+            case "cut":
+                worker.cut(dice.randint(1, 8), dice.randint(0, 4), cleanly=dice.random() < 0.5)
+            case "hold" | "lose_transfers":
+                getattr(worker, fault)(dice.randint(1, 4))
+            case "drain":
+                await self._admin("POST", "drain", url=worker.url)
+            case "remove":
+                await self._admin("DELETE", "workers", url=worker.url)
 
     async def _mend(self, worker: Worker, fault: str) -> None:
         if fault == "kill":
@@ -177,6 +216,7 @@ class Chaos:
         elif fault == "remove":
             role = "combined" if worker.index else "aggregator"
             await self._admin("POST", "workers", **_endpoint(worker), role=role)
+        worker.settings = worker.settings.changed(loras=ADAPTER)
         worker.thaw()
         worker.wake()
         worker.slow(1)
@@ -194,26 +234,44 @@ def _endpoint(worker: Worker) -> dict[str, str | None]:
 
 
 @asynccontextmanager
-async def _router(fleet: Fleet, folder: Path, result: Result) -> AsyncIterator[tuple[str, psutil.Process]]:
+async def _router(fleet: Fleet, folder: Path, result: Result) -> AsyncIterator[RouterProcess]:
     aggregator, *workers = map(_endpoint, fleet.workers)
     config = {"aggregators": [aggregator], "workers": workers, "handoff": fleet.settings.connector, "port": 0}
     config |= SETTINGS | {"admin_key": ADMIN_KEY, "state_file": str(folder / "state.json")}
     (folder / "router.yaml").write_text(json.dumps(config))
     log = folder / "router.log"
-    with log.open("w") as errors, (folder / "access.log").open("w") as access:
+    lines, pipe = os.pipe()
+    with (folder / "access.log").open("w") as access:
+        shipper = await asyncio.create_subprocess_exec("cat", stdin=lines, stdout=access)
+    os.close(lines)
+    with log.open("w") as errors:
         command = sys.executable, "-m", "router.cli", "serve", "--config", folder / "router.yaml"
-        process = await asyncio.create_subprocess_exec(*command, stdout=access, stderr=errors)
+        process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=errors)
+    os.close(pipe)
     try:
         await until(lambda: "serving on" in log.read_text() or process.returncode is not None, HANG_S)
         serving = re.search(r"serving on (\S+)", log.read_text())
         assert serving, log.read_text()
-        yield serving[1], psutil.Process(process.pid)
+        yield RouterProcess(serving[1], psutil.Process(process.pid), psutil.Process(shipper.pid))
     finally:
         if process.returncode is None:
             process.terminate()
         if status := await process.wait():
             result.violations.append(f"the router exited with status {status}")
-        result.violations += [f"the router logged: {line}" for line in re.findall(r".* ERROR .*", log.read_text())]
+        await shipper.wait()
+        errors_logged = re.findall(r".* ERROR (?!the log cannot be written).*", log.read_text())
+        result.violations += [f"the router logged: {line}" for line in errors_logged]
+
+
+async def _trouble_the_router(
+    router: RouterProcess, client: aiohttp.ClientSession, traffic: Traffic, total: int, counts: Counter[str]
+) -> None:
+    for due, fault in zip(
+        range(REQUESTS_PER_ROUTER_FAULT // 2, total, REQUESTS_PER_ROUTER_FAULT), cycle(ROUTER_FAULTS)
+    ):
+        await until(lambda due=due: traffic.sent >= due, None)
+        counts[fault] += 1
+        await trouble(router, client, fault)
 
 
 async def _scrape(client: aiohttp.ClientSession) -> Counter[str]:
@@ -236,12 +294,15 @@ def _read(process: psutil.Process, requests: int) -> Reading:
 async def _soak(requests: int, seed: int, handoff: str, folder: Path) -> Result:
     result, began = Result(seed), time.monotonic()
     settings = {"handoff": handoff, "lease_s": LEASE_S * FLEET_SPEED, "overrides": {1: {"load_failure": "fail"}}}
-    async with Fleet(4, speed=FLEET_SPEED, **settings) as fleet, _router(fleet, folder, result) as (url, process):
+    settings["loras"] = ADAPTER
+    async with Fleet(4, speed=FLEET_SPEED, **settings) as fleet, _router(fleet, folder, result) as router:
+        url, process = router.url, router.process
         result.readings.append(_read(process, 0))
         async with aiohttp.ClientSession(url) as client, asyncio.TaskGroup() as tasks:
             traffic, chaos = Traffic(client, requests, seed, fleet.urls[-1]), Chaos(client, fleet.workers[:-1], seed)
             for work in *(traffic.converse() for _ in range(CLIENTS)), chaos.follow(traffic, requests):
                 tasks.create_task(work)
+            tasks.create_task(_trouble_the_router(router, client, traffic, requests, chaos.faults))
             for tenth in range(1, 11):
                 await until(lambda tenth=tenth: traffic.sent >= requests * tenth // 10, None)
                 result.readings.append(_read(process, traffic.sent))
@@ -254,7 +315,12 @@ async def _soak(requests: int, seed: int, handoff: str, folder: Path) -> Result:
 
 
 async def _inspect_at_rest(fleet: Fleet, url: str, process: psutil.Process, result: Result) -> None:
-    await asyncio.sleep(LEASE_S)  # idle connections close, ejected workers return, and unclaimed leases end
+    async with aiohttp.ClientSession(url) as client:
+        for _ in range(LONGEST_EJECTION_S):
+            if (await _scrape(client))["worker_up"] == len(fleet.workers):
+                break
+            await asyncio.sleep(1)
+    await asyncio.sleep(LEASE_S)  # idle connections close, and unclaimed leases end
     first, settled, last = result.readings[0], result.readings[3], _read(process, result.readings[-1].requests)
     result.readings.append(last)
     async with aiohttp.ClientSession(url) as client:
