@@ -50,6 +50,8 @@ def _about_the_link(deployment: Deployment) -> Iterator[str]:
     node, found = deployment.node, deployment.machine.rdma
     if found and not node.kv_pool and node.host_cache_gb != 0:
         yield "this node has RDMA, so set KV_POOL=mooncake: one pool holds more sessions than private tiers do"
+    if node.router_env.get("ROUTER_KV_POOL") and not node.kv_pool and not node.engine_args:
+        yield "ROUTER_KV_POOL tells the router of a pool that no engine uses; set KV_POOL=mooncake in its place"
     if node.kv_pool and not deployment.rdma:
         why = "as TRANSPORT says" if node.transport else "as this node has no active RDMA port"
         yield f"the pool runs over TCP, {why}. It may then be slower than private tiers; `router check` times it"

@@ -7,8 +7,8 @@ import shlex
 from typing import NamedTuple
 
 from machine import GB
-from node import ENGINE_PREFIXES, MOONCAKE_PREFIXES
-from stacks import BOOTSTRAP_PORT, ETC, POOL_PORT, STORE_METRICS_PORT, STORE_PORT, Deployment
+from node import ENGINE_PREFIXES, MOONCAKE_PREFIXES, POOL_PORT, STORE_METRICS_PORT, STORE_PORT
+from stacks import BOOTSTRAP_PORT, ETC, Deployment
 
 SIDE_CHANNEL_PORT, EVENTS_PORT = 5600, 5700
 LEASE_S = 30

@@ -34,9 +34,9 @@ class Memory:
     @property
     def cache_gb(self) -> int:
         """A private tier, or a share of the pool."""
-        if self.node.host_cache_gb is not None:
-            return self.node.host_cache_gb
-        wanted = min(int(KV_SHARE * self.machine.memory_gb) // self.node.gpus, self._room_gb(ENGINE_GB, SYSTEM_GB))
+        if (wanted := self.node.host_cache_gb) is None:
+            wanted = min(int(KV_SHARE * self.machine.memory_gb) // self.node.gpus, self._room_gb(ENGINE_GB, SYSTEM_GB))
+            wanted *= not (self.lends_to_store and wanted < self.staging_gb)
         return max(min(wanted, self._shm_room_gb) if self._in_shm else wanted, 1 if self.node.kv_pool else 0)
 
     @property
@@ -63,16 +63,22 @@ class Memory:
                 f"{self.cache_gb} GB of KV for each of {node.gpus} GPUs does not fit beside the engines and their "
                 f"buffers in this node's {machine.memory_gb} GB; {advice}"
             )
-        if self._in_shm and self.cache_gb > self._shm_room_gb:
-            needed = node.gpus * (self.cache_gb + ENGINE_SHM_GB)
+        if self.lends_to_store and not self.cache_gb and most < self.staging_gb:
             return (
-                f"vLLM's host tiers need {needed} GB of /dev/shm, which has {machine.shm_gb}; set HOST_CACHE_GB to "
-                f"{self._shm_room_gb} or less, or run `mount -o remount,size={needed}G /dev/shm` and put that size "
-                "in /etc/fstab"
+                f"the handoff's store and buffers do not fit beside the engines in this node's {machine.memory_gb} GB; "
+                "set AGGREGATORS=0, or lower STORE_GB or CONTEXT"
             )
         return None
 
     def warning(self) -> str | None:
+        if self._in_shm and (asked := self.node.host_cache_gb or 0) > self.cache_gb:
+            needed = self.node.gpus * (asked + ENGINE_SHM_GB)
+            return (
+                f"vLLM's host tiers are cut to {self.cache_gb} GB, since /dev/shm has {self.machine.shm_gb}. For "
+                f"{asked}, run `mount -o remount,size={needed}G /dev/shm` and put that size in /etc/fstab"
+            )
+        if self.lends_to_store and 0 < self.cache_gb < self.staging_gb:
+            return f"a long handoff passes through the tier, and is computed again unless HOST_CACHE_GB is {self.staging_gb}"
         if self.node.host_cache_gb is None and not self.cache_gb:
             return (
                 f"this node's {self.machine.memory_gb} GB, with {self.machine.shm_gb} in /dev/shm, leave no room for "
@@ -90,10 +96,9 @@ class Memory:
 
     def _room_gb(self, engine_gb: int, system_gb: int = 0) -> int:
         node = self.node
-        staged = node.kv_pool or (self.lends_to_store and node.host_cache_gb == 0)
         all_lent_gb = node.workers * node.store_gb if self.lends_to_store else 0
         each = (self.machine.memory_gb - system_gb - all_lent_gb) // node.gpus
-        return each - engine_gb - (self.staging_gb if staged else 0)
+        return each - engine_gb - (self.staging_gb if node.kv_pool else 0)
 
     @property
     def _in_shm(self) -> bool:

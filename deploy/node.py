@@ -20,6 +20,8 @@ FEWEST_WORKERS_FOR_AN_AGGREGATOR = 4
 """With fewer, it would take a third or more of the GPUs away from sessions."""
 MOONCAKE_PREFIXES = ("MC_", "MOONCAKE_")
 ENGINE_PREFIXES = ("HF_", "VLLM_", "SGLANG_", "UCX_", "NCCL_", *MOONCAKE_PREFIXES)
+ALIKE_ON_ALL_NODES = ("MODEL", "GPUS_PER_WORKER", "KV_POOL")
+STORE_PORT, POOL_PORT, STORE_METRICS_PORT = 50051, 50052, 9003
 RESERVED = {
     "ROUTER_HOST": "set LISTEN",
     "ROUTER_PORT": "set PORT",
@@ -118,7 +120,15 @@ def read_node(files: Sequence[Path]) -> Node:
             if name in RESERVED:
                 raise InputError(f"{file}: {name} cannot be set here; {RESERVED[name]}")
             if not name.startswith(("ROUTER_", *ENGINE_PREFIXES)):
-                values[name.lower()] = _value(file, name, text)
+                value = _value(file, name, text)
+                if (
+                    values.get("join")
+                    and name in ALIKE_ON_ALL_NODES
+                    and "JOIN" not in lines
+                    and value != values[name.lower()]
+                ):
+                    raise InputError(f"{file}: {name} must stay as on the first node, or its KV cannot be loaded here")
+                values[name.lower()] = value
         values["lines"] |= lines
     node = Node(**values)
     if problem := _problem_with_engines(node) or _problem_with_addresses(node) or _problem_with_joining(node):
@@ -173,6 +183,8 @@ def _problem_with_addresses(node: Node) -> str | None:
     ports = [node.port, node.grafana_port, node.prometheus_port, *(node.worker_port + n for n in range(node.workers))]
     if len(set(ports)) < len(ports) or not 1024 <= min(ports) <= max(ports) <= 65535:
         return f"the ports must all differ, and lie from 1024 to 65535; the workers take {node.workers} in a row"
+    if node.kv_pool and (taken := {STORE_PORT, POOL_PORT, STORE_METRICS_PORT}.intersection(ports)):
+        return f"port {min(taken)} is the pool's; choose other ports"
     return None
 
 

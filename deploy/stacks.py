@@ -9,12 +9,12 @@ from typing import NamedTuple
 from machine import Machine
 from memory import Memory
 from model import PROFILE_FILE, Derived
-from node import Node
+from node import STORE_METRICS_PORT, STORE_PORT, Node
 
 VLLM, SGLANG, NIXL, MOONCAKE = "0.35.0", "1.0.1", "1.5.2", "0.3.13.post1"
 LEAST_DRIVER = 580
 """These releases are built for CUDA 13."""
-BOOTSTRAP_PORT, STORE_PORT, POOL_PORT, STORE_METRICS_PORT = 8998, 50051, 50052, 9003
+BOOTSTRAP_PORT = 8998
 ETC = "/etc/prefill-router"
 
 

@@ -39,7 +39,7 @@ from router.console import JsonFlag, stderr
 from router.core.cost.profile import Profile
 from router.core.policies import DEFAULT_POLICY
 from router.core.settings import SchedulerSettings
-from router.inputs import validated
+from router.inputs import InputError, validated
 from router.profiles import DEFAULT_PROFILE, load_profile
 
 DEFAULT_SETTINGS = SchedulerSettings()

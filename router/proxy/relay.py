@@ -42,7 +42,7 @@ async def relay(
         if not reader.started and (reader.error or not chunk):
             leg.answered = True
             raise LegFailed(Cause.STATUS if reader.error else Cause.BROKEN, reader.error)
-    if not reader.first_event:  # it has nothing but its end
+    if reader.is_empty:
         reader.started = reader.ended = False
         raise _invalid(response)
     started(True)

@@ -110,7 +110,6 @@ def test_under_systemd_a_vllm_pool_brings_mooncake_and_its_units(tmp_path):
 @pytest.mark.parametrize(
     ("stack", "settings", "most", "advice"),
     [
-        ("vllm-nixl", "", 61, "mount -o remount,size=504G /dev/shm"),
         ("vllm-nixl", POOL, 125 - 2 - 5, "this node's 1000 GB"),
         ("sglang-store", "", 125 - 2 - 16, "this node's 1000 GB"),
         ("sglang-store", POOL, 125 - 2 - 20, "this node's 1000 GB"),
@@ -124,9 +123,25 @@ def test_a_size_that_cannot_fit_is_refused_with_the_most_that_can(tmp_path, stac
     assert up(tmp_path, stack, settings=f"{settings}HOST_CACHE_GB={most}", env=env).returncode == 0
 
 
-def test_the_sizes_that_were_the_default_still_start_on_512_gib(tmp_path):
+@pytest.mark.parametrize(("stack", "says"), [("sglang-store", ""), ("vllm-nixl", "mount -o remount,size=392G")])
+def test_the_sizes_that_were_the_default_still_start_on_512_gib(tmp_path, stack, says):
     env = node_with(tmp_path, docker="", nvidia_smi=gpus())
-    assert up(tmp_path, "sglang-store", settings="HOST_CACHE_GB=48", env=env, memory_gb=540).returncode == 0
+    done = up(tmp_path, stack, settings="HOST_CACHE_GB=48", env=env, memory_gb=540, shm_gb=270)
+    assert done.returncode == 0 and says in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stack", "settings", "memory_gb", "says"),
+    [
+        ("sglang-store", "", 200, "set AGGREGATORS=0"),
+        ("sglang-store", "", 256, "set AGGREGATORS=0"),
+        ("sglang-store", "HOST_CACHE_GB=6", 1000, "unless HOST_CACHE_GB is 20"),
+        ("vllm-nixl", "ROUTER_KV_POOL=8000000", 1000, "no engine uses"),
+        ("vllm-nixl", POOL + "WORKER_PORT=9000", 1000, "9003 is the pool's"),
+    ],
+)
+def test_settings_that_would_give_a_broken_stack_are_named(tmp_path, stack, settings, memory_gb, says):
+    assert says in up(tmp_path, stack, "--dry-run", settings=settings, memory_gb=memory_gb).stderr
 
 
 @pytest.mark.parametrize(("state", "found"), [(None, False), ("1: DOWN", False), ("4: ACTIVE", True)])

@@ -119,3 +119,10 @@ async def test_one_command_adds_the_workers_to_a_running_router(tmp_path, monkey
         assert sorted(await joined()) == [("aggregator", "up"), ("combined", "up")]
     saved = json.loads((tmp_path / "state.json").read_text())["workers"].values()
     assert sorted(each["endpoint"]["node"] for each in saved) == ["127.0.0.1", "127.0.0.2", "127.0.0.2"]
+
+
+@pytest.mark.parametrize("change", ["MODEL=a/b", "GPUS_PER_WORKER=2"])
+def test_a_node_cannot_join_with_engines_that_are_unlike_the_first_nodes(tmp_path, change):
+    written(tmp_path / "first", "vllm-nixl", settings=FIRST)
+    done = up(tmp_path, "--dry-run", "--settings", tmp_path / "first/out/join.env", settings=SECOND + change)
+    assert done.returncode == 2 and "must stay as on the first node" in done.stderr
