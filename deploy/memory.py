@@ -78,7 +78,7 @@ class Memory:
                 f"{asked}, run `mount -o remount,size={needed}G /dev/shm` and put that size in /etc/fstab"
             )
         if self.lends_to_store and 0 < self.cache_gb < self.staging_gb:
-            return f"a long handoff passes through the tier, and is computed again unless HOST_CACHE_GB is {self.staging_gb}"
+            return f"long handoffs overflow the tier, and are computed again unless HOST_CACHE_GB is {self.staging_gb}"
         if self.node.host_cache_gb is None and not self.cache_gb:
             return (
                 f"this node's {self.machine.memory_gb} GB, with {self.machine.shm_gb} in /dev/shm, leave no room for "
