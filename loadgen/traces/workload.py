@@ -76,9 +76,12 @@ class Source:
     def default_load(self) -> float:
         return 1.0 if self.has_clock else CONVERSATION_LOAD if self.recording else AGENTIC_LOAD
 
-    @property
+    @cached_property
     def default_span_s(self) -> float:
-        return CONVERSATION_SPAN_S if self.recording and not self.has_clock else agentic.SPAN_S
+        if not self.recording:
+            return agentic.SPAN_S
+        mean_pauses_s = self.recording.extent.pauses_s / len(self.recording.sessions)
+        return CONVERSATION_SPAN_S if not self.has_clock or mean_pauses_s > agentic.SPAN_S / 4 else agentic.SPAN_S
 
     @property
     def load_unit(self) -> str:
