@@ -26,7 +26,7 @@ from loadgen.commands.simulate import (
 )
 from loadgen.commands.trace_options import SpanOption, takes_trace
 from loadgen.report.show import show
-from loadgen.report.verdict import qualified
+from loadgen.report.verdict import ESTIMATED, qualified
 from loadgen.runs import peers
 from loadgen.runs.progress import Progress, time_left
 from loadgen.runs.results.folder import Need, Search, Setup, save_search
@@ -44,7 +44,7 @@ from router.console import JsonFlag, stderr
 
 USUAL_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
 SEEDS = 3
-ESTIMATED = "the profile is an estimate, which `loadgen calibrate` replaces"
+STILL_FILLING = "sessions outlast the span, so the rate is too high"
 NO_CLOCK = "The trace has no clock, so give your rate as --load to learn how many GPUs it needs."
 
 
@@ -98,7 +98,8 @@ def capacity(
     first_load, usual_span_s = size_up(source, ideal, splits[0].workers)
     span_s, present = usual_span_s if span is None else span, present_load(source, load)
     ladders = contenders(splits, policies, aggregators or [], host_kv, settings, first_load)
-    notes += [*cut_notes, *source.warnings, *_span_warnings(source, first_load, span_s)]
+    filling = _span_warnings(source, first_load, span_s)
+    notes += [*cut_notes, *source.warnings, *filling]
 
     kept = KeptRuns(out, source.recording, source.cuts, span_s, limits, seeds, [each.deployment for each in ladders])
     if len(kept):
@@ -114,7 +115,7 @@ def capacity(
     best = choice or ranked[0]
     if finished:
         words = in_words(present, needed, best) if present and needed else NO_CLOCK
-        caveats = source.caveats() + [ESTIMATED] * ideal.estimated
+        caveats = source.caveats() + [STILL_FILLING] * len(filling) + [ESTIMATED] * ideal.estimated
         verdict = qualified(advice.verdict(ranked, source.load_unit, words), caveats)
     else:
         verdict = advice.so_far(ranked, len(contest.ladders), source.load_unit)

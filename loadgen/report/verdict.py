@@ -11,6 +11,7 @@ from loadgen.runs.results.score import per_second
 
 LAG_S = 0.25  # an eighth of the default TTFT limit
 LAG_SHARE, SPOILT_SHARE = 0.02, 0.25  # of requests sent later than that: worth a warning, and past judging
+ESTIMATED = "the profile is an estimate, which `loadgen calibrate` replaces"
 SOURCES = {
     "simulator": "the simulator: an engine model in virtual time, not GPUs",
     "simulated fleet": "the simulated fleet: an engine model behind real HTTP, not GPUs",
@@ -25,7 +26,8 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
         return "No request succeeded." if any(run.records for run in runs) else "No request ended."
     if any(len(_lags_s(run)) > SPOILT_SHARE * len(run.records) for run in runs):
         return "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle."
-    return qualified(_outcome(runs), [caveat for run in runs for caveat in run.setup.caveats])
+    caveats = [caveat for run in runs for caveat in run.setup.caveats]
+    return qualified(_outcome(runs), caveats + [ESTIMATED for run in runs if run.setup.profile.estimated])
 
 
 def qualified(verdict: str, caveats: Sequence[str]) -> str:

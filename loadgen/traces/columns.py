@@ -65,6 +65,7 @@ EXTRAS = {
     "block_size": Field("traceblocksize", values.block_size, "a whole number above 0"),
     "time_unit": Field("timestampunit", values.time_unit, " or ".join(UNIT_S)),
     "hash_id_scope": Field("", values.is_local, "local or global"),
+    "cache_read_input_tokens": Field("cachereadtokens", *COUNT),
     "cache_creation_input_tokens": Field("cachecreationtokens", *COUNT),
     "system": Field("instructions"),
     "tools": Field(),
@@ -82,6 +83,7 @@ _USUAL_UNITS = {"thinktime": "s", "delay": "ms", "elapsedtime": "s"}  # ours, AI
 _UNIT = re.compile(
     rf"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(?:(?:unix|epoch)[\W_]?)?({'|'.join(UNITS)}|unix|epoch|utc))\W*$"
 )
+_CACHE_COUNTS = "cache_read_input_tokens", "cache_creation_input_tokens"
 _ASKING = {"prompt", "system", "tools"}  # a reply has fields of these names too
 _ANSWERS = {"response", "responsebody", "resp", "output", "metadata"}
 _NESTS = _ANSWERS | set(
@@ -96,6 +98,7 @@ class Layout(NamedTuple):
     keys: dict[str, str]  # by our names
     time_unit: str | None  # where the timestamp's key tells
     nests: list[str]  # keys that may hold more fields
+    adds_cached: bool  # Anthropic's `input_tokens` counts only what is neither read from the cache nor written to it
     readers: list[tuple[str, str, Callable[[Any], Any]]]  # for each name, its key and what reads the value
 
 
@@ -144,21 +147,24 @@ class Columns:
                         problem = f"expected {_ALL[name].expected}, not {values.shown(value)}"
                         way_out = f"; --column {name}= leaves it out" if name in ("session_id", "cached_tokens") else ""
                         raise InputError(f"{place} {number}, field {key.strip()}: {problem}{way_out}") from None
+        if layout.adds_cached and "input_length" in found:
+            found["input_length"] += sum(found.get(name, 0) for name in _CACHE_COUNTS)
         return found
 
     def _match(self, keys: tuple[str, ...]) -> Layout:
         found, units = {}, {}
         spelt: dict[str, list[str]] = {}
         for key in keys:
-            if key not in self._given.values():
-                for spelling in {plain(key), _leaf(key), "~" + _leaf(_UNIT.sub("", key))}:
-                    spelt.setdefault(spelling, []).append(key)
+            for spelling in {plain(key), _leaf(key), "~" + _leaf(_UNIT.sub("", key))}:  # ~ marks one without its unit
+                spelt.setdefault(spelling, []).append(key)
+        taken = set(map(plain, self._given.values()))
         for name, field in _ALL.items():
             if name in self._given:
                 candidates = [key for key in keys if self._given[name] and plain(key) == plain(self._given[name])]
             else:
                 aliases = (plain(name), *field.aliases.split())
                 candidates = [key for alias in aliases for key in spelt.get("~" * (name in _TIMES) + alias, ())]
+                candidates = [key for key in candidates if name in EXTRAS or plain(key) not in taken]
                 if name in _ASKING:
                     candidates = [key for key in candidates if _ANSWERS.isdisjoint(map(plain, key.split(".")[:-1]))]
             for key in candidates[:1]:
@@ -169,7 +175,11 @@ class Columns:
         if "duration" not in units and "duration" not in self._given:
             found.pop("duration", None)  # in seconds or in milliseconds
         readers = [(name, key, _reader(name, units.get(name, "s"))) for name, key in found.items()]
-        return Layout(found, units.get("timestamp"), [key for key in keys if _leaf(key) in self._opened], readers)
+        adds_cached = _leaf(found.get("input_length", "")) == "inputtokens" and not found.keys().isdisjoint(
+            _CACHE_COUNTS
+        )
+        nests = [key for key in keys if _leaf(key) in self._opened]
+        return Layout(found, units.get("timestamp"), nests, adds_cached, readers)
 
 
 def parse_columns(options: Iterable[str]) -> dict[str, str]:
@@ -196,17 +206,21 @@ def plain(key: str) -> str:
 
 def as_object(value: Any) -> Fields:
     """A table, and some programs, hold an object as JSON. Anything else is an empty one."""
-    if isinstance(value, str) and value.startswith("{"):
+    if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
-            value = loads(value.encode(errors="replace"))
+            value = loads(value.strip().encode(errors="replace"))
     return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: Any) -> list[Fields]:
+    return list(filter(None, map(as_object, value))) if isinstance(value, list) else []
 
 
 def _last_event(stream: Any) -> Fields:
     """Of a reply that was logged as it was streamed, the event that has the usage."""
     if isinstance(stream, str) and stream.startswith(("data:", "event:")):
         stream = [line[5:].strip() for line in stream.split("\n") if line.startswith("data:") and '"usage"' in line]
-    events = map(as_object, reversed(stream)) if isinstance(stream, list) else ()
+    events = reversed(as_objects(stream))
     return next((event for event in events if event.get("usage") or as_object(event.get("response")).get("usage")), {})
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -107,10 +108,10 @@ def _object(item: Any, place: str, number: int) -> Record:
 
 def _with_half_characters(data: bytes) -> Any:
     """JavaScript programs write half of an emoji where they cut a string, which only Python's own parser takes."""
-    try:
-        return json.loads(data) if re.search(rb"(?i)\\ud[89a-f]", data) else None
-    except (ValueError, RecursionError):
-        return None
+    if re.search(rb"(?i)\\ud[89a-f]", data):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
+    return None
 
 
 def _json_error(data: bytes, error: Exception, where: str) -> InputError:

@@ -11,8 +11,9 @@ from router.inputs import InputError
 
 SEPARATORS = ",;\t|"
 TITLE_LINES = 50
-# A comment, a spreadsheet's sums, or the rule and the count that psql prints.
-NOT_A_REQUEST = re.compile(r"(?i)#|total:?\s*$|-{3}[-+]*$|\(\d+ rows?\)$")
+# A spreadsheet's sums, or the rule and the count that psql prints.
+NOT_A_REQUEST = re.compile(r"(?i)total:?\s*$|-{3}[-+]*$|\(\d+ rows?\)$")
+COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$)")  # and not a spreadsheet's error
 
 csv.field_size_limit(2**31 - 1)  # a cell can hold a whole prompt
 
@@ -26,12 +27,15 @@ def records(name: str, data: bytes, columns: Columns) -> Iterator[tuple[Fields, 
     known, top, separator = _find_header(data, columns)
     reader = csv.reader(islice(_lines(data), top, None), delimiter=separator, skipinitialspace=True)
     try:
-        header = next(reader)
+        header = next(reader, None) or [""]
+        opens_with_text = header[0] in map(columns.layout(header).keys.get, ("prompt", "reply"))
         if not known:
             yield dict.fromkeys(header), place, top + 1  # for the message that lists them
         for cells in reader:
             number = top + reader.line_num
-            if cells == header or not any(map(str.strip, cells)) or _is_remark(cells):
+            if cells == header or not any(map(str.strip, cells)) or NOT_A_REQUEST.match(cells[0]):
+                continue
+            if COMMENT.match(cells[0]) and not (opens_with_text and len(cells) == len(header)):
                 continue
             if known and "".join(cells[len(header) :]).strip():
                 raise InputError(f"{place} {number}: more cells than the header; quote values that hold {separator!r}")
@@ -39,14 +43,6 @@ def records(name: str, data: bytes, columns: Columns) -> Iterator[tuple[Fields, 
             yield dict(zip(header, cells, strict=False)), place, number
     except csv.Error as error:
         raise InputError(f"{place} {top + reader.line_num}: not valid CSV ({error})") from None
-
-
-def _is_remark(cells: list[str]) -> bool:
-    """A prompt in the first column can begin with `#` too, but then its row is full."""
-    remark = NOT_A_REQUEST.match(cells[0])
-    return remark is not None and not (
-        remark[0] == "#" and any(cell.isdigit() for cell in cells[1:]) and " " in cells[0]
-    )
 
 
 def _lines(data: bytes) -> TextIOWrapper:

@@ -96,7 +96,7 @@ def _numbers(rows: list[Row]) -> NDArray[np.float64]:
                 times[index] = float(re.sub(r"[,\s]", "", text))
         elif value is not None:
             times[index] = value
-    for index in np.flatnonzero(~np.isfinite(times))[:1]:
+    for index in np.flatnonzero(~(np.abs(times) < 1e20))[:1]:
         raise rows[index].error("timestamp", f"expected a number like the others, not {shown(rows[index].timestamp)}")
     return times
 

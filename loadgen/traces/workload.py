@@ -93,8 +93,10 @@ class Source:
         found = []
         if self.recording and (sessions := len(self._conversations)) < TRUSTED_SESSIONS:
             found.append(f"it has {sessions:,} sessions, and under {TRUSTED_SESSIONS} the same few repeat")
-        if self.has_clock and self._duration_s < TRUSTED_DURATION_S:
-            found.append(f"it lasts {self._duration_s:,.0f} s, so its rate is uncertain and its sessions are cut off")
+        if self.has_clock and self.trace.duration_s < TRUSTED_DURATION_S:
+            found.append(
+                f"it lasts {self.trace.duration_s:,.0f} s, so its rate is uncertain and its sessions are cut off"
+            )
         return tuple(f"The trace is too short to trust: {why}." for why in found)
 
     def caveats(self, workload: Trace | None = None) -> list[str]:
@@ -113,7 +115,7 @@ class Source:
             return load
         starts_s = [group[0].start_s for group in self._conversations]
         span_s = max(starts_s) - min(starts_s)
-        return load * ((len(starts_s) - 1) / span_s if span_s else len(starts_s) / max(self._duration_s, 1.0))
+        return load * ((len(starts_s) - 1) / span_s if span_s else len(starts_s) / max(self.trace.duration_s, 1.0))
 
     def within(self, context: int) -> "Source":
         """The same source, with sessions that end at a context limit."""
@@ -184,10 +186,6 @@ class Source:
     @cached_property
     def _conversations(self) -> list[list[Session]]:
         return self._sendable.conversations()
-
-    @cached_property
-    def _duration_s(self) -> float:
-        return max(session.start_s + session.turns[-1].offset_s for session in self.trace.sessions)
 
     @cached_property
     def _marked(self) -> list[list[Session]]:

@@ -82,9 +82,7 @@ class ClaudeCode(Format):
             return  # Claude Code's own words
         times = {"timestamp": sent or line.get("timestamp"), "end_time": line.get("timestamp")}
         layout = self.columns.layout(fields := {"input_tokens": 0, "output_tokens": 0} | usage | times)
-        found = self.columns.read(fields, layout, place, number)
-        row = new_row(found, layout, place, number)
-        row.input_length += found.get("cached_tokens", 0) + found.get("cache_creation_input_tokens", 0)
+        row = new_row(self.columns.read(fields, layout, place, number), layout, place, number)
         row.session_id = session
         # A reply has a line for each of its parts, and a resumed session or a sub-agent can copy them all.
         name = str(message.get("id") or line.get("uuid") or f"{place} {number}"), str(line.get("requestId"))

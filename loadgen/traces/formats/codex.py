@@ -45,9 +45,9 @@ class Codex(Format):
                 if payload.get("type") == "task_started":  # after a reply that was interrupted, and has no count
                     began = ended = None
             usage, total = _usage(line, payload)
-            if not usage.get("input_tokens") or (line["type"] == "event_msg" and usage == recorded):
+            if not usage.get("input_tokens") or (line.get("type") == "event_msg" and usage == recorded):
                 continue  # newer versions log a record and then a count
-            recorded = usage if line["type"] == "token_usage_record" else None
+            recorded = usage if line.get("type") == "token_usage_record" else None
             thread = thread or place.rpartition(", ")[0]
             if (key := (thread, str(total or at))) not in self._rows:
                 fields = usage | {"timestamp": began or sent or at, "end_time": ended or at}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loadgen.traces.columns import Columns, Fields, as_object
+from loadgen.traces.columns import Columns, Fields, as_object, as_objects
 from loadgen.traces.formats.requests import Requests
 from loadgen.traces.rows import Recording
 
@@ -30,7 +30,7 @@ class Dynamo(Requests):
             play = str(fields["play_id"])
             session = f"{play}/{fields.get('session_id')}"
             main = self._mains.setdefault(play, session)
-            waits = [each for each in map(as_object, fields.get("dependencies") or ()) if each]
+            waits = as_objects(fields.get("dependencies"))
             delays = [each.get("delay_ms") for each in waits if each.get("relation") == "sequence"]
             own = {"session_id": session, "parent_session_id": None if main == session else main}
             yield fields | own | {"think_time_ms": next(iter(delays), None)}

@@ -20,11 +20,12 @@ class LiteLLM(Requests):
 
     def requests(self, fields: Fields) -> Iterator[Fields]:
         own = {plain(key): value for key, value in fields.items()}
+        generates = any(word in str(own.get("calltype") or "completion").lower() for word in GENERATING)
         if str(own.get("status")).strip().lower() == "failure":
             self.recording.left_out["failed requests"] += 1
         elif str(own.get("cachehit")).strip().lower() in ("true", "t"):
             self.recording.left_out["requests that LiteLLM answered from its own cache"] += 1
-        elif (kind := str(own.get("calltype") or "").strip().lower()) and not any(map(kind.count, GENERATING)):
+        elif not generates:
             self.recording.left_out["requests that generate no text, such as embeddings"] += 1
         else:
             texts = {"messages", "proxyserverrequest"}

@@ -16,7 +16,7 @@ from loadgen.traces.text import Text, reply_tokens
 from loadgen.traces.times import NUMBER
 from router.inputs import InputError
 
-USUAL_REPLY_TOKENS, LONGEST_LIKELY_REPLY = 250, 1_000  # the median and 90th percentile of the public agent traces
+USUAL_REPLY_TOKENS, LONGEST_LIKELY_REPLY = 250, 1_000  # about the median and 90th percentile of agent traces
 MOST_OPENING_LINES = 2_000  # of a server's start, before its log's first request
 _OF_A_ROW = frozenset(Row.__struct_fields__)
 _REQUIRED = frozenset({"timestamp", "input_length", "output_length"})
@@ -136,8 +136,6 @@ class Requests(Format):
         if failed and not found.get("output_length"):
             self.recording.left_out["failed requests"] += 1
             return False
-        if "input_length" in found and _leaves_out_cached(layout):
-            found["input_length"] += found.get("cached_tokens", 0) + found.get("cache_creation_input_tokens", 0)
         if session := _CLAUDE_SESSION.search(str(found.get("user_id", ""))):
             found["session_id"] = session[1]
         if mode := found.get("context_mode"):
@@ -156,6 +154,7 @@ class Requests(Format):
     def _read_text(self, found: Fields) -> None:
         try:
             text = Text(found["prompt"], found.get("system"), found.get("tools"))
+            reply = reply_tokens(found["reply"]) if "reply" in found and "output_length" not in found else None
         except (RecursionError, OverflowError):  # nested too deeply, or numbers that are no token ids
             return
         self._has_text, found["pieces"], found["estimated"] = True, text.pieces(), set()
@@ -163,7 +162,7 @@ class Requests(Format):
             found["input_length"] = text.tokens()
             found["estimated"].add("token counts")
         if "output_length" not in found:
-            found["output_length"] = reply_tokens(found["reply"]) if "reply" in found else _likely_reply(found)
+            found["output_length"] = reply or _likely_reply(found)
             found["estimated"].add("reply lengths")
 
     def _add(self, found: Fields, layout: Layout, place: str, number: int) -> None:
@@ -183,7 +182,7 @@ class Requests(Format):
     def _is_repeated(self, row: Row, found: Fields, layout: Layout) -> bool:
         """If so, the first row takes from this one what it lacked."""
         name, estimated = found.get("request_id"), found.get("estimated", set())
-        if not isinstance(name, str) or name.isdigit():  # a counter may start again in each file or session
+        if not isinstance(name, str) or name.isdigit() or not re.search(r"\d", name):  # a counter, or a placeholder
             return False
         if plain(layout.keys["request_id"].rpartition(".")[2]) == "id" and not name.startswith(_REPLY_IDS):
             return False
@@ -210,12 +209,6 @@ def new_row(found: Fields, layout: Layout, place: str, number: int) -> Row:
             raise InputError(f"{place} {number}, field {layout.keys.get(name, name).strip()}: it is missing or empty")
     own: Fields = {name: found.get(name) for name in _REQUIRED | (_OF_A_ROW & found.keys())}
     return Row(place, number, **own)
-
-
-def _leaves_out_cached(layout: Layout) -> bool:
-    """Anthropic's `input_tokens` counts only what is neither read from the cache nor written to it."""
-    keys = [plain(layout.keys.get(name, "")) for name in ("input_length", "cached_tokens")]
-    return keys[0].endswith("inputtokens") and ("cacheread" in keys[1] or "cache_creation_input_tokens" in layout.keys)
 
 
 def _likely_reply(found: Fields) -> int:

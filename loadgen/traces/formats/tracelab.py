@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loadgen.traces.columns import Fields, as_object
+from loadgen.traces.columns import Fields, as_objects
 from loadgen.traces.formats.requests import Requests
 
 INPUTS, OUTPUTS = ("user_message", "tool_result"), ("text", "reasoning", "tool_call")
@@ -16,7 +16,7 @@ class TraceLab(Requests):
         return isinstance(fields.get("timing_events"), list)
 
     def requests(self, fields: Fields) -> Iterator[Fields]:
-        events = [event for event in map(as_object, fields.get("timing_events") or ()) if event.get("timestamp")]
+        events = [event for event in as_objects(fields.get("timing_events")) if event.get("timestamp")]
         inputs, outputs = (
             [str(event["timestamp"]) for event in events if event.get("event_type") in kinds]
             for kinds in (INPUTS, OUTPUTS)

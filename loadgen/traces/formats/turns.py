@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count
 
-from loadgen.traces.columns import Columns, Fields, as_object
+from loadgen.traces.columns import Columns, Fields, as_objects
 from loadgen.traces.formats.requests import Requests
 from loadgen.traces.rows import Recording
 
@@ -22,17 +22,22 @@ class Turns(Requests):
 
     @staticmethod
     def recognises(fields: Fields) -> bool:
-        if any(_objects(fields, key) for key in LISTS):
+        if any(as_objects(fields.get(key)) for key in LISTS):
             return True
-        is_transcript = any(_is_answer(messages[-1]) for key in TRANSCRIPTS if (messages := _objects(fields, key)))
+        is_transcript = any(
+            _is_answer(messages[-1]) for key in TRANSCRIPTS if (messages := as_objects(fields.get(key)))
+        )
         return is_transcript and not any(word in key for key in fields for word in ("usage", "response", "tokens"))
 
     def requests(self, fields: Fields) -> Iterator[Fields]:
-        key = next((key for key in (*LISTS, *TRANSCRIPTS) if _objects(fields, key)), None)
+        key = next((key for key in (*LISTS, *TRANSCRIPTS) if as_objects(fields.get(key))), None)
         if key is None:
             yield fields
             return
-        turns, keys = _objects(fields, key), self.columns.layout(fields).keys
+        turns, keys = as_objects(fields.get(key)), self.columns.layout(fields).keys
+        if key == "messages" and ("timestamp" in keys or not _is_answer(turns[-1])):  # one request of a log
+            yield fields | ({"messages": turns[:-1], "reply": turns[-1]} if _is_answer(turns[-1]) else {})
+            return
         if key in TRANSCRIPTS:
             shared = {name: fields[name] for name in ("tools", "system") if name in fields}
             turns = [shared | {"messages": turns[:i], "reply": m} for i, m in enumerate(turns) if i and _is_answer(m)]
@@ -42,10 +47,6 @@ class Turns(Requests):
         for turn in turns:
             yield timing | own | turn
             timing = {"delay_ns": turn["tool_duration_ns"]} if "tool_duration_ns" in turn else {}
-
-
-def _objects(fields: Fields, key: str) -> list[Fields]:
-    return list(filter(None, map(as_object, fields[key]))) if isinstance(fields.get(key), list) else []
 
 
 def _is_answer(message: Fields) -> bool:

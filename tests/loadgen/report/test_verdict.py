@@ -1,9 +1,9 @@
 import pytest
 
-from loadgen.report.verdict import verdict, warnings
+from loadgen.report.verdict import ESTIMATED, verdict, warnings
 from loadgen.runs.results.folder import Run, load_results
 from tests.loadgen.cli import document
-from tests.loadgen.runs.made import record, setup
+from tests.loadgen.runs.made import PROFILE, record, setup
 from tests.loadgen.traces.samples import lines, row, save
 
 LATE = record(first_token_s=9.0, end_s=10.0)
@@ -32,6 +32,11 @@ LATE = record(first_token_s=9.0, end_s=10.0)
 def test_verdict(runs, expected):
     expected = expected.replace("BAR", "(90% on time and a slowdown of at most 2×)")
     assert verdict([Run(setup(name), records) for name, records in runs.items()]) == expected
+
+
+def test_a_verdict_admits_an_estimated_profile():
+    run = Run(setup(profile=PROFILE.model_copy(update={"estimated": True})), [record()])
+    assert verdict([run, run]).endswith(f". This verdict is rough: {ESTIMATED}.")
 
 
 def test_failures_are_grouped_by_kind():

@@ -137,3 +137,8 @@ def test_both_agents_logs_make_one_trace(tmp_path):
     save(tmp_path, lines(*MAIN), "codex/m.jsonl")
     save(tmp_path, lines(*FIRST), "claude/s.jsonl")
     assert sessions(read_trace(tmp_path)) == {"s": [16_000], "m": [8000, 9600]}
+
+
+def test_ignoring_the_cached_tokens_keeps_them_in_the_prompt_s_length(read):
+    trace = read(lines(*FIRST, *SECOND), columns={"cached_tokens": ""})
+    assert lengths(trace) == [[16_000, 17_600]] and trace.sessions[0].turns[1].logged_cached_tokens is None

@@ -178,3 +178,14 @@ def test_no_text_leaves_the_reader(tmp_path):
             invoke("analyze", save(tmp_path, content), "--column", column)
         said += str(refusal.value)
     assert SECRET not in said
+
+
+def test_a_log_whose_messages_end_with_the_reply_has_one_request_a_line(read):
+    rows = ({"timestamp": at(turns), "messages": chat("a", turns + 1)[:-1]} for turns in (1, 2))
+    (session,) = read(lines(*rows)).sessions
+    assert [turn.output_tokens for turn in session.turns] == pytest.approx([975, 975], abs=5)
+
+
+def test_a_prompt_in_the_first_column_is_no_comment(read):
+    rows = ({"prompt": text, "time": t} for t, text in enumerate(["# Task, in full\n{\n}", "Hello"]))
+    assert read(table(*rows)).requests == 2

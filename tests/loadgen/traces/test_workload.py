@@ -139,3 +139,9 @@ def test_resampling_keeps_shared_prefixes_and_renews_the_rest(chat):
 def test_impossible_workloads_are_refused(chat, attempt, message):
     with pytest.raises(InputError, match=message):
         attempt(chat)
+
+
+@pytest.mark.parametrize(("pause_s", "span_s"), [(60, 1_800), (3_600, 6_000)])
+def test_long_sessions_get_a_longer_span_to_fill_the_fleet(tmp_path, pause_s, span_s):
+    path = save(tmp_path, lines(row(0.5, 512, session_id="a"), row(pause_s, 1024, session_id="a")))
+    assert open_source(str(path), time_unit="s").default_span_s == span_s
