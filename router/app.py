@@ -13,6 +13,7 @@ from aiohttp import web
 from yarl import URL
 
 from router.admin.api import Admin
+from router.admin.gateway import Gateway
 from router.cluster.state_file import TASK, StateFile
 from router.config import Config
 from router.core import POLICIES, Policy, Scheduler
@@ -125,7 +126,17 @@ class Router:
         )
         self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock)
         watchdog = Watchdog(proxy.open, failures, limiter, metrics, clock, self.tasks, config.admission is not False)
-        self.routes = Routes(proxy, self.admin.handle, pool, models, watchdog, metrics.registry)
+        self.gateway = gateway = Gateway(config, pool, limiter, parser, client)
+        self.routes = Routes(
+            proxy,
+            self.admin.handle,
+            gateway.handler,
+            pool,
+            models,
+            watchdog,
+            metrics.registry,
+            lambda: config.cors_origins,
+        )
 
     async def start(self) -> Running:
         tls, failures = self.config.tls.for_clients(), self.config.failures

@@ -16,6 +16,7 @@ from router.dialects import SESSION_HEADERS
 from router.engines import HANDOFFS, Endpoint
 from router.inputs import InputError, nearest, read_yaml, validated
 from router.profiles import DEFAULT_PROFILE
+from router.proxy import cors
 from router.proxy.settings import ApiKey, Limits, usable_key
 from router.workers import Failures
 
@@ -31,6 +32,7 @@ def _as_list(value: Any) -> Any:
 
 Listed = Annotated[list[T], NoDecode, BeforeValidator(_as_list)]
 Key = Annotated[SecretStr, AfterValidator(usable_key)]
+Origin = Annotated[str, AfterValidator(cors.origin)]
 
 
 class Tls(BaseModel, extra="forbid"):
@@ -69,6 +71,8 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     session_headers: Listed[str] = Field(list(SESSION_HEADERS), description="Headers that name a session, in order")
     api_keys: Listed[ApiKey] = Field([], description="With any, every proxied route needs one")
     trusted_gateways: Listed[IPvAnyNetwork] = Field([], description="Networks whose `x-router-priority` is believed")
+    trusted_trainers: Listed[IPvAnyNetwork] = Field([], description="Networks that may edit `/workers` with no key")
+    cors_origins: Listed[Origin] = Field([], description="Origins whose pages may call the router, or `*` for all")
     worker_api_key: Key | None = Field(None, description="The engines' `--api-key`")
     admin_key: Key | None = Field(None, description="Turns `/admin` on")
     access_log: bool = Field(True, description="Write one JSON line for each request to stdout")
@@ -93,7 +97,7 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not (self.workers or self.kubernetes or self.admin_key):
+        if not (self.workers or self.kubernetes or self.admin_key or self.trusted_trainers):
             raise ValueError("no combined worker: give --worker URL, or list `workers` in a --config file")
         for endpoint, count in Counter(endpoint.id for endpoint in self.workers + self.aggregators).items():
             if count > 1:

@@ -22,6 +22,7 @@ _REQUIRED = {
     "/v1/messages/count_tokens": ("model", "messages"),
     "/v1/embeddings": ("input",),
     "/detokenize": ("tokens",),
+    "/inference/v1/generate": ("token_ids", "sampling_params"),
 }
 
 
@@ -43,6 +44,7 @@ class Options(msgspec.Struct):
     cache_salt: str | None = None
     extra_key: str | None = None
     session_id: str | None = None
+    rid: str | list[str] | None = None
     priority: int | None = None
     routed_dp_rank: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
@@ -88,7 +90,7 @@ def read_options(path: str, body: Json, settings: Settings) -> Options:
         for key in _REQUIRED.get(path, ()):
             if body.get(key) is None:
                 raise KeyError(key)
-        fields = body | (body.get("sampling_params") or {}) if path == "/generate" else body
+        fields = body | (body.get("sampling_params") or {}) if path.endswith("/generate") else body
         options = msgspec.convert(fields, Options, strict=False)
     # Each dialect has its own fields for the length, and ignores the others'.
     if path == "/v1/responses":
@@ -143,6 +145,8 @@ def read_ask(
     with reading():
         if path == "/v1/completions":
             prompts = read_prompts(body["prompt"], context)
+        elif path == "/inference/v1/generate":
+            prompts = [read_token_ids(body["token_ids"])]
         elif path == "/generate" or (settings.engine == "sglang" and body.get("input_ids")):
             prompts = read_prompts(body.get("input_ids") or body["text"], context)
         else:

@@ -44,6 +44,12 @@ def check_model(worker: Worker, path: str, options: Options) -> None:
         raise Refusal(404, f"The model `{options.model}` does not exist. Valid aliases: {', '.join(names)}.", "model")
 
 
+async def checked_body(worker: Worker, request: web.Request) -> Json:
+    body = await read_body(request)
+    check_model(worker, request.path, read_options(request.path, body, worker.settings))
+    return body
+
+
 def find_response(worker: Worker, response_id: str) -> Stored:
     if worker.settings.engine == "sglang" and not worker.settings.response_store:
         raise Refusal(400, "Stored responses need --enable-response-store.", "previous_response_id")

@@ -28,6 +28,14 @@ class LiveJob(Job):
         self.session, self.salt = session, options.cache_salt
         self.lora = model if model in settings.loras else None
         self.progress = asyncio.Event()
+        self.ask = ask
+
+    def end_early(self) -> None:
+        """As SGLang's `/abort_request` does: the reply ends properly at its next token, with the reason `abort`."""
+        sent = min(self.generated_tokens + 1, self.output_tokens)
+        self.engine.abort(self)
+        self.outcome, self.output_tokens, self._generated = "finished", sent, sent
+        self.ask.pieces, self.ask.aborted = self.ask.pieces[:sent], True
 
     @staticmethod
     def _notify(job: Job) -> None:

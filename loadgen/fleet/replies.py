@@ -353,4 +353,28 @@ class Generate(Reply):
         return {"text": "".join(self.ask.pieces[:tokens]), "meta_info": meta}
 
 
-REPLIES: dict[str, type[Reply]] = {kind.path: kind for kind in (Chat, Completion, Messages, Responses, Generate)}
+class GenerateTokens(Completion):
+    """vLLM's route with ids in and out. Its shape follows vLLM's source."""
+
+    path = "/inference/v1/generate"
+    id_prefix = "generate-tokens-"
+
+    def _piece(self, text: str) -> Json:
+        return {}
+
+    def _content(self) -> Json:
+        return {}
+
+    def _ids(self, text: str) -> list[int]:
+        return list(tokenize(text).tolist())
+
+    def _head(self, kind: str) -> Json:
+        return {"request_id": self.id}
+
+    def _fingerprint(self) -> Json:
+        return {}
+
+
+REPLIES: dict[str, type[Reply]] = {
+    kind.path: kind for kind in (Chat, Completion, Messages, Responses, Generate, GenerateTokens)
+}

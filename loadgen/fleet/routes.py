@@ -1,23 +1,22 @@
 """A worker's HTTP app: which routes each engine has, its API key, and the routes that generate nothing."""
 
 import asyncio
-import base64
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
-import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from loadgen.fleet.asks import check_length, read_options, read_prompts, reading
+from loadgen.fleet import pooling
+from loadgen.fleet.asks import reading
 from loadgen.fleet.errors import OutOfVocabulary, Refusal
-from loadgen.fleet.generation import check_model, find_response, generate, read_body, respond
+from loadgen.fleet.generation import checked_body, find_response, generate, read_body, respond
 from loadgen.fleet.listener import reset
 from loadgen.fleet.metrics import exposition
 from loadgen.fleet.replies import to_json
 from loadgen.fleet.template import Json, read_messages, render
-from loadgen.fleet.tokenizer import VOCABULARY_SIZE, detokenize, fingerprint, tokenize
+from loadgen.fleet.tokenizer import VOCABULARY_SIZE, detokenize, tokenize
 from loadgen.fleet.worker import Received, Worker
 
 MAX_BODY_BYTES = 100 * 2**20
@@ -61,14 +60,8 @@ def _authorised(worker: Worker, request: web.Request) -> bool:
     if settings.engine == "sglang":
         guarded = not request.path.startswith(("/health", "/ready", "/metrics"))
     else:
-        guarded = request.path.startswith("/v1")
+        guarded = request.path.startswith(("/v1", "/v2", "/inference"))
     return not (guarded and settings.api_key) or request.headers.get("authorization") == f"Bearer {settings.api_key}"
-
-
-async def _checked_body(worker: Worker, request: web.Request) -> Json:
-    body = await read_body(request)
-    check_model(worker, request.path, read_options(request.path, body, worker.settings))
-    return body
 
 
 async def _models(worker: Worker, _: web.Request) -> web.Response:
@@ -82,26 +75,8 @@ async def _models(worker: Worker, _: web.Request) -> web.Response:
     return respond({"object": "list", "data": cards})
 
 
-async def _embeddings(worker: Worker, request: web.Request) -> web.Response:
-    body = await _checked_body(worker, request)
-    with reading():
-        prompts = read_prompts(body["input"], worker.context)
-    data = []
-    for index, tokens in enumerate(prompts):
-        check_length(len(tokens), worker.context, worker.settings.engine)
-        vector = np.random.default_rng(fingerprint(tokens)).standard_normal(16, np.float32)
-        vector /= np.linalg.norm(vector)
-        packed = base64.b64encode(vector.tobytes()).decode() if body.get("encoding_format") == "base64" else None
-        data.append({"index": index, "object": "embedding", "embedding": packed or vector.tolist()})
-    count = sum(map(len, prompts))
-    await worker.clock.sleep(sum(worker.profile.prefill_s(len(tokens)) for tokens in prompts))
-    model = body.get("model") or worker.settings.model
-    usage = {"prompt_tokens": count, "total_tokens": count}
-    return respond({"object": "list", "model": model, "data": data, "usage": usage})
-
-
 async def _prompt_text(worker: Worker, request: web.Request) -> str:
-    body = await _checked_body(worker, request)
+    body = await checked_body(worker, request)
     with reading():
         if "messages" in body:
             return render(read_messages(request.path, body, worker.settings), body, worker.settings)
@@ -117,7 +92,7 @@ async def _tokenize(worker: Worker, request: web.Request) -> web.Response:
 
 
 async def _detokenize(worker: Worker, request: web.Request) -> web.Response:
-    body = await _checked_body(worker, request)
+    body = await checked_body(worker, request)
     with reading():
         tokens = msgspec.convert(body["tokens"], list[int])
     outside = [token for token in tokens if not 0 <= token < VOCABULARY_SIZE]
@@ -144,6 +119,16 @@ async def _cancel_response(worker: Worker, request: web.Request) -> web.Response
     stored.task.cancel()
     stored.response["status"] = "cancelled"
     return respond(stored.response)
+
+
+async def _abort(worker: Worker, request: web.Request) -> web.Response:
+    body = await read_body(request)
+    prefix = "" if body.get("abort_all") else str(body.get("rid") or "")
+    with worker.clock:
+        for job in [job for rank in worker.ranks for job in rank.jobs]:
+            if hasattr(job, "engine") and not job.outcome and str(job.ask.options.rid).startswith(prefix):
+                job.end_early()
+    return web.Response()
 
 
 async def _ok(worker: Worker, _: web.Request) -> web.Response:
@@ -231,7 +216,7 @@ _OPENAI: dict[str, Route] = {
     "POST /v1/responses": generate,
     "GET /v1/responses/{id}": _read_response,
     "POST /v1/responses/{id}/cancel": _cancel_response,
-    "POST /v1/embeddings": _embeddings,
+    "POST /v1/embeddings": pooling.embeddings,
 }
 _ENGINES: dict[str, Route] = {
     **_OPENAI,
@@ -246,6 +231,11 @@ _ROUTES: dict[str, dict[str, Route]] = {
     "plain": _OPENAI,
     "vllm": {
         **_ENGINES,
+        "POST /inference/v1/generate": generate,
+        **dict.fromkeys(("POST /rerank", "POST /v1/rerank", "POST /v2/rerank"), pooling.rerank),
+        **dict.fromkeys(("POST /score", "POST /v1/score"), pooling.score_pairs),
+        "POST /classify": pooling.classify,
+        "POST /pooling": pooling.pool,
         "GET /health": _ok,
         "GET /version": _document(lambda worker: {"version": worker.settings.engine_version}),
         "GET /load": _document(lambda worker: {"server_load": worker.active}),
@@ -258,6 +248,11 @@ _ROUTES: dict[str, dict[str, Route]] = {
     "sglang": {
         **_ENGINES,
         "POST /generate": generate,
+        "POST /abort_request": _abort,
+        "POST /v1/rerank": pooling.rerank,
+        "POST /v1/score": pooling.score_labels,
+        "POST /v1/classify": pooling.classify,
+        **dict.fromkeys(("POST /encode", "POST /classify"), pooling.encode),
         "GET /health": _slow_health,
         "GET /ready": _ok,
         "GET /v1/loads": _document(_loads),

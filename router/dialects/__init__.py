@@ -1,10 +1,10 @@
 """What clients speak. A new dialect is a file here and an entry below, which also puts its path on the allowlist."""
 
-from router.dialects.base import KEEP_ALIVE_COMMENT, Dialect, Embeddings
+from router.dialects.base import KEEP_ALIVE_COMMENT, Dialect, Pooling
 from router.dialects.body import REMOVE, Body, Edits, encoded
 from router.dialects.chat import Chat, Completions
 from router.dialects.errors import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, ApiError, engine_error
-from router.dialects.generate import Generate
+from router.dialects.generate import Generate, GenerateTokens
 from router.dialects.json_text import TooDeep, as_dict, dumps, try_loads
 from router.dialects.messages import CountTokens, Messages
 from router.dialects.prompt import Prompt, PromptReader
@@ -18,8 +18,13 @@ DIALECTS: dict[str, Dialect] = {
     "/v1/responses": Responses("responses"),
     "/v1/messages": Messages("messages"),
     "/generate": Generate("generate"),
+    "/inference/v1/generate": GenerateTokens("generate_tokens"),
     "/v1/messages/count_tokens": CountTokens("count_tokens"),
-    "/v1/embeddings": Embeddings("embeddings"),
+    "/v1/embeddings": Pooling("embeddings"),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Pooling("rerank")),
+    **dict.fromkeys(("/score", "/v1/score"), Pooling("score")),
+    **dict.fromkeys(("/classify", "/v1/classify"), Pooling("classify")),
+    **dict.fromkeys(("/pooling", "/encode"), Pooling("pooling")),
     "/tokenize": Dialect("tokenize"),
     "/detokenize": Dialect("detokenize"),
 }

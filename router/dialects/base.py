@@ -94,7 +94,9 @@ class Dialect:
         return event(self.error_body(error)) + b"data: [DONE]\n\n"
 
 
-class Embeddings(Dialect):
+class Pooling(Dialect):
+    """Runs the model over its input and generates nothing: embeddings, classes, scores."""
+
     computes = True
 
 

@@ -1,10 +1,11 @@
-"""SGLang's own `/generate`."""
+"""The engines' own routes, which take token ids: SGLang's `/generate` and vLLM's `/inference/v1/generate`."""
 
 from typing import Any
 
 from router.core import Usage
-from router.dialects.base import Dialect, Event, counted
-from router.dialects.body import Body, Edits
+from router.dialects.base import KEEP_ALIVE_COMMENT, Dialect, Event, counted
+from router.dialects.body import REMOVE, Body, Edits
+from router.dialects.chat import Completions
 from router.dialects.json_text import as_dict
 from router.dialects.prompt import Prompt, PromptReader
 
@@ -18,8 +19,7 @@ class Generate(Dialect):
         return reader.plain(body.get("input_ids") or body.get("text"), seed)
 
     def may_hand_off(self, body: Body) -> bool:
-        sampling = body.get("sampling_params") or {}
-        return isinstance(sampling, dict) and sampling.get("n") in (None, 1)
+        return _has_one_sample(body)
 
     def reads_cache(self, body: Body) -> bool:
         return not body.flag("return_logprob") or body.get("logprob_start_len") in (None, -1)
@@ -37,3 +37,31 @@ class Generate(Dialect):
 
     def classify(self, event: dict[str, Any]) -> Event:
         return Event.ERROR if event.get("error") else Event.TOKEN
+
+
+class GenerateTokens(Completions):
+    """Its replies are a completion's, with ids in place of text."""
+
+    def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
+        return reader.plain(body.get("token_ids"), seed)
+
+    def may_hand_off(self, body: Body) -> bool:
+        return _has_one_sample(body)
+
+    def reads_cache(self, body: Body) -> bool:
+        return as_dict(body.get("sampling_params")).get("prompt_logprobs") is None
+
+    def one_token(self, body: Body) -> Edits:
+        return {"stream": False, "stream_options": REMOVE, "sampling_params": {"max_tokens": 1, "ignore_eos": True}}
+
+    def classify(self, event: dict[str, Any]) -> Event:
+        kind = super().classify(event)
+        return Event.TOKEN if kind is Event.OTHER and event.get("choices") else kind  # no chunk is sent without ids
+
+    def heartbeat(self, first_event: dict[str, Any] | None = None) -> bytes:
+        return KEEP_ALIVE_COMMENT
+
+
+def _has_one_sample(body: Body) -> bool:
+    sampling = body.get("sampling_params") or {}
+    return isinstance(sampling, dict) and sampling.get("n") in (None, 1)

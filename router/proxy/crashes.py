@@ -13,6 +13,7 @@ from router.runtime import Clock
 MOST_DEATHS = 2  # the first is most likely another request's doing, or nobody's
 REFUSE_S = 300.0  # outlasts an SDK's retries
 REMEMBERED = 4096
+_SCORED = ("query", "items", "label_token_ids")  # of /v1/score
 
 
 class Crashes:
@@ -40,7 +41,7 @@ class Crashes:
 
 def token_id_lists(parsed: ParsedRequest) -> list[list[Any]]:
     """Wherever a body may give ids in place of text."""
-    names = ("input_ids",) if parsed.prompt.features else ("input_ids", "prompt", "input")
+    names = ("input_ids",) if parsed.prompt.features else ("input_ids", "prompt", "input", *_SCORED)
     return [ids for name in names for ids in _id_lists(parsed.body.get(name))] if parsed.body else []
 
 

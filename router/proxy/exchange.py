@@ -54,11 +54,14 @@ class Proxy:
     def __post_init__(self) -> None:
         self.metrics.watch("parser_seconds_total", "CPU time spent on bodies", lambda: self.parser.lanes.time.total_s)
 
-    async def handle(self, http: web.BaseRequest, dialect: Dialect, stored_id: str | None = None) -> web.StreamResponse:
-        """`stored_id` is set for a request that reads or cancels a stored response."""
+    async def handle(
+        self, http: web.BaseRequest, dialect: Dialect, shown: Mapping[str, str], stored_id: str | None = None
+    ) -> web.StreamResponse:
+        """`shown` are headers for the reply. `stored_id` is set to read or cancel a stored response."""
         record = Record(time.time(), headers.request_id(http.headers), dialect.name, Outcome.CLIENT_LEFT)
         reply, now = Reply(http, dialect, record.request_id), self.clock.now()
         ctx = Context(http, dialect, record, reply, Permit(self.limiter), now, now, asyncio.timeout(None))
+        reply.headers |= shown
         self.open.add(ctx)
         try:
             try:

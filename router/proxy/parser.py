@@ -9,7 +9,19 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from router.core import Estimate, Fleet, Request, TokenEstimator, chain_seed
-from router.dialects import REMOVE, ApiError, Body, Dialect, Edits, Prompt, PromptReader, TooDeep, encoded, session_name
+from router.dialects import (
+    REMOVE,
+    ApiError,
+    Body,
+    Dialect,
+    Edits,
+    Prompt,
+    PromptReader,
+    TooDeep,
+    as_dict,
+    encoded,
+    session_name,
+)
 from router.proxy import compression
 from router.proxy.limiter import Permit
 from router.proxy.parse_lanes import Bounds, ParseLanes
@@ -183,4 +195,8 @@ def _without_transfer_fields(body: Body) -> dict[str, object]:
     extras = body.get("vllm_xargs")
     if isinstance(extras, dict) and "kv_transfer_params" in extras:
         edits["vllm_xargs"] = {key: value for key, value in extras.items() if key != "kv_transfer_params"}
+    sampling = as_dict(body.get("sampling_params"))
+    if "kv_transfer_params" in as_dict(sampling.get("extra_args")):
+        del sampling["extra_args"]["kv_transfer_params"]
+        edits["sampling_params"] = sampling
     return edits

@@ -1,20 +1,22 @@
 """The allowlist. A path is matched as it was sent, with no decoding or normalising that a trick could use."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from router.dialects import DIALECTS, ApiError
-from router.proxy import headers
+from router.proxy import cors, headers
 from router.proxy.connections import Server
 from router.proxy.exchange import Proxy
 from router.proxy.reply import error_reply, json_reply
 from router.proxy.watchdog import Watchdog
 from router.runtime import logs
 from router.workers import RESPONSE_ID, Models, Pool
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.Response]]
 
 _STORED = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel)?", re.ASCII)
 _RESPONSES, _MESSAGES = DIALECTS["/v1/responses"], DIALECTS["/v1/messages"]
@@ -23,11 +25,13 @@ _RESPONSES, _MESSAGES = DIALECTS["/v1/responses"], DIALECTS["/v1/messages"]
 @dataclass
 class Routes:
     proxy: Proxy
-    admin: Callable[[web.BaseRequest], Awaitable[web.Response]]
+    admin: Handler
+    gateway: Callable[[str, str], Handler | None]  # by method and path
     pool: Pool
     models: Models
     watchdog: Watchdog
     registry: CollectorRegistry
+    cors_origins: Callable[[], Collection[str]]
 
     def __post_init__(self) -> None:
         self.own = {"/health": self._health, "/ready": self._ready, "/metrics": self._scrape, "/v1/models": self._list}
@@ -46,28 +50,39 @@ class Routes:
         )
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        shown = cors.reply_headers(http.headers, self.cors_origins())
+        response = await self._route(http, shown)
+        if not response.prepared:
+            response.headers.update(shown)
+        return response
+
+    async def _route(self, http: web.BaseRequest, shown: dict[str, str]) -> web.StreamResponse:
+        """`shown` are headers for the reply, whatever it is."""
         path, method = http.rel_url.raw_path, http.method
         dialect = DIALECTS.get(path)
-        shown: dict[str, str] = {}
         try:
             # nginx drops the Upgrade header, but not the key.
             if "sec-websocket-key" in http.headers or http.headers.get("upgrade", "").lower() == "websocket":
                 raise ApiError(426, "no_websocket", "The router has no WebSocket routes. Use HTTP.")
             if dialect and method == "POST":
-                return await self.proxy.handle(http, dialect.for_client(http.headers))
+                return await self.proxy.handle(http, dialect.for_client(http.headers), shown)
             if (stored := _STORED.fullmatch(path)) and method == ("POST" if stored[2] else "GET"):
-                return await self.proxy.handle(http, _RESPONSES, stored[1])
+                return await self.proxy.handle(http, _RESPONSES, shown, stored[1])
+            if method == "OPTIONS" and "Access-Control-Allow-Origin" in shown:
+                return web.Response(status=204, headers=cors.preflight_headers(http.headers))
             if path in self.own and method in ("GET", "HEAD"):
                 return self.own[path](http)
             if path == "/admin" or path.startswith("/admin/"):
                 return await self.admin(http)
+            if handler := self.gateway(method, path):
+                return await handler(http)
             if dialect or path in self.own:
                 shown["Allow"] = "POST" if dialect else "GET"
                 raise ApiError(405, "wrong_method", f"Use {shown['Allow']} for this route.")
             raise ApiError(404, "unknown_route", f"No such route. The router serves {', '.join(DIALECTS)}.")
         except ApiError as error:
             dialect = dialect or (_MESSAGES if "anthropic-version" in http.headers else _RESPONSES)
-            return error_reply(error, dialect, shown | {"x-request-id": headers.request_id(http.headers)})
+            return error_reply(error, dialect, {"x-request-id": headers.request_id(http.headers)})
 
     def _refused_connection(self) -> None:
         self.proxy.limiter.warn_of_files()

@@ -30,7 +30,7 @@ def commands():
 async def surface():
     async with rig(1, 1) as r:
         handed_off = await r.ask("chat", body("chat", words(2 * HEAVY)))
-        admin, own = r.router.admin, r.router.routes.own
+        admin, gateway, own = r.router.admin, r.router.gateway, r.router.routes.own
     return {
         *commands(),
         *(f"config {key}" for key, _ in config_fields()),
@@ -48,6 +48,7 @@ async def surface():
         *(f"route POST {path}" for path in DIALECTS),
         *(f"route GET {path}" for path in own),
         *(f"route {method} {path}" for path, methods in admin.routes.items() for method in methods),
+        *(f"route {method} {path}" for method, path in gateway.routes),
     }
 
 

@@ -1,0 +1,163 @@
+"""The calls that RL trainers make to SGLang's router: list, add and remove engines, and abort requests."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any
+
+from aiohttp import web
+
+from router.config import Config
+from router.dialects import ApiError, as_dict, dumps, try_loads
+from router.engines import Endpoint, Engine, EngineClient, TransportError
+from router.inputs import InputError, validated
+from router.proxy.limiter import Limiter, Permit, fingerprint, offered_keys
+from router.proxy.parser import Parser
+from router.proxy.reply import json_reply
+from router.proxy.routes import Handler
+from router.workers import Member, Pool
+
+ONE_WORKER = "/workers/ID"
+MOST_BYTES = 2**16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Gateway:
+    config: Config
+    pool: Pool
+    limiter: Limiter
+    parser: Parser
+    client: EngineClient
+
+    def __post_init__(self) -> None:
+        self.routes: dict[tuple[str, str], Callable[[web.BaseRequest], Awaitable[object]]] = {
+            ("GET", "/workers"): self._list,
+            ("POST", "/workers"): self._add,
+            ("DELETE", ONE_WORKER): self._remove,
+            ("POST", "/abort_request"): self._abort,
+            # Those of sglang-router 0.2.1 and before.
+            ("GET", "/list_workers"): self._list_urls,
+            ("POST", "/add_worker"): self._add,
+            ("POST", "/remove_worker"): self._remove,
+        }
+
+    def handler(self, method: str, path: str) -> Handler | None:
+        route = self.routes.get((method, ONE_WORKER if path.startswith("/workers/") else path))
+        if not route:
+            return None
+
+        async def handle(http: web.BaseRequest) -> web.Response:
+            self._check_access(http)
+            try:
+                return json_reply(await route(http))
+            except InputError as error:
+                raise ApiError(400, "invalid_request", str(error)) from None
+
+        return handle
+
+    def _check_access(self, http: web.BaseRequest) -> None:
+        key = self.config.admin_key
+        if key and fingerprint(key.get_secret_value()) in map(fingerprint, offered_keys(http)):
+            return
+        # A browser inside the network would send these calls for any page that it shows.
+        address = None if "origin" in http.headers else http.remote
+        if address and any(ip_address(address) in network for network in self.config.trusted_trainers):
+            return
+        if http.method != "GET":
+            raise ApiError(
+                401, "invalid_admin_key", "Send admin_key as a Bearer token, or list your network in trusted_trainers."
+            )
+        self.limiter.identify(http)
+
+    async def _list(self, http: web.BaseRequest) -> object:
+        workers = [_describe(self.pool.find(url)) for url in self._urls()]
+        return {"workers": workers, "total": len(workers)}
+
+    async def _list_urls(self, http: web.BaseRequest) -> object:
+        return {"urls": self._urls()}
+
+    async def _add(self, http: web.BaseRequest) -> object:
+        """Only the address is taken. A trainer adds an engine again when it has restarted it, so that is no error."""
+        fields = await self._fields(http)
+        if fields.get("worker_type") not in (None, "regular"):
+            raise InputError("worker_type: expected regular. Start the engine without --disaggregation-mode.")
+        endpoint = _endpoint(http.query.get("url") or fields.get("url"))
+        if not (members := self.pool.find(endpoint.url)):
+            members = [self.pool.add(endpoint, aggregator=False, by_admin=True)]
+            self._edited(endpoint.url, "added")
+            await self.pool.first_probes()  # a trainer's next call may be a generation
+        return _describe(self.pool.find(endpoint.url) or members)
+
+    async def _remove(self, http: web.BaseRequest) -> object:
+        name = http.path.removeprefix("/workers/") if http.method == "DELETE" else http.query.get("url")
+        url = next((url for url in self._urls() if _id(url) == name), None) or _endpoint(name).url
+        if not (members := self.pool.find(url)):
+            raise ApiError(404, "unknown_worker", "That worker is not in the fleet; GET /workers lists them.")
+        for member in members:
+            self.pool.remove(member)
+        self._edited(url, "removed")
+        return _describe(members)
+
+    async def _abort(self, http: web.BaseRequest) -> object:
+        """The router does not follow SGLang's request ids, so every engine is told. One ignores an id that it lacks."""
+        match await self._fields(http):
+            case {"abort_all": True}:
+                body = dumps({"abort_all": True})
+            case {"rid": str(rid)} if rid:  # SGLang matches by prefix, so an empty one would mean all
+                body = dumps({"rid": rid})
+            case _:
+                raise InputError('say what to abort, as {"rid": …} or {"abort_all": true}')
+        members = [member for member in self.pool.member_of.values() if member.worker.up or member.legs]
+        urls = sorted({member.endpoint.url for member in members if member.engine is not Engine.VLLM})
+        if members and not urls:
+            raise InputError("vLLM has no /abort_request. Close a request's connection to stop it.")
+        taken = await asyncio.gather(*(self._takes_abort(url, body) for url in urls))
+        if failed := [url for url, took in zip(urls, taken, strict=True) if not took]:
+            raise ApiError(502, "abort_failed", f"The abort reached every worker but {', '.join(failed)}.")
+        return {"urls": urls}
+
+    async def _takes_abort(self, url: str, body: bytes) -> bool:
+        try:
+            async with asyncio.timeout(self.config.failures.probe_timeout_s):
+                return (await self.client.call(url + "/abort_request", body))[0] == 200
+        except TransportError:
+            return False
+
+    async def _fields(self, http: web.BaseRequest) -> dict[str, Any]:
+        permit = Permit(self.limiter)
+        try:
+            if len(data := await self.parser.receive(http, permit)) > MOST_BYTES:
+                raise ApiError(413, "body_too_large", f"This route takes at most {MOST_BYTES} bytes.")
+            return as_dict(try_loads(data))
+        finally:
+            permit.release()
+
+    def _urls(self) -> list[str]:
+        """A trainer calls each itself, so a data-parallel engine stands once."""
+        return list(dict.fromkeys(member.endpoint.url for member in self.pool.members.values()))
+
+    def _edited(self, url: str, change: str) -> None:
+        log.info("/workers: %s %s", url, change)
+        self.pool.edited.set()
+
+
+def _endpoint(url: object) -> Endpoint:
+    if not isinstance(url, str):
+        raise InputError('name the worker, as ?url=… or {"url": …}')
+    with validated(Endpoint, "the worker"):
+        return Endpoint(url=url)
+
+
+def _id(url: str) -> str:
+    """Trainers put it into a path as it is."""
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, url))
+
+
+def _describe(ranks: list[Member]) -> dict[str, object]:
+    url, is_healthy = ranks[0].endpoint.url, any(member.worker.up for member in ranks)
+    return {"id": _id(url), "url": url, "worker_type": "regular", "is_healthy": is_healthy}
