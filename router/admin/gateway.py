@@ -5,12 +5,12 @@ import logging
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from ipaddress import ip_address
-from typing import Any
+from ipaddress import IPv4Network, IPv6Network, ip_address
+from typing import Any, Protocol
 
 from aiohttp import web
+from pydantic import SecretStr
 
-from router.config import Config
 from router.dialects import ApiError, as_dict, dumps, try_loads
 from router.engines import Endpoint, Engine, EngineClient, TransportError
 from router.inputs import InputError, validated
@@ -18,7 +18,7 @@ from router.proxy.limiter import Limiter, Permit, fingerprint, offered_keys
 from router.proxy.parser import Parser
 from router.proxy.reply import json_reply
 from router.proxy.routes import Handler
-from router.workers import Member, Pool
+from router.workers import Failures, Member, Pool
 
 ONE_WORKER = "/workers/ID"
 MOST_BYTES = 2**16
@@ -26,9 +26,17 @@ MOST_BYTES = 2**16
 log = logging.getLogger(__name__)
 
 
+class Settings(Protocol):
+    """Read at each request, since a reload changes them."""
+
+    admin_key: SecretStr | None
+    trusted_trainers: list[IPv4Network | IPv6Network]
+    failures: Failures
+
+
 @dataclass
 class Gateway:
-    config: Config
+    config: Settings
     pool: Pool
     limiter: Limiter
     parser: Parser
