@@ -121,3 +121,10 @@ def test_the_depth_limit_is_exact(field, padding):
     for depth in 21, 100_000:
         with pytest.raises(TooDeep):
             read_nested(depth)
+
+
+def test_a_body_is_refused_or_not_whatever_was_read_before():
+    reader, known = PromptReader(4, 64, 100), b'{"messages":["\xff%s",1,2' % (b"a" * 20_000)
+    CHAT.prompt(reader.split(known + b"]}", CHAT.conversation), 0, reader)
+    with pytest.raises(ValueError):  # each parser takes only one of broken UTF-8 and NaN
+        reader.split(known + b",NaN]}", CHAT.conversation)
