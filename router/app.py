@@ -2,24 +2,24 @@
 
 import asyncio
 import logging
-import ssl
+import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from aiohttp import web
 from yarl import URL
 
 from router.admin.api import Admin
 from router.admin.gateway import Gateway
+from router.cluster.state import State
 from router.cluster.state_file import TASK, StateFile
 from router.config import Config
 from router.core import POLICIES, Policy, Scheduler
 from router.dialects import dumps
 from router.engines import HANDOFFS, EngineClient, WriteTime
-from router.inputs import cannot_listen, require_extra
+from router.inputs import InputError, in_words, nearest, require_extra
 from router.profiles import load_profile
 from router.proxy.cache_keys import CacheKeys
 from router.proxy.crashes import Crashes
@@ -28,13 +28,27 @@ from router.proxy.exchange import Proxy
 from router.proxy.handoff import Handoffs
 from router.proxy.leg_failures import LegFailures
 from router.proxy.limiter import Limiter
+from router.proxy.listener import Listener
 from router.proxy.parser import Parser
+from router.proxy.quotas import TokenQuotas
 from router.proxy.routes import Routes
 from router.proxy.upstream import Upstream
 from router.proxy.watchdog import Watchdog
+from router.reload import Changes, change_in_place
 from router.runtime import Clock, Tasks
-from router.telemetry import AccessLog, AppendedFile, LineWriter, LogHandler, Metrics, Observer, Output, capture
+from router.telemetry import (
+    AccessLog,
+    AppendedFile,
+    ByModel,
+    LineWriter,
+    LogHandler,
+    Metrics,
+    Observer,
+    Output,
+    capture,
+)
 from router.workers import (
+    ConfiguredWorkers,
     HealthChecker,
     KvPoolWatcher,
     Member,
@@ -45,6 +59,8 @@ from router.workers import (
     TransferAudit,
     export_pools,
 )
+
+log = logging.getLogger("router")
 
 
 @dataclass
@@ -62,28 +78,43 @@ async def serve(config: Config, policy: Policy | None = None) -> AsyncIterator[R
 
 def require_extras(config: Config) -> None:
     """These parts are imported where they start, so that a router without them pays nothing for them."""
-    for key, extra in {"kv_events": "events", "valkey": "valkey", "kubernetes": "kubernetes"}.items():
+    extras = {"kv_events": "events", "valkey": "valkey", "kubernetes": "kubernetes", "otlp_endpoint": "otel"}
+    for key, extra in extras.items():
         if getattr(config, key):
             require_extra(extra, key)
 
 
 def worker_client(config: Config) -> EngineClient:
-    key = config.worker_api_key.get_secret_value() if config.worker_api_key else None
-    return EngineClient(key, config.tls.for_workers(), config.failures.probe_timeout_s)
+    return EngineClient(_worker_key(config), config.tls.for_workers(), config.failures.probe_timeout_s)
+
+
+def _worker_key(config: Config) -> str | None:
+    return config.worker_api_key.get_secret_value() if config.worker_api_key else None
 
 
 class Router:
     """Closing `stack` shuts it down."""
 
-    def __init__(self, config: Config, policy: Policy | None, clock: Clock, stack: AsyncExitStack) -> None:
+    def __init__(
+        self,
+        config: Config,
+        policy: Policy | None,
+        clock: Clock,
+        stack: AsyncExitStack,
+        read: Callable[[], Config] | None = None,
+    ) -> None:
+        """`read` gives the config afresh. Without it, a reload finds only new certificates."""
         require_extras(config)
+        self._policy, self._read, self._reloading = policy, read, asyncio.Lock()
+        self._tls, self._is_applied = config.tls.for_clients(), True
         self.config, self.clock, self._stack, self.tasks = config, clock, stack, Tasks(clock)
         failures, handoff = config.failures, HANDOFFS[config.handoff]
         # Probes have a pool of their own, or their turns would keep a burst's idle connections open for ever.
         self.client = client = stack.push_async_exit(worker_client(config))
         self._probes = stack.push_async_exit(worker_client(config))
         profile = load_profile(config.profile)
-        self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy])
+        own_profiles = {model: load_profile(own.profile) for model, own in config.models.items() if own.profile}
+        self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy], own_profiles)
         self.metrics = metrics = Metrics(scheduler, clock.now, self.tasks.failed)
         self.pool = pool = Pool(scheduler, clock, metrics)
         self.outliers = outliers = Outliers(pool, scheduler, failures, clock)
@@ -95,13 +126,17 @@ class Router:
         ]
         export_pools(self.kv_pools, metrics)
         self.responses = StoredResponses(pool, client, failures.probe_timeout_s)
-        self.observers: list[Observer] = [metrics, self.responses]
+        self.observers: list[Observer] = [metrics, ByModel(metrics, scheduler.fleet), self.responses]
+        self.state, self._configured = State(scheduler, pool, self.responses, clock), ConfiguredWorkers(pool)
+        path = config.state_file
+        self._state_file = path and StateFile(path, self.state, pool.edited, clock, self.tasks)
         self.limiter = limiter = Limiter(config.api_keys, config.trusted_gateways, config.limits)
         metrics.watch("open_requests", "Requests open in the router", lambda: limiter.open_requests)
         metrics.watch("held_bytes", "Bytes of request bodies in memory", lambda: limiter.buffered_bytes)
         metrics.watch("unread_bytes", "Bytes of replies that wait for their clients", lambda: limiter.unread_bytes)
-        metrics.watch_admission(scheduler, {key.name for key in config.api_keys}, clock.now)
+        metrics.watch_admission(scheduler, lambda: {key.name for key in config.api_keys}, clock.now)
         metrics.watch("lag_seconds_total", "Time that the event loop was kept from running", lambda: clock.lag.lost_s)
+        metrics.watch("config_applied", "Whether all of the config as last read is in force", lambda: self._is_applied)
         models = Models(pool, scheduler, self._probes, config.model_aliases, config.default_model)
         upstream = Upstream(client, pool, outliers, clock)
         parser = Parser(models, scheduler.fleet, config.limits, config.block_size, config.session_headers)
@@ -121,11 +156,12 @@ class Router:
             metrics=metrics,
             clock=clock,
             tasks=self.tasks,
-            max_attempts=failures.max_attempts,
+            quotas=TokenQuotas(clock),
+            failures=failures,
             worker_auth=client.auth if config.worker_api_key or config.api_keys else None,
         )
-        self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock)
-        watchdog = Watchdog(proxy.open, failures, limiter, metrics, clock, self.tasks, config.admission is not False)
+        self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock, self.reload)
+        watchdog = Watchdog(proxy.open, failures, limiter, metrics, clock, self.tasks)
         self.gateway = gateway = Gateway(config, pool, limiter, parser, client)
         self.routes = Routes(
             proxy,
@@ -137,18 +173,74 @@ class Router:
             metrics.registry,
             lambda: config.cors_origins,
         )
+        self.listener = Listener(self.routes.server())
 
     async def start(self) -> Running:
-        tls, failures = self.config.tls.for_clients(), self.config.failures
+        await self.join()
+        return await self.listen()
+
+    async def join(self, state: bytes | None = None) -> None:
+        """`state` is that of the process before this one, in place of the state file's."""
         self._stack.push_async_callback(self.tasks.cancel)
         self.tasks.supervise("lag timer", self.clock.lag.run)
         self._start_writers()
-        await self._join_fleet()
+        await self._join_fleet(state)
         self._join_cluster()
         self.tasks.supervise("watchdog", self.routes.watchdog.run)
-        url = await self._listen(tls)
-        self._stack.push_async_callback(self.proxy.shut_down, failures.shutdown_delay_s, failures.shutdown_grace_s)
-        return Running(url, self)
+        self._check_model_names()
+
+    async def listen(self, inherited: Sequence[socket.socket] = ()) -> Running:
+        config, stack = self.config, self._stack
+        if self._state_file:
+            stack.push_async_callback(self._state_file.save)
+            stack.callback(self.tasks.supervise(TASK, self._state_file.keep_saving).cancel)
+        stack.push_async_callback(self.listener.close)
+        port = await self.listener.open(config.host, config.port, self._tls, inherited)
+        stack.push_async_callback(self.proxy.shut_down)
+        self.state.is_ours = True
+        self.pool.edited.set()
+        return Running(str(URL.build(scheme="https" if self._tls else "http", host=config.host, port=port)), self)
+
+    async def reload(self) -> Changes:
+        """Raises InputError, and changes nothing, if the config or a file that it names is wrong."""
+        async with self._reloading:
+            try:
+                wanted = self._read() if self._read else self.config.model_copy(deep=True)
+                wanted.tls.for_clients()
+                for name in filter(None, [each.profile for each in (*wanted.workers, *wanted.aggregators)]):
+                    load_profile(name)
+            except (InputError, OSError) as error:
+                self._is_applied = False
+                log.error("the reload changed nothing: %s", in_words(error))
+                raise InputError(in_words(error)) from None
+            changes = change_in_place(self.config, wanted)
+            self._is_applied = not changes.need_restart
+            self._follow_config(same_tls=bool(self._tls and wanted.tls.cert))
+            await self.pool.first_probes()
+            self._configured.remove_unlisted()
+            log.log(logging.WARNING if changes.need_restart else logging.INFO, "the reload %s", changes)
+            self._check_model_names()
+            return changes
+
+    def _follow_config(self, same_tls: bool) -> None:
+        """For the parts that keep something worked out from it."""
+        config, proxy = self.config, self.proxy
+        if same_tls:
+            config.tls.for_clients(self._tls)
+        self.client.set_key(_worker_key(config))
+        self._probes.set_key(_worker_key(config))
+        proxy.worker_auth = self.client.auth if config.worker_api_key or config.api_keys else None
+        self.admin.key, self.audit.bar_s = config.admin_key, config.failures.bar_s
+        self.limiter.set_keys(config.api_keys, config.trusted_gateways)
+        proxy.models.set_names(config.model_aliases, config.default_model)
+        proxy.parser.configure(config.session_headers)
+        self.scheduler.reconfigured(self._policy or POLICIES[config.policy])
+        self._configured.list(config.workers, config.aggregators)
+
+    def _check_model_names(self) -> None:
+        bases = [model for model, entry in self.pool.models.items() if not entry.get("parent")]
+        for name in self.config.models.keys() - bases if bases else ():
+            log.warning("`models` names %r, which no worker serves as a base model; %s", name, nearest(name, bases))
 
     def _start_writers(self) -> None:
         config, enter = self.config, self._stack.enter_context
@@ -161,12 +253,16 @@ class Router:
             rows = capture.TraceRows(config.block_size)
             writers.append(enter(LineWriter("capture", file, lambda turn: dumps(rows(turn)))))
             self.observers.append(capture.Capture(writers[-1].write, self.clock))
+        if config.otlp_endpoint:
+            from router.telemetry.tracing import Tracing
+
+            self.proxy.begin_trace = enter(Tracing(str(config.otlp_endpoint))).begin
         watch, failures = self.metrics.watch, self.tasks.failures
         watch("dropped_lines_total", "Lines not written", lambda: {(w.name,): w.dropped for w in writers}, "file")
         watch("waiting_lines", "Lines yet to be written", lambda: {(w.name,): len(w.waiting) for w in writers}, "file")
         watch("task_failures_total", "Of work on the side", lambda: {(n,): c for n, c in failures.items()}, "task")
 
-    async def _join_fleet(self) -> None:
+    async def _join_fleet(self, state: bytes | None) -> None:
         config, scheduler, pool, clock = self.config, self.scheduler, self.pool, self.clock
 
         def check_health(member: Member) -> None:
@@ -185,13 +281,11 @@ class Router:
 
             shared = scheduler, pool, self.client, clock, self.tasks, self.metrics
             self.observers.append(KvEvents(*shared, config.kv_events_nudge))
-        for endpoint in config.aggregators + config.workers:
-            pool.add(endpoint, aggregator=endpoint in config.aggregators)
-        if config.state_file:
-            state = StateFile(config.state_file, scheduler, pool, self.responses, clock, self.tasks)
-            state.restore()
-            self._stack.push_async_callback(state.save)
-            self._stack.callback(self.tasks.supervise(TASK, state.keep_saving).cancel)
+        self._configured.list(config.workers, config.aggregators)
+        if state:
+            self.state.restore(state, "the process before")
+        elif self._state_file:
+            self._state_file.restore()
         await pool.first_probes()
 
     def _join_cluster(self) -> None:
@@ -201,19 +295,8 @@ class Router:
             discovery = Discovery(self.config.kubernetes, self.scheduler, self.pool, self.metrics)
             self.tasks.supervise("pods' watcher", discovery.watch.run)
         if self.config.valkey:
-            from router.cluster.replica import Replica
+            from router.cluster.valkey_link import share
 
-            replica = Replica(self.config.valkey, self.scheduler, self.responses, self.clock, self.metrics)
+            replica = share(self.config.valkey, self.scheduler, self.responses, self.clock, self.metrics)
             self.observers.append(replica)
             self.tasks.supervise("link to Valkey", replica.link.run)
-
-    async def _listen(self, tls: ssl.SSLContext | None) -> str:
-        host, port = self.config.host, self.config.port
-        runner = web.ServerRunner(self.routes.server(), shutdown_timeout=1)
-        await runner.setup()
-        self._stack.push_async_callback(runner.cleanup)
-        try:
-            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
-        except OSError as error:
-            raise cannot_listen(host, port, error) from None
-        return str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))

@@ -1,22 +1,22 @@
 """The `router` command."""
 
 import asyncio
-import gc
 import logging
 import os
-import signal
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from router import app
 from router.config import Config, load_config
 from router.console import JsonFlag, new_cli, print_json, run_async, run_cli, takes
 from router.core import POLICIES
 from router.engines import HANDOFFS
 from router.inputs import InputError, misspelt_variables
+from router.process import serve_until_signalled
 from router.telemetry import LogHandler
 
 cli = new_cli("Routes long, many-turn agent traffic to a vLLM or SGLang fleet.")
@@ -41,28 +41,32 @@ def _config(
     speed: Annotated[float | None, Option(help="Run the clock this much faster, as for `loadgen fleet`.")] = None,
     capture: Annotated[Path | None, Option(metavar="FILE", help="Append traffic to a trace, without text.")] = None,
     state_file: Annotated[Path | None, Option(metavar="FILE", help="Keep sessions' homes across a restart.")] = None,
-) -> Config:
+) -> Callable[[], Config]:
     flags = {name: value for name, value in locals().items() if name != "file" and value != []}
     for given, meant in misspelt_variables(os.environ, "ROUTER_", Config).items():
         log.warning("%s is no setting, and is ignored; did you mean %s?", given, meant)
-    return load_config(file, **flags)
+    return partial(load_config, file, **flags)
 
 
 @cli.command()
 @takes(_config)
-def serve(config: Config) -> None:
-    """Serve until SIGTERM or Ctrl-C. Open requests then finish; a second signal ends them."""
+def serve(read_config: Callable[[], Config]) -> None:
+    """Serve until SIGTERM or Ctrl-C. Open requests then finish; a second signal ends them.
+
+    SIGHUP rereads the config. SIGUSR2 hands over to a new process, with no gap.
+    """
+    config = read_config()
     with LogHandler.in_place_of_stderr(), suppress(asyncio.CancelledError):
-        run_async(_serve_until_signalled(config))
+        run_async(serve_until_signalled(config, read_config))
 
 
 @cli.command()
 @takes(_config)
-def check(config: Config, json: JsonFlag = False) -> None:
+def check(read_config: Callable[[], Config], json: JsonFlag = False) -> None:
     """Try the config and the fleet with a few prompts, real handoffs and pool loads, and say what to change."""
     from router.preflight import check_fleet, show  # not loaded for `serve`
 
-    report = run_async(check_fleet(config))
+    report = run_async(check_fleet(read_config()))
     print_json(report) if json else show(report)
     raise Exit(0 if report.passed else 1)
 
@@ -83,19 +87,6 @@ def status(
             run_async(watch_status(url))
     elif not run_async(show_status(url, json)):
         raise Exit(1)
-
-
-async def _serve_until_signalled(config: Config) -> None:
-    stop, task = asyncio.Event(), asyncio.current_task()
-    assert task
-    for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())
-    async with app.serve(config) as running:
-        gc.freeze()  # full collections need not walk what start-up made
-        gc.set_threshold(5_000, 1, 60)  # open streams are all young: in a large generation, they make a long pause
-        log.info("serving on %s with the %s policy", running.url, config.policy)
-        await stop.wait()
-        log.info("shutting down once open requests have finished")
 
 
 def main() -> None:

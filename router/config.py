@@ -3,15 +3,16 @@
 import json
 import ssl
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FilePath, IPvAnyNetwork, SecretStr
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, BeforeValidator, Field, FilePath, IPvAnyNetwork, SecretStr
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsError
 
 from router.cluster.settings import KubernetesSettings, ValkeySettings
-from router.core import DEFAULT_POLICY, POLICIES, SchedulerSettings
+from router.core import DEFAULT_POLICY, POLICIES, ModelSettings, SchedulerSettings
 from router.dialects import SESSION_HEADERS
 from router.engines import HANDOFFS, Endpoint
 from router.inputs import InputError, nearest, read_yaml, validated
@@ -35,15 +36,22 @@ Key = Annotated[SecretStr, AfterValidator(usable_key)]
 Origin = Annotated[str, AfterValidator(cors.origin)]
 
 
+def _spelt(name: str, known: Collection[str]) -> str:
+    if (spelt := name.lower().replace("_", "-")) not in known:
+        raise ValueError(f"unknown name {name!r}; {nearest(name, known)}")
+    return spelt
+
+
 class Tls(BaseModel, extra="forbid"):
     cert: FilePath | None = Field(None, description="Certificate chain (PEM) with which to serve HTTPS")
     key: FilePath | None = Field(None, description="Its private key, if that is a file of its own")
     worker_ca: FilePath | None = Field(None, description="CA (PEM) to trust for `https://` workers")
 
-    def for_clients(self) -> ssl.SSLContext | None:
+    def for_clients(self, context: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
+        """A `context` that is in use gets the certificate for its next connections."""
         if not self.cert and not self.key:
             return None
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context = context or ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
             context.load_cert_chain(self.cert or "", self.key)
         except OSError:
@@ -78,6 +86,7 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     access_log: bool = Field(True, description="Write one JSON line for each request to stdout")
     capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
     state_file: Path | None = Field(None, description="Keeps sessions' homes and what was learnt across a restart")
+    otlp_endpoint: AnyHttpUrl | None = Field(None, description="An OTLP/HTTP receiver of spans; needs the `otel` extra")
     kv_events: bool = Field(False, description="Follow the engines' KV events; needs the `events` extra")
     kv_events_nudge: bool = Field(False, description="Keep an idle vLLM stepping, so that it reports a cache reset")
     valkey: ValkeySettings | None = None
@@ -89,11 +98,14 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     @pydantic.field_validator("policy", "handoff")
     @classmethod
     def _registered(cls, name: str, info: pydantic.ValidationInfo) -> str:
-        known = POLICIES if info.field_name == "policy" else HANDOFFS
-        spelt = name.lower().replace("_", "-")
-        if spelt not in known:
-            raise ValueError(f"unknown name {name!r}; {nearest(name, known)}")
-        return spelt
+        return _spelt(name, POLICIES if info.field_name == "policy" else HANDOFFS)
+
+    @pydantic.field_validator("models")
+    @classmethod
+    def _with_registered_policies(cls, models: dict[str, ModelSettings]) -> dict[str, ModelSettings]:
+        for own in models.values():
+            own.policy = own.policy and _spelt(own.policy, POLICIES)
+        return models
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -7,14 +7,13 @@ import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 from rich.console import Console
 
-from router.inputs import InputError, similar_file
+from router.inputs import InputError, in_words
 
 try:
     from uvloop import new_event_loop
@@ -85,12 +84,5 @@ def run_cli(app: typer.Typer) -> None:
     try:
         app()
     except (InputError, OSError) as error:
-        print(f"error: {_in_words(error)}", file=sys.stderr)
+        print(f"error: {in_words(error)}", file=sys.stderr)
         sys.exit(2)
-
-
-def _in_words(error: Exception) -> str:
-    if not (isinstance(error, OSError) and error.filename and error.strerror):
-        return str(error)
-    hint = similar_file(Path(str(error.filename))) if isinstance(error, FileNotFoundError) else ""
-    return f"{error.filename}: {error.strerror.lower()}{hint}"

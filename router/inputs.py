@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 _EXTRAS = {
     "events": ("zmq", "pyzmq"),
+    "otel": ("opentelemetry.exporter.otlp.proto.http", "opentelemetry-sdk opentelemetry-exporter-otlp-proto-http"),
     "valkey": ("valkey", "valkey"),
     "kubernetes": ("kubernetes_asyncio", "kubernetes-asyncio"),
 }
@@ -41,9 +43,16 @@ def similar_file(path: Path) -> str:
     return ""
 
 
+def in_words(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.filename and error.strerror):
+        return str(error)
+    hint = similar_file(Path(str(error.filename))) if isinstance(error, FileNotFoundError) else ""
+    return f"{error.filename}: {error.strerror.lower()}{hint}"
+
+
 def require_extra(extra: str, setting: str) -> None:
     module, package = _EXTRAS[extra]
-    if not find_spec(module):
+    if not all(map(find_spec, accumulate(module.split("."), "{}.{}".format))):  # each parent first
         raise InputError(f"{setting} needs the `{extra}` extra, which is not installed: run `pip install {package}`")
 
 
@@ -113,7 +122,8 @@ def validated(model: type[BaseModel], source: str) -> Iterator[None]:
 def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
     root = schema = model.model_json_schema()
     for step in location[:-1]:
-        schema = schema["items"] if isinstance(step, int) else schema["properties"][step]
+        entries = schema.get("items") or schema.get("additionalProperties")
+        schema = entries or schema["properties"][step]
         schema = schema.get("anyOf", [schema])[0]
         if "$ref" in schema:
             schema = root["$defs"][schema["$ref"].rpartition("/")[2]]

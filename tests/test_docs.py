@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import get_args
+from typing import get_args, get_origin
 
 import pytest
 from pydantic import BaseModel
@@ -21,13 +21,17 @@ def section_of(annotation):
     return next(filter(None, map(section_of, get_args(annotation))), None)
 
 
+def entries(annotation):
+    return ".NAME" if get_origin(annotation) is dict else "[]" if "list" in str(annotation) else ""
+
+
 def config_fields(model=Config, prefix=""):
     for name, field in model.model_fields.items():
         section = section_of(field.annotation)
         if field.description or not section:
             yield prefix + name, field
         if section and name != "aggregators":  # its entries are those of `workers`
-            yield from config_fields(section, f"{prefix}{name}{'[]' if 'list' in str(field.annotation) else ''}.")
+            yield from config_fields(section, f"{prefix}{name}{entries(field.annotation)}.")
 
 
 def config_row(key, field):

@@ -270,6 +270,35 @@ POOL: Rows = {
               {"lenders": "sum(master_active_clients)"}),
     ],
 }
+
+BY_MODEL = "router_model_first_tokens_total"
+MODELS: Rows = {
+    "By model": [
+        chart("Requests", "reqps", "A model that had traffic and has none is bad.",
+              by_label("model", rate("router_model_requests_total", "model")), stacked=True),
+        chart("First tokens on time", "percentunit", "Under 90% is bad: that model needs more workers.",
+              {"{{model}}": f"""{rate(BY_MODEL + '{timing="on_time"}', "model")} / ({rate(BY_MODEL, "model")} > 0)"""}),
+        chart("Failed", "reqps", "Errors, cut replies and refusals. Any steady rate is bad.",
+              {"{{model}}": rate(f"router_model_requests_total{FAILED}", "model")}),
+        chart("Time to first token", "s", "Of interactive streams. One model far above its usual is bad.",
+              quantiles("model_ttft", "model", percents=(50, 99))),
+        chart("Time for each later token", "s", "Of interactive streams. Over the model's target is bad.",
+              quantiles("model_tpot", "model", percents=(50, 99))),
+        chart("Workers up", "none", "Fewer than were deployed is bad.",
+              {"{{model}}": "sum by (model) (max by (worker, model) (router_worker_model) "
+                            "* on (worker) group_left max by (worker) (router_worker_up))"}),
+    ],
+    "By key": [
+        chart(f"{kind.capitalize()} tokens a minute", "short", meaning,
+              {"{{key}}, {{model}}": per_minute(f'router_model_tokens_total{{kind="{kind}"}}', "key, model")},
+              stacked=True)
+        for kind, meaning in {
+            "prompt": "Cached ones too. A key near its tokens_per_minute is about to be refused.",
+            "cached": "Far under the prompt tokens is bad for an agent: its client may be changing its prefix.",
+            "output": "One key with most of it is bad if others are late.",
+        }.items()
+    ],
+}
 # fmt: on
 
 if __name__ == "__main__":
@@ -277,4 +306,5 @@ if __name__ == "__main__":
     (folder / "overview.json").write_text(as_json("overview", "Overview", OVERVIEW))
     (folder / "aggregation.json").write_text(as_json("aggregation", "Aggregation", AGGREGATION))
     (folder / "workers.json").write_text(as_json("workers", "Workers and cache", WORKERS))
+    (folder / "models.json").write_text(as_json("models", "Models and keys", MODELS))
     (folder / "pool.json").write_text(as_json("pool", "KV pool", POOL))

@@ -8,7 +8,7 @@ from loadgen.report.tune import print_tuning
 from loadgen.studies.tune import tune_for
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, print_json
-from router.core.cost.tuner import DEFAULT_TABLE
+from router.core.tuner import DEFAULT_TABLE
 from router.profiles import DEFAULT_PROFILE, load_profile
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadgen.traces.trace import Trace
-from router.core.cost.tuner import DEFAULT_WINDOW, Advice
 from router.core.settings import TunerSettings
+from router.core.tuner import DEFAULT_WINDOW, Advice
 from router.inputs import InputError, validated
 
 

@@ -1,5 +1,6 @@
-"""`/admin`: list, add, drain and remove workers, and explain a decision."""
+"""`/admin`: list, add, drain and remove workers, reload the config, and explain a decision."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -32,11 +33,13 @@ class Admin:
     limiter: Limiter
     parser: Parser
     clock: Clock
+    reload: Callable[[], Awaitable[tuple[list[str], list[str]]]]
 
     def __post_init__(self) -> None:
         self.routes: dict[str, dict[str, Handler]] = {
             "/admin/workers": {"GET": self._list, "POST": self._add, "DELETE": self._remove},
             "/admin/drain": {"POST": self._drain, "DELETE": self._drain},
+            "/admin/reload": {"POST": self._reload},
             "/admin/explain": {"POST": self._explain},
         }
 
@@ -83,6 +86,13 @@ class Admin:
         for member in members:
             self.scheduler.set_draining(member.worker, http.method == "POST")
         return self._edited(members, "is draining" if http.method == "POST" else "is no longer draining")
+
+    async def _reload(self, http: web.BaseRequest, data: bytes) -> web.Response:
+        try:
+            changed, need_restart = await asyncio.shield(self.reload())
+        except InputError as error:
+            raise ApiError(400, "invalid_config", f"Nothing was changed. {error}") from None
+        return json_reply({"changed": changed, "need_restart": need_restart})
 
     async def _explain(self, http: web.BaseRequest, data: bytes) -> web.Response:
         """The body and headers are the request's own; `?path=` names its route."""

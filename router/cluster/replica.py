@@ -2,34 +2,47 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 from router.cluster.peers import Peers
-from router.cluster.settings import ValkeySettings
-from router.cluster.updates import AdmissionState, Fact, Owner, SessionChange, SessionRecord, TokenCount, Update
-from router.cluster.valkey_link import HEARTBEAT_S, PAGE, TIMEOUT_S, ValkeyLink
+from router.cluster.updates import (
+    HEARTBEAT_S,
+    PAGE,
+    TIMEOUT_S,
+    AdmissionState,
+    Fact,
+    Owner,
+    SessionChange,
+    SessionRecord,
+    TokenCount,
+    Update,
+)
 from router.core import Job, Load, Plan, Policy, Scheduler, View, Wait, rendezvous
 from router.runtime import Clock
-from router.telemetry import Metrics, Observer, Record
+from router.telemetry import Observer, Record
 from router.workers import StoredResponses
 
 LOAD_INTERVAL_S = 0.1  # how often a busy replica reports its load, which changes as prefills go on
 
 
-class Replica(Observer):
+class Link(Protocol):
+    id: str
+
+    def publish(self, fact: Fact, /) -> None: ...
+
+
+L = TypeVar("L", bound=Link)
+
+
+class Replica(Observer, Generic[L]):
     def __init__(
-        self, settings: ValkeySettings, scheduler: Scheduler, responses: StoredResponses, clock: Clock, metrics: Metrics
+        self, scheduler: Scheduler, responses: StoredResponses, clock: Clock, link: "Callable[[Replica[L]], L]"
     ) -> None:
         self._fleet, self._owners, self._clock = scheduler.fleet, responses.owners, clock
         self.peers = Peers(scheduler, (HEARTBEAT_S + TIMEOUT_S) * clock.speed)
-        self.link = link = ValkeyLink(settings, self, clock.real(LOAD_INTERVAL_S, at_least=0.02))
-        policy, alone = scheduler.policy, partial(route_alone, scheduler.policy)
-        scheduler.policy = lambda job, view: (policy if link.up else alone)(job, view)
-        metrics.watch("valkey_up", "Whether this replica is sharing through Valkey", lambda: link.up)
-        metrics.watch("valkey_damaged_messages_total", "Unreadable messages from Valkey", lambda: link.damaged)
-        metrics.watch("replicas", "Replicas that this one hears, itself included", lambda: 1 + len(self.peers))
+        self.link = link(self)
 
     def leg_sent(self, job: Job) -> None:
         if job.request.generates:

@@ -8,6 +8,9 @@ import msgspec
 from router.core import Fleet, Known, Load, Session, Turn
 
 VERSION = 1  # it is part of every key and channel, so replicas of different versions do not hear each other
+TIMEOUT_S = 2.0  # a slower link counts as down: its updates would be too old to route by
+HEARTBEAT_S = 0.5
+PAGE = 200  # facts that are handled in one go
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 
 

@@ -11,41 +11,46 @@ import secrets
 import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from valkey.asyncio import Valkey
 from valkey.asyncio.client import Pipeline, PubSub
 
+from router.cluster.replica import LOAD_INTERVAL_S, Replica, route_alone
 from router.cluster.settings import ValkeySettings
-from router.cluster.updates import VERSION, AdmissionState, Fact, SessionChange, Update
-from router.core import Load
+from router.cluster.updates import HEARTBEAT_S, PAGE, TIMEOUT_S, VERSION, Fact, SessionChange, Update
+from router.core import Scheduler
+from router.runtime import Clock
+from router.telemetry import Metrics
+from router.workers import StoredResponses
 
-TIMEOUT_S = 2.0  # a slower server counts as down: its updates would be too old to route by
 RETRY_S = 1.0
-HEARTBEAT_S = 0.5
 GATHER_S = 0.005  # least time between two messages, which bounds their cost on a busy router
 HISTORY_FACTS = 20_000
 HISTORY_TTL_S = 3600
 OVERLAP_S = 60  # a sync reaches this much further back, since a failure is noticed late and republishing takes time
-PAGE = 200
 
 log = logging.getLogger(__name__)
 _encode = msgspec.msgpack.encode
 _UPDATE, _FACT = msgspec.msgpack.Decoder(Update), msgspec.msgpack.Decoder(Fact)
 
 
-class Replica(Protocol):
-    def loads(self) -> dict[str, Load]: ...
-    def admission(self) -> dict[str, AdmissionState]: ...
-    def known(self, within_s: float) -> Sequence[Fact]: ...
-    def apply(self, update: Update) -> None: ...
-    async def catch_up(self, history: Sequence[tuple[Fact, float]]) -> None: ...
-    def disconnected(self) -> None: ...
+def share(
+    settings: ValkeySettings, scheduler: Scheduler, responses: StoredResponses, clock: Clock, metrics: Metrics
+) -> "Replica[ValkeyLink]":
+    interval_s = clock.real(LOAD_INTERVAL_S, at_least=0.02)
+    replica: Replica[ValkeyLink] = Replica(scheduler, responses, clock, lambda it: ValkeyLink(settings, it, interval_s))
+    link = replica.link
+    scheduler.consult = lambda policy, job, view: policy(job, view) if link.up else route_alone(policy, job, view)
+    metrics.watch("valkey_up", "Whether this replica is sharing through Valkey", lambda: link.up)
+    metrics.watch("valkey_damaged_messages_total", "Unreadable messages from Valkey", lambda: link.damaged)
+    metrics.watch("replicas", "Replicas that this one hears, itself included", lambda: 1 + len(replica.peers))
+    return replica
 
 
 class ValkeyLink:
-    def __init__(self, settings: ValkeySettings, replica: Replica, load_interval_s: float) -> None:
+    def __init__(self, settings: ValkeySettings, replica: "Replica[ValkeyLink]", load_interval_s: float) -> None:
         self.id = secrets.token_hex(8)
         self.up = False
         self.damaged = 0

@@ -20,6 +20,6 @@ from router.core.request import Request, Usage
 from router.core.retry import Cause, Failure, Retry
 from router.core.scheduler import Scheduler
 from router.core.sessions.session import Session, Turn
-from router.core.settings import KvPoolSettings, SchedulerSettings
+from router.core.settings import KvPoolSettings, ModelSettings, SchedulerSettings
 from router.core.view import Policy, View
 from router.core.worker import NO_LOAD, Load, Observation, Worker

@@ -1,6 +1,6 @@
 """The fleet as the router knows it: workers, sessions and each model's statistics."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from router.core.cache.index import PrefixIndex
@@ -8,7 +8,6 @@ from router.core.cache.pool import KvPool
 from router.core.cache.tiers import Cache, InFlight, Tier
 from router.core.cost.model import CostModel, ModelStatistics
 from router.core.cost.profile import Profile
-from router.core.cost.speed import Slowness, Speed
 from router.core.curve import Curve
 from router.core.lru import LruDict
 from router.core.sessions.idle import IdleSessions
@@ -31,13 +30,21 @@ def capacity_tokens(workers: Iterable[Worker]) -> int:
     return sum([max(tier.index.capacity_tokens // tier.models, gpu_tokens) for tier, gpu_tokens in own.items()])
 
 
+class _Models(dict[str, ModelStatistics]):
+    def __init__(self, settings: SchedulerSettings, profile: Profile, own_profiles: Mapping[str, Profile]) -> None:
+        self._settings, self._profile, self._own_profiles = settings, profile, own_profiles
+
+    def __missing__(self, name: str) -> ModelStatistics:
+        settings, cost = self._settings.with_model(name), CostModel(self._own_profiles.get(name, self._profile))
+        return self.setdefault(name, ModelStatistics(name, settings, cost, settings.tuner.build()))
+
+
 class Fleet:
-    def __init__(self, settings: SchedulerSettings, profile: Profile) -> None:
+    def __init__(self, settings: SchedulerSettings, profile: Profile, own_profiles: Mapping[str, Profile] = {}) -> None:
+        """`own_profiles` are by model."""
         self.workers: dict[str, Worker] = {}
         self.sessions = SessionTable(settings.max_sessions, settings.session_ttl_s)
-        self.models = defaultdict[str, ModelStatistics](
-            lambda: ModelStatistics(CostModel(profile), settings.tuner.build())
-        )
+        self.models = _Models(settings, profile, own_profiles)
         self.profile, self._settings = profile, settings
         self.kv_pools = [
             KvPool(
@@ -68,19 +75,20 @@ class Fleet:
         return turn.unindexed or (home.cache.match(turn.blocks) if home else 0)
 
     def add_worker(self, worker_id: str, aggregator: bool, node: str | None, profile: Profile | None = None) -> Worker:
-        profile = profile or self.profile
+        own, profile = profile, profile or self.profile
         tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
         declared = self._settings.pool_of(node)
         pools = [pool for pool, its in zip(self.kv_pools, self._settings.kv_pool, strict=True) if its is declared]
         idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
         worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
-        worker.speed, self.workers[worker_id] = Speed(Slowness.of(profile, self.profile)), worker
+        worker.profile, self.workers[worker_id] = own, worker
         return worker
 
     def observe(self, worker: Worker, seen: Observation) -> None:
-        joins = not worker.models
-        worker.observe(seen)
         self.add_adapters(seen.base_models)
+        if joins := not worker.models:
+            worker.start_from(self.statistics(min(seen.models)).cost.profile)
+        worker.observe(seen)
         worker.idle.forecast = self.statistics_of(worker).cost.outlook
         if pool := worker.kv_pool:
             members = [each for each in self.workers.values() if each.kv_pool is pool and each.models]

@@ -10,6 +10,7 @@ from router.core.cost.model import ModelStatistics
 from router.core.request import Request
 from router.core.sessions.session import Session, Turn
 from router.core.sessions.table import Match
+from router.core.settings import SchedulerSettings
 from router.core.worker import Worker
 
 
@@ -108,6 +109,9 @@ class Job:
     retry_after_s: float | None = None  # after a refusal, when there may be room
     phase: Phase = Phase.WAITING
     plan: Plan | None = None
+    wait: Wait | None = None
+    wait_since: float = 0.0
+    waited_s: dict[Wait, float] = field(default_factory=dict)
     refusal: Refusal | None = None
     policy_error: Exception | None = None
     failed_on: set[str] = field(default_factory=set)
@@ -119,6 +123,7 @@ class Job:
     predicted_prefill_s: float = 0.0  # wait and prefill time of the current leg
     leg_started_at: float = 0.0
     leg_cached: int = 0  # tokens expected in the cache of the worker that prefills
+    prefill_cached: int | None = None  # tokens that an aggregator reported as cached
     leg_load: TierLoad | None = None
     through_pool: bool = False  # whether its handoff is a write to a declared pool, and a load from it
     first_plan: Plan | None = None  # once such a handoff's prefill leg has ended, and its home is chosen again
@@ -133,6 +138,10 @@ class Job:
     undisturbed = property(attrgetter("uncontended"))  # a released name
 
     @property
+    def settings(self) -> SchedulerSettings:
+        return self.statistics.settings
+
+    @property
     def may_be_refused(self) -> bool:
         """For want of room. A client must then get a real status, so nothing may be sent to it yet."""
         return not (self.plan or self.failed_on or self.first_plan) and (self.request.batch or not self.admitted)
@@ -145,6 +154,12 @@ class Job:
     def receives(self) -> bool:
         """Whether its home takes the KV by a transfer, and so neither prefills nor reports its own cache hits."""
         return bool(self.plan and self.plan.aggregator) and not self.through_pool
+
+    def set_wait(self, wait: Wait | None, now: float) -> None:
+        if wait is not self.wait:
+            if self.wait:
+                self.waited_s[self.wait] = self.waited_s.get(self.wait, 0.0) + now - self.wait_since
+            self.wait, self.wait_since = wait, now
 
     def reason_for(self, home: Worker) -> Reason:
         """For a plan with no handoff."""

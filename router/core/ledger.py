@@ -81,7 +81,7 @@ class Ledger:
         """The aggregator's leg is done."""
         assert job.plan and job.plan.aggregator
         home, aggregator = job.plan.home, job.plan.aggregator
-        job.front_s = _front_s(job, aggregator, now)
+        job.front_s, job.prefill_cached = _front_s(job, aggregator, now), usage.cached_tokens if usage else None
         if usage and job.is_timed:
             CostUpdate(self._fleet, job, aggregator, now).from_prefill(usage, now - job.leg_started_at)
         self._correct_index(job, aggregator, usage, now)

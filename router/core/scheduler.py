@@ -7,6 +7,7 @@ at, it sets the driver's `alarm`, and the driver then calls `poll` for the held 
 """
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from router.core.cost.profile import Profile
 from router.core.fleet import Fleet
 from router.core.job import Decision, Job, Phase, Plan, Refusal, Wait
 from router.core.ledger import Ledger
+from router.core.policies import POLICIES
 from router.core.policies.aggregate import aggregate
 from router.core.request import Request, Usage
 from router.core.retry import Cause, Failure, Retry, retry_for
@@ -41,19 +43,33 @@ class Steps(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, settings: SchedulerSettings, profile: Profile, policy: Policy) -> None:
+    def __init__(
+        self, settings: SchedulerSettings, profile: Profile, policy: Policy, own_profiles: Mapping[str, Profile] = {}
+    ) -> None:
         self.settings = settings
         self.policy = policy
-        self.fleet = Fleet(settings, profile)
-        self.queue = Queues(settings)
+        self.fleet = Fleet(settings, profile, own_profiles)
+        self.queue = Queues()
         self.alarm: Callable[[float], None] = lambda moment: None
         """Set by the driver. Asks for a `poll` at this moment, in place of any later one that was asked for."""
-        self.admits = policy is aggregate if settings.admission is None else settings.admission
+        self.consult: Callable[[Policy, Job, View], Plan | Wait | None] = operator.call
+        """How a policy is asked, which a driver may change."""
+        self._admits = policy is aggregate  # unless the settings say
         self.admissions: dict[ModelStatistics, Admission] = {}
         self._ledger = Ledger(self.fleet, settings)
         self._unseen: dict[Job, float] = {}  # replies that are not streamed, and when their first token is due
         self._displaced: list[Job] = []
         self._alarm_at = self._recheck_at = math.inf
+
+    def reconfigured(self, policy: Policy) -> None:
+        """`settings` has been changed in place."""
+        settings, self.policy, self._admits = self.settings, policy, policy is aggregate
+        self.fleet.sessions.set_limits(settings.max_sessions, settings.session_ttl_s)
+        for name, statistics in self.fleet.models.items():
+            statistics.settings, statistics.tuner = settings.with_model(name), settings.tuner.build()
+        for statistics, admission in self.admissions.items():
+            admission.settings, admission.enabled = statistics.settings, self._is_admitting(statistics)
+        self._changed()
 
     # A job's events
 
@@ -111,6 +127,7 @@ class Scheduler:
     def finish(self, job: Job, now: float, usage: Usage | None = None) -> None:
         """The one exit, from any phase. `usage` is None unless the reply was completed."""
         self._catch_up(now)
+        job.set_wait(None, now)
         self.queue.discard(job)
         self._unseen.pop(job, None)
         if job in (admission := self.admission(job.statistics)).line:
@@ -220,18 +237,18 @@ class Scheduler:
 
     def decide(self, job: Job, now: float) -> Steps:
         """Changes nothing."""
-        workers = eligible(job, self.fleet.workers.values(), self.settings, now)
+        workers = eligible(job, self.fleet.workers.values(), job.settings, now)
         if not isinstance(workers, Eligible):
             return Steps(workers, None, None, workers)
         admission = self.admission(job.statistics)
         if outside := admission.check(job, now):
             return Steps(workers, outside, None, outside)
-        admitted = narrow(job, workers, self.queue, self.settings, admission.shares.batch_is_owed, now)
+        admitted = narrow(job, workers, self.queue, job.settings, admission.shares.batch_is_owed, now)
         if isinstance(admitted, Wait):
             return Steps(workers, admitted, None, self.queue.limit(job, admitted, now))
         view = self._view(job, admitted, now)
         decision = choice = self._ask_policy(job, view)
-        if isinstance(choice, Plan) and not has_room(job, choice.home, self.settings):
+        if isinstance(choice, Plan) and not has_room(job, choice.home, job.settings):
             decision = Wait.MAX_ACTIVE
         if isinstance(decision, Wait):
             decision = self.queue.limit(job, decision, now)
@@ -239,25 +256,35 @@ class Scheduler:
 
     def admission(self, statistics: ModelStatistics) -> Admission:
         if statistics not in self.admissions:
-            self.admissions[statistics] = Admission(statistics, self.fleet, self.queue, self.settings, self.admits)
+            admits = self._is_admitting(statistics)
+            self.admissions[statistics] = Admission(statistics, self.fleet, self.queue, statistics.settings, admits)
         return self.admissions[statistics]
 
     def waiting(self) -> int:
         """Sessions that wait to be admitted."""
         return sum([len(admission.line) for admission in self.admissions.values()])
 
+    def _is_admitting(self, statistics: ModelStatistics) -> bool:
+        if (chosen := statistics.settings.admission) is not None:
+            return chosen
+        return own is aggregate if (own := self._own_policy(statistics)) else self._admits
+
+    def _own_policy(self, statistics: ModelStatistics) -> Policy | None:
+        own = self.settings.models.get(statistics.name)
+        return POLICIES[own.policy] if own and own.policy else None
+
     def _view(self, job: Job, workers: Eligible, now: float) -> View:
         queue, statistics = self.queue, job.statistics
-        may_wait = queue.may_wait(job, now) and now - job.queued_at < self.settings.max_wait_s
+        may_wait = queue.may_wait(job, now) and now - job.queued_at < job.settings.max_wait_s
         may_wait &= not (job.first_plan and job.first_plan.aggregator)
-        shared = self.fleet.sessions, statistics.cost, self.settings, statistics.plans
+        shared = self.fleet.sessions, statistics.cost, job.settings, statistics.plans
         held = queue.held_beside(job)
         return View(now, workers.homes, workers.aggregators, *shared, may_wait, held > 0, queue.is_full(job), held)
 
     def _ask_policy(self, job: Job, view: View) -> Decision:
         """A policy may be the user's own, and its faults are those of this job alone."""
         try:
-            choice = self.policy(job, view) or Wait.POLICY
+            choice = self.consult(self._own_policy(job.statistics) or self.policy, job, view) or Wait.POLICY
             if isinstance(choice, Wait):
                 return choice
             home, aggregator, _ = choice
@@ -276,6 +303,7 @@ class Scheduler:
             self._ledger.admitted(job, now)
             admission.admitted(job, now)
         decision = self.decide(job, now).decision
+        job.set_wait(decision if isinstance(decision, Wait) else None, now)
         if decision is Refusal.OVERLOADED:
             admission.refuse(job, now)
         if isinstance(decision, Plan):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, AnyHttpUrl, BaseModel, BeforeValidator, Field, PositiveInt, model_validator
 from pydantic_settings import NoDecode
 
-from router.core.cost.tuner import DEFAULT_TABLE, DEFAULT_WINDOW, BatchTuner
+from router.core.tuner import DEFAULT_TABLE, DEFAULT_WINDOW, BatchTuner
 
 
 class TunerSettings(BaseModel, extra="forbid"):
@@ -78,6 +78,20 @@ def _disjoint(pools: list[KvPoolSettings]) -> list[KvPoolSettings]:
 KvPools = Annotated[list[KvPoolSettings], NoDecode, BeforeValidator(_one_or_more), AfterValidator(_disjoint)]
 
 
+class ModelSettings(BaseModel, extra="forbid", allow_inf_nan=False):
+    """Each replaces the key of the same name, for one model and its adapters."""
+
+    profile: str | None = Field(None, description="The `profile` of one model and its adapters")
+    policy: str | None = Field(None, description="Its own `policy`")
+    heavy_threshold: PositiveInt | None = Field(None, description="Its own `heavy_threshold`")
+    ttft_target_s: float | None = Field(None, ge=0, description="Its own `ttft_target_s`")
+    tpot_target_s: float | None = Field(None, ge=0, description="Its own `tpot_target_s`")
+    max_wait_s: float | None = Field(None, ge=0, description="Its own `max_wait_s`")
+    max_queue: int | None = Field(None, ge=0, description="Its own `max_queue`")
+    max_active: PositiveInt | Literal["auto"] | None = Field(None, description="Its own `max_active`")
+    admission: bool | None = Field(None, description="Its own `admission`")
+
+
 class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     heavy_threshold: PositiveInt = Field(20_000, description="New tokens that make a prefill heavy")
     handoff: str = Field("nixl", description="How KV leaves an aggregator: `nixl`, `mooncake`, or with a pool `store`")
@@ -102,6 +116,7 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     drain_moves_per_s: float = Field(0.2, gt=0, description="Sessions that leave a draining worker each second")
     warmup_s: float = Field(30, ge=0, description="Time over which a returning worker's share of requests grows")
     tuner: TunerSettings = TunerSettings()
+    models: dict[str, ModelSettings] = {}
 
     @model_validator(mode="after")
     def _hands_off_through_its_pool(self) -> Self:
@@ -118,6 +133,13 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     @property
     def guaranteed_share(self) -> float:
         return 0 if self.admission is False and "batch_share" not in self.model_fields_set else self.batch_share
+
+    def for_model(self, model: str) -> ModelSettings:
+        return self.models.get(model) or ModelSettings()
+
+    def with_model(self, model: str) -> Self:
+        own = self.for_model(model).model_dump(exclude_none=True, exclude={"profile", "policy"})
+        return self.model_copy(update=own) if own else self
 
     def pool_of(self, node: str | None) -> KvPoolSettings | None:
         named = [pool for pool in self.kv_pool if node in pool.nodes]

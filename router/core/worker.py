@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from router.core.cache.index import PrefixIndex
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import OWN_TIERS, Cache
+from router.core.cost.profile import Profile
 from router.core.cost.speed import Slowness, Speed
 from router.core.request import Request
 from router.core.sessions.idle import IdleSessions
@@ -60,6 +61,7 @@ class Worker:
     cache: Cache
     idle: IdleSessions  # interactive ones only: nothing is kept free for batch work
     kv_pool: KvPool | None = None  # the last of its cache's tiers
+    profile: Profile | None = None  # its own, where that is not its model's
     speed: Speed = field(default_factory=Speed)
     context: float = math.inf
     models: frozenset[str] = frozenset()
@@ -201,6 +203,11 @@ class Worker:
                 self.prefilled_s += now - self.prefill_since
                 self.prefill_since = now
             del self.prefills[job]
+
+    def start_from(self, of_its_model: Profile) -> None:
+        own = self.profile or of_its_model
+        self.index.capacity_tokens, self.host_index.capacity_tokens = own.kv_tokens, own.host_kv_tokens
+        self.speed = Speed(Slowness.of(own, of_its_model))
 
     def observe(self, seen: Observation) -> None:
         self.models = seen.models

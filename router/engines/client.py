@@ -28,7 +28,7 @@ class EngineClient:
 
     def __init__(self, api_key: str | None = None, tls: ssl.SSLContext | None = None, connect_s: float = 5) -> None:
         self.connect_s = connect_s
-        self.auth = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.set_key(api_key)
         self._pooled, self._fresh = (
             aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, ssl=tls or True, socket_factory=_open_socket, **reuse),
@@ -38,6 +38,9 @@ class EngineClient:
             )
             for reuse in ({"keepalive_timeout": IDLE_S}, {"force_close": True})
         )
+
+    def set_key(self, api_key: str | None) -> None:
+        self.auth = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def __aenter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from router.dialects import dumps
 
+CLOSES = web.RequestKey("closes", bool)  # whether the reply must be its connection's last
 IDLE_S = 1.0  # a connection that has had no request for this long makes way for a new one
 WARN_EVERY_S = 60.0
 ADVICE = "raise its file limit (`ulimit -n`, or LimitNOFILE)"
@@ -63,6 +64,7 @@ class Server(web.Server):
         **options: Any,
     ) -> None:
         super().__init__(self._serve, **options)
+        self.retiring = False  # each reply then tells its client to connect again
         self._handle, self._most, self._on_refusal = handle, most, on_refusal
         self._transports: dict[web.RequestHandler, asyncio.Transport] = {}
         self._idle_since: dict[web.RequestHandler, float] = {}  # longest first
@@ -81,6 +83,13 @@ class Server(web.Server):
         self._transports.pop(handler, None)
         self._idle_since.pop(handler, None)
 
+    def close_idle(self, idle_s: float) -> int:
+        """Returns how many connections are left."""
+        for handler, since in self._idle_since.items():
+            if time.monotonic() - since >= idle_s:
+                self._transports[handler].close()
+        return len(self._transports)
+
     def _close_an_idle_one(self) -> bool:
         handler, since = next(iter(self._idle_since.items()), (None, math.inf))
         if not handler or time.monotonic() - since < IDLE_S:
@@ -93,7 +102,11 @@ class Server(web.Server):
         handler = http.protocol
         self._idle_since.pop(handler, None)
         try:
-            return await self._handle(http)
+            http[CLOSES] = self.retiring
+            response = await self._handle(http)
+            if self.retiring and not response.prepared:
+                response.force_close()
+            return response
         finally:
             if handler in self._transports:
                 self._idle_since[handler] = time.monotonic()

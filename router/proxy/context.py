@@ -12,7 +12,9 @@ from router.engines import Fields, Handoff, WriteTime
 from router.proxy.limiter import Permit
 from router.proxy.parser import ParsedRequest
 from router.proxy.reply import Reply
-from router.telemetry import Record
+from router.proxy.settings import ApiKey
+from router.proxy.timeline import Timeline
+from router.telemetry import Record, Trace
 from router.workers import Audited, Failed, Leg, Member
 
 
@@ -40,6 +42,10 @@ class Context:
     began: float
     wrote_at: float
     shutdown: asyncio.Timeout
+    timeline: Timeline
+    trace: Trace
+    key: ApiKey | None = None
+    charged_tokens: int = 0  # to its key's quota
     headers: CIMultiDict[str] = field(init=False)  # for every leg
     parsed: ParsedRequest = field(init=False)
     job: Job | None = None

@@ -18,15 +18,16 @@ from router.proxy.handoff import Handoffs
 from router.proxy.leg_failures import LegFailures
 from router.proxy.limiter import Limiter, Permit, apply_key
 from router.proxy.parser import ParsedRequest, Parser
+from router.proxy.quotas import TokenQuotas, check_model, forbidden
 from router.proxy.reply import ClientLeft, Reply
+from router.proxy.reporting import fail, record_usage, show_plan, tokens_used
+from router.proxy.timeline import Timeline
 from router.proxy.upstream import LegFailed, Upstream
-from router.runtime import Clock, Tasks, logs
-from router.telemetry import Metrics, Observer, Outcome, Record
-from router.workers import Leg, Models, StoredResponses
+from router.runtime import Clock, Tasks
+from router.telemetry import Metrics, Observer, Outcome, Record, Trace
+from router.workers import Failures, Leg, Models, StoredResponses
 
 MISTIMED_S = 0.25  # of the router's own lag during a leg
-
-log = logs.guarded(__name__)
 
 
 @dataclass
@@ -45,8 +46,10 @@ class Proxy:
     metrics: Metrics
     clock: Clock
     tasks: Tasks
-    max_attempts: int
+    quotas: TokenQuotas
+    failures: Failures
     worker_auth: Mapping[str, str] | None  # replaces a client's key on the way to a worker; None passes that on
+    begin_trace: Callable[[str, Mapping[str, str]], Trace] = lambda name, headers: Trace()
     open: set[Context] = field(default_factory=set)
     stopping: bool = False
     _drained: asyncio.Event = field(default_factory=asyncio.Event)
@@ -60,8 +63,9 @@ class Proxy:
         """`shown` are headers for the reply. `stored_id` is set to read or cancel a stored response."""
         record = Record(time.time(), headers.request_id(http.headers), dialect.name, Outcome.CLIENT_LEFT)
         reply, now = Reply(http, dialect, record.request_id), self.clock.now()
-        ctx = Context(http, dialect, record, reply, Permit(self.limiter), now, now, asyncio.timeout(None))
         reply.headers |= shown
+        watchers = Timeline(now), self.begin_trace(f"{http.method} {dialect.name}", http.headers)
+        ctx = Context(http, dialect, record, reply, Permit(self.limiter), now, now, asyncio.timeout(None), *watchers)
         self.open.add(ctx)
         try:
             try:
@@ -70,7 +74,7 @@ class Proxy:
             except (ClientLeft, ConnectionError):
                 pass  # aiohttp usually cancels this task first
             except Exception as error:
-                _fail(ctx, error, self.clock.speed)
+                fail(ctx, error, self.clock.speed)
             finally:
                 self._end(ctx)
             return await reply.finish(close=self.stopping)
@@ -80,13 +84,13 @@ class Proxy:
             if self.limiter.closed and not self.open:
                 self._drained.set()
 
-    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+    async def shut_down(self) -> None:
         self.stopping = True
         try:
-            await self.clock.sleep(delay_s)
+            await self.clock.sleep(self.failures.shutdown_delay_s)
             self.limiter.closed = True
             if self.open:
-                await self.clock.sleep(grace_s, or_until=self._drained)
+                await self.clock.sleep(self.failures.shutdown_grace_s, or_until=self._drained)
         finally:
             self.limiter.closed = True
             self._drained.clear()
@@ -98,30 +102,39 @@ class Proxy:
 
     async def _schedule(self, ctx: Context, stored_id: str | None) -> Job:
         http, record = ctx.http, ctx.record
-        key = self.limiter.identify(http)
+        ctx.key = key = self.limiter.identify(http)
         priority = self.limiter.priority(http, key)
         record.key, record.priority = key.name if key else None, priority
         ctx.permit.acquire(key, priority)
-        ctx.permit.client = client = key.name if key else http.remote or ""
+        ctx.permit.client = key.name if key else http.remote or ""
         ctx.headers = headers.to_worker(http.headers, record.request_id, self.worker_auth)
         ctx.headers.popall(compression.SGLANG_HEADER, None)
         data = b"" if stored_id else await self.parser.receive(http, ctx.permit)
 
         began = time.perf_counter()
-        parsed = (
-            ParsedRequest.about(stored_id) if stored_id else await self.parser.parse(data, ctx.dialect, http, client)
-        )
+        parsed = ParsedRequest.about(stored_id) if stored_id else await self._parse(ctx, data)
         ctx.parsed, request = parsed, parsed.request
         if parsed.previous_response:
             request.pinned_to = await self.responses.owner(parsed.previous_response, ctx.headers)
         self.leg_failures.crashes.check(parsed.body)
         self.cache_keys.drop_if_shared(parsed)
         apply_key(request, key, priority)
+        ctx.charged_tokens = self.quotas.take(key, request.tokens) if parsed.computes else 0
         ctx.job = job = self.scheduler.arrive(request, self.clock.now())
         record.overhead_s = time.perf_counter() - began
         if not job.admitted and not job.refusal:
             self.limiter.check_room_to_yield()
         return job
+
+    async def _parse(self, ctx: Context, data: bytes) -> ParsedRequest:
+        try:
+            parsed = await self.parser.parse(data, ctx.dialect, ctx.http, ctx.permit.client)
+        except ApiError as error:
+            if ctx.key and ctx.key.models and error.code in ("model_not_found", "model_missing"):
+                raise forbidden(ctx.key) from None  # these would list the models that it may not use
+            raise
+        check_model(ctx.key, parsed)
+        return parsed
 
     async def _serve(self, ctx: Context, job: Job) -> None:
         """Sends one leg after another, until there is a reply or the scheduler's retry rule says to stop."""
@@ -132,13 +145,15 @@ class Proxy:
         ctx.heartbeat = heartbeat
         ctx.record.queue_s = job.leg_started_at - job.arrived_at
         while True:
-            _show_plan(ctx, job)
+            show_plan(ctx, job)
+            ctx.timeline.leg_sent(job, self.clock.now())
             self._tell(lambda each: each.leg_sent(job))
             try:
                 if job.phase is not Phase.AGGREGATING:
                     return await self._home_leg(ctx, job)
                 usage = await self.handoffs.prefill(ctx, job)
                 self._check_timing(ctx, job)
+                ctx.timeline.prefilled(job, self.clock.now())
                 self.scheduler.prefilled(job, self.clock.now(), usage)
                 await self.handoffs.written(ctx, usage)
                 self.scheduler.written(job, self.clock.now())
@@ -154,7 +169,9 @@ class Proxy:
         """Raises the failure if it is final."""
         phase, facts = job.phase, await self.leg_failures.record(ctx, job, failure)
         self._check_timing(ctx, job)
-        retry = self.scheduler.failed(job, facts, self.max_attempts, self.clock.now())
+        if not ctx.started:
+            ctx.timeline.failed(self.clock.now())
+        retry = self.scheduler.failed(job, facts, self.failures.max_attempts, self.clock.now())
         ctx.reconnect = retry is Retry.SAME_LEG
         if ctx.transfer and not ctx.reconnect:
             self.handoffs.failed(ctx, ctx.transfer, phase, failure)
@@ -178,7 +195,9 @@ class Proxy:
             if streamed:
                 ctx.record.ttft_s = now - ctx.began
                 ctx.heartbeat = ctx.heartbeat and reader.heartbeat
+                ctx.timeline.prefilled(job, now)
                 self.scheduler.first_token(job, now, served=not reader.aborted)
+                ctx.timeline.replying(job, now)
             stored_id = reader.response_id if parsed.stores else None
             self._tell(lambda each: each.replying(job, stored_id if stored_id and _can_be_kept(stored_id) else None))
             parsed.body = None
@@ -209,16 +228,19 @@ class Proxy:
             usage = ctx.leg.member.with_hits(usage, ctx.dialect.name)
         if job:
             ctx.parsed.body = None  # an error's traceback can keep this object alive until the next collection
-            _record_usage(ctx, job, usage)
+            record_usage(ctx, job, usage)
+            self.quotas.settle(ctx.key, ctx.charged_tokens, tokens_used(ctx, job, now))
             self.leg_failures.ended(ctx, job)
             self._check_timing(ctx, job)
             self.scheduler.finish(job, now, usage if record.outcome is Outcome.OK else None)
+            ctx.timeline.ended(record, job, usage, now)
             if record.outcome is Outcome.OK and usage.prompt_tokens:
                 ctx.parsed.teach(job.statistics.tokens, usage.prompt_tokens)
         if ctx.transfer:
             self.handoffs.ended(ctx, ctx.transfer, usage)
         ctx.heartbeat = ctx.leg = None
         self._tell(lambda each: each.ended(record, job))
+        ctx.trace.ended(record)
 
     def _tell(self, event: Callable[[Observer], None]) -> None:
         for observer in self.observers:
@@ -230,53 +252,3 @@ class Proxy:
 
 def _can_be_kept(response_id: str) -> bool:
     return len(response_id) <= 1000 and response_id.isprintable()
-
-
-def _fail(ctx: Context, raised: Exception, speed: float) -> None:
-    record = ctx.record
-    if ctx.complete:
-        return
-    if isinstance(raised, LegFailed) and raised.as_sent is not None and ctx.reply.response is None:
-        record.outcome = Outcome.of_status(raised.error.status)
-        ctx.reply.send_whole(raised.as_sent)
-        return
-    if isinstance(raised, LegFailed | ApiError):
-        error = raised.error if isinstance(raised, LegFailed) else raised
-    elif ctx.shutdown.expired():
-        error = ApiError(503, "shutting_down", "The router shut down before the reply was complete.")
-    else:
-        log.exception("request %s failed inside the router", record.request_id)
-        error = ApiError(500, "router_error", "The router failed; its log has the cause.")
-    record.outcome, record.error = Outcome.CUT if ctx.started else Outcome.of_status(error.status), error.code
-    if ctx.job and ctx.job.retry_after_s:
-        wait_s = ctx.job.retry_after_s / speed
-        ctx.reply.headers |= {"Retry-After": str(max(1, round(wait_s))), "Retry-After-Ms": str(round(wait_s * 1e3))}
-    elif ctx.leg and ctx.leg.retry_after.isdecimal():
-        ctx.reply.headers["Retry-After"] = ctx.leg.retry_after
-    ctx.reply.fail(error, (ctx.started and ctx.reader and ctx.reader.response_id) or f"resp_{record.request_id}")
-
-
-def _show_plan(ctx: Context, job: Job) -> None:
-    """As each leg leaves, so that a plan which was never tried is never shown."""
-    assert job.plan
-    (home, aggregator, reason), record, shown = job.plan, ctx.record, ctx.reply.headers
-    record.worker, record.reason, record.prefill_worker = home.id, reason, aggregator.id if aggregator else None
-    shown["x-router-worker"], shown["x-router-reason"] = home.id.partition("#")[0], str(reason)
-    if aggregator:
-        shown["x-router-prefill-worker"] = aggregator.id.partition("#")[0]
-    else:
-        shown.pop("x-router-prefill-worker", None)
-
-
-def _record_usage(ctx: Context, job: Job, usage: Usage) -> None:
-    record, request = ctx.record, job.request
-    record.model = request.model
-    if ctx.parsed.computes:
-        record.prompt_tokens = usage.prompt_tokens
-    if not request.generates:
-        return
-    record.session, record.estimated_tokens, record.output_tokens = job.session.key, request.tokens, usage.output_tokens
-    record.identified_by = "none" if job.first_turn and not request.session_name else ctx.parsed.named_by
-    # After a handoff, engines count transferred tokens, or the aggregator's hits, as cached.
-    if record.worker and not record.prefill_worker and not request.pinned_to:
-        record.predicted_cached_tokens, record.cached_tokens = job.predicted_cached, usage.cached_tokens

@@ -80,6 +80,7 @@ class Handoffs:
             began = clock.now()
             await transfer.protocol.wait_for_write(usage)
             self.metrics.handoff_time("write").observe(clock.now() - began)
+            ctx.timeline.written(transfer.write_time.expected_s * clock.speed, clock.now())
 
     def before_decode_leg(self, ctx: Context, job: Job) -> None:
         """Through a pool, the home has only now been chosen. It may be one that cannot load the KV."""

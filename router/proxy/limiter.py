@@ -49,6 +49,9 @@ class Limiter:
         self.files, self.warn_of_files = FileBudget.of_process(), FileWarning()
         if self.files.requests < limits.max_open_requests:
             log.info("the file limit allows the router %d open requests; for more, %s", self.files.requests, ADVICE)
+        self.set_keys(keys, gateways)
+
+    def set_keys(self, keys: Sequence[ApiKey], gateways: Sequence[IPv4Network | IPv6Network]) -> None:
         self._keys = {fingerprint(key.key.get_secret_value()): key for key in keys}
         self._gateways = gateways
 

@@ -65,6 +65,10 @@ class ParserTime:
 class ParseLanes:
     def __init__(self, limits: Limits) -> None:
         self.time = ParserTime()
+        self.set_limits(limits)
+
+    def set_limits(self, limits: Limits) -> None:
+        """Bodies that wait in the old lanes are parsed there."""
         heavy = Bounds(limits.max_body_bytes, math.inf)
         self._on_loop, *lanes = (Bounds(min(size, heavy.bytes), values) for size, values in (ON_LOOP, LIGHT, heavy))
         self._lanes = [_Lane(bounds, self.time, limits.max_parse_backlog_s) for bounds in lanes]

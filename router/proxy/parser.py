@@ -63,9 +63,15 @@ class Parser:
         self._fleet = fleet
         self._models = models
         self._limits = limits
-        self._session_headers = headers
-        self._reader = PromptReader(block_size, limits.max_json_depth, limits.max_media_parts)
+        self._block_size = block_size
         self.lanes = ParseLanes(limits)
+        self.configure(headers)
+
+    def configure(self, session_headers: Sequence[str]) -> None:
+        """And again when the limits have changed."""
+        self._session_headers = session_headers
+        self._reader = PromptReader(self._block_size, self._limits.max_json_depth, self._limits.max_media_parts)
+        self.lanes.set_limits(self._limits)
 
     async def receive(self, http: web.BaseRequest, permit: Permit) -> bytes:
         """The body, decompressed. Its bytes count against the permit."""

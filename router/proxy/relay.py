@@ -47,7 +47,7 @@ async def relay(
         raise _invalid(response)
     started(True)
     await reply.start(response.status, headers.to_client(response.headers))
-    await reply.write(data)
+    await reply.write(reply.late_headers() + data)
     try:
         await _rest_of_stream(response, leg, reader, reply)
     except Exception:

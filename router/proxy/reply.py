@@ -8,9 +8,11 @@ from contextlib import suppress
 from aiohttp import web
 
 from router.dialects import KEEP_ALIVE_COMMENT, ApiError, Dialect, dumps
+from router.proxy.connections import CLOSES
 
 RETRY_AFTER_S = 5
 HIGH_WATER_BYTES, READ_AHEAD_BYTES = 2**16, 2**18  # past the first, a write waits, and aiohttp buffers the second
+PLAN_HEADERS = ("x-router-worker", "x-router-prefill-worker", "x-router-reason")
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
 
 
@@ -69,12 +71,21 @@ class Reply:
             self._is_events = response.headers.get("Content-Type", "").startswith("text/event-stream")
             if self._is_events:
                 response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+            if self._http.get(CLOSES):
+                response.force_close()
             try:
                 await response.prepare(self._http)
             except ConnectionError:
                 raise ClientLeft from None
             if response.headers.get("Transfer-Encoding") == "chunked":
                 self._chunked_to = self._http.transport
+
+    def late_headers(self) -> bytes:
+        """As comments, for a stream whose headers went out with a heartbeat, before its plan was made."""
+        sent = self.response.headers if self.response is not None and self._is_events else self.headers
+        if all(sent.get(name) == self.headers.get(name) for name in PLAN_HEADERS):
+            return b""
+        return "".join(f": {name}: {self.headers.get(name, '')}\n" for name in PLAN_HEADERS).encode() + b"\n"
 
     def write_at_once(self, data: bytes) -> bool:
         """Skips aiohttp's layers, a tenth of the relay's cost, while the client keeps up. If False, use `write`."""
@@ -115,7 +126,7 @@ class Reply:
         """aiohttp would send the last bytes, but out of sight of the limits, the watchdog and a shutdown."""
         if self.response is None:
             return web.Response(status=499)  # the client has left
-        if close:
+        if close or self._http.get(CLOSES):
             self.response.force_close()
         self.wrote = True
         with suppress(ConnectionError):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -11,6 +12,7 @@ from router.dialects import DIALECTS, ApiError
 from router.proxy import cors, headers
 from router.proxy.connections import Server
 from router.proxy.exchange import Proxy
+from router.proxy.quotas import may_use
 from router.proxy.reply import error_reply, json_reply
 from router.proxy.watchdog import Watchdog
 from router.runtime import logs
@@ -36,7 +38,7 @@ class Routes:
     def __post_init__(self) -> None:
         self.own = {"/health": self._health, "/ready": self._ready, "/metrics": self._scrape, "/v1/models": self._list}
 
-    def server(self) -> web.Server:
+    def server(self) -> Server:
         return Server(
             self.handle,
             self.proxy.limiter.files.connections,
@@ -104,8 +106,7 @@ class Routes:
         return web.Response(body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _list(self, http: web.BaseRequest) -> web.Response:
-        self.proxy.limiter.identify(http)
-        models = self.models.listing()
+        models = self.models.listing(partial(may_use, self.proxy.limiter.identify(http)))
         if "anthropic-version" in http.headers:
             models = [entry | {"type": "model", "display_name": entry["id"]} for entry in models]
         document = {"object": "list", "data": models, "has_more": False}

@@ -24,6 +24,8 @@ class ApiKey(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         "refuse", description="What its new sessions do when there is no room"
     )
     max_concurrency: PositiveInt | None = Field(None, description="Most open requests with this key")
+    models: list[str] = Field([], description="The only models that it may use, as workers list them, or with `*`")
+    tokens_per_minute: PositiveInt | None = Field(None, description="Most prompt and output tokens, cached ones too")
     gateway: bool = Field(False, description="Trust the `x-router-priority` header of requests with this key")
 
     _usable = field_validator("key")(usable_key)

@@ -10,7 +10,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from router.core import Cause
+from router.core import Cause, Phase
 from router.dialects import CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, REMOVE, ApiError, Edits
 from router.engines import (
     Engine,
@@ -27,6 +27,7 @@ from router.proxy.crashes import check_token_ids, token_id_lists
 from router.runtime import Clock
 from router.workers import Leg, Member, Outliers, Pool
 
+Read = Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
 _ERRORS = {
     Cause.CONNECT: (502, "worker_unreachable", "The worker cannot be reached."),
     Cause.HUNG: (504, "worker_hung", "The worker has stopped making progress."),
@@ -55,10 +56,20 @@ class Upstream:
     clock: Clock
     _has_batch: bool = False  # until there is batch work, no request needs marking
 
-    async def send(
-        self, ctx: Context, member: Member, edits: Edits, read: Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
-    ) -> None:
+    async def send(self, ctx: Context, member: Member, edits: Edits, read: Read) -> None:
         """`read` takes the reply. However that ends, the connection is closed, which stops the engine."""
+        name = "prefill leg" if ctx.job and ctx.job.phase is Phase.AGGREGATING else "leg"
+        ctx.headers.update(ctx.trace.leg_sent(name, member.endpoint.id))
+        error = None
+        try:
+            await self._send(ctx, member, edits, read)
+        except LegFailed as failure:
+            error = failure.error.code
+            raise
+        finally:
+            ctx.trace.leg_ended(error)
+
+    async def _send(self, ctx: Context, member: Member, edits: Edits, read: Read) -> None:
         ctx.leg = leg = Leg(member, ctx.parsed.computes, self.clock.now(), asyncio.timeout(None))
         if not member.worker.up:  # it was lost after the plan was made, as during a prefill leg
             raise LegFailed(Cause.CONNECT)

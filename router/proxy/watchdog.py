@@ -27,7 +27,6 @@ class Watchdog:
     metrics: Metrics
     clock: Clock
     tasks: Tasks
-    holds_status: bool  # whether a job that may yet be refused for want of room goes without heartbeats
     _failing_since: float | None = None
     _lost_s: float = 0.0
 
@@ -72,7 +71,7 @@ class Watchdog:
             if (now - ctx.wrote_at) / self.clock.speed > self.limiter.limits.client_stall_s:
                 self._cut_off(ctx, "client_stalled")
         elif ctx.heartbeat and now - ctx.wrote_at >= self.failures.heartbeat_s:
-            if self.holds_status and ctx.job and ctx.job.may_be_refused:
+            if ctx.job and ctx.job.may_be_refused and ctx.job.settings.admission is not False:
                 return
             ctx.wrote_at = now
             self.tasks.spawn(_beat(ctx))

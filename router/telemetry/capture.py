@@ -49,6 +49,7 @@ class TraceRows:
             "chat_id": chat_id,
             "parent_chat_id": parent,
             "session_id": f"{self._salted(job.session.id):x}",
+            "model": record.model,
             "timestamp": round(arrived_s, 3),
             "input_length": record.prompt_tokens,
             "output_length": record.output_tokens,

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from router.core import SLOW, Admission, Job, Reason, Scheduler, Worker
-from router.telemetry.observer import Observer, Outcome, Record
+from router.telemetry.observer import Observer, Outcome, Record, cached_at_home
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
 TOKEN_SECONDS = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 5, 30, 120)
@@ -20,7 +20,7 @@ RETRY_CAUSES = "connect broken status hung"
 TRANSFER_RESULTS = "arrived partial recomputed not_needed unverified"
 LIMITS = (
     "body_too_large body_timeout json_too_deep too_many_values too_many_fields too_many_media parser_busy memory_full "
-    "too_many_requests key_concurrency out_of_sockets client_stalled unread_replies"
+    "too_many_requests key_concurrency key_tokens out_of_sockets client_stalled unread_replies"
 )
 PATHS = ("local", "offloaded")
 LATER_TURNS = frozenset((Reason.HOME, Reason.MOVED, Reason.COLD))
@@ -40,7 +40,7 @@ class Metrics(Observer, Collector):
         self.registry.register(self)
         self._served: dict[str, int] = {}
         self._dialects: set[str] = set()
-        counter, histogram = self.counter, self._histogram
+        counter, histogram = self.counter, self.histogram
         self.requests = counter("requests", "Requests that have ended", "dialect", "reason", "outcome")
         self.ttft = histogram("ttft", "Time to the first token of streamed replies", SECONDS, "path", "priority")
         self.first_tokens = counter("first_tokens", "Streamed replies that began on_time or late", "priority", "timing")
@@ -81,7 +81,7 @@ class Metrics(Observer, Collector):
             metric.labels(value)
         return cache(metric.labels) if labels else lambda: metric
 
-    def _histogram(self, name: str, help: str, buckets: Sequence[float], *labels: str) -> Callable[..., Histogram]:
+    def histogram(self, name: str, help: str, buckets: Sequence[float], *labels: str) -> Callable[..., Histogram]:
         metric = Histogram(f"router_{name}_seconds", help, labels, registry=self.registry, buckets=buckets)
         return cache(metric.labels) if labels else lambda: metric
 
@@ -128,22 +128,17 @@ class Metrics(Observer, Collector):
     def _observe_generation(self, record: Record, job: Job) -> None:
         labels = PATHS[bool(record.prefill_worker)], record.priority
         prompt = record.prompt_tokens or record.estimated_tokens or 0
-        cached = record.predicted_cached_tokens if record.cached_tokens is None else record.cached_tokens
-        if record.prefill_worker:  # the home's count includes what was handed over
-            cached = job.predicted_cached
-        cached = min(prompt, cached or 0)
+        cached = cached_at_home(record, job)
         if record.ttft_s is not None:
             self.ttft(*labels).observe(record.ttft_s)
-            prefill_s = job.statistics.cost.prefill_s(prompt - cached, cached)
-            late = record.ttft_s > self._scheduler.settings.allowed_ttft_s(prefill_s)
-            self.first_tokens(record.priority, "late" if late else "on_time").inc()
+            self.first_tokens(record.priority, "on_time" if record.on_time else "late").inc()
         if record.outcome is Outcome.OK and record.reason in LATER_TURNS:
             self.later_turns("hit").inc(cached)
             self.later_turns("miss").inc(prompt - cached)
         if record.outcome is Outcome.OK and record.latency_s is not None:
             self.latency(*labels).observe(record.latency_s)
-            if record.ttft_s is not None and record.output_tokens and record.output_tokens > 1:
-                self.tpot(*labels).observe((record.latency_s - record.ttft_s) / (record.output_tokens - 1))
+            if (tpot_s := record.tpot_s) is not None:
+                self.tpot(*labels).observe(tpot_s)
         if record.cached_tokens is not None and record.predicted_cached_tokens is not None and record.prompt_tokens:
             self.checked(record.dialect).inc(record.prompt_tokens)
             self.predicted(record.dialect).inc(record.predicted_cached_tokens)
@@ -198,12 +193,15 @@ class Metrics(Observer, Collector):
         self.watch("queued_requests", "Requests held in the router", held, "priority")
         self.watch("handoff_barred", "Whether the pair gets no handoffs", barred, "aggregator", "worker")
 
-    def watch_admission(self, scheduler: Scheduler, keys: Collection[str], now: Callable[[], float]) -> None:
-        """`keys` are the names of the API keys."""
+    def watch_admission(
+        self, scheduler: Scheduler, keys: Callable[[], Collection[str]], now: Callable[[], float]
+    ) -> None:
+        """`keys` gives the names of the API keys."""
 
         def by_key(read: Callable[[Admission, str], float]) -> Values:
             return {
-                (key or "none",): sum(read(each, key) for each in scheduler.admissions.values()) for key in keys or [""]
+                (key or "none",): sum(read(each, key) for each in scheduler.admissions.values())
+                for key in keys() or [""]
             }
 
         def decided() -> Values:

@@ -47,6 +47,45 @@ class Record(msgspec.Struct, omit_defaults=True):
     queue_s: float | None = None
     ttft_s: float | None = None
     latency_s: float | None = None
+    on_time: bool | None = None  # of its first token
+    held_for: str | None = None
+    time_s: dict[str, float] | None = None
+    predicted_s: dict[str, float] | None = None
+
+    @property
+    def tpot_s(self) -> float | None:
+        steps = (self.output_tokens or 0) - 1
+        if self.outcome is not Outcome.OK or self.ttft_s is None or self.latency_s is None or steps < 1:
+            return None
+        return (self.latency_s - self.ttft_s) / steps
+
+
+def cached_at_home(record: Record, job: Job) -> int:
+    """As reported, or else as predicted. After a handoff, the home's count would include what was handed over."""
+    cached = record.predicted_cached_tokens if record.cached_tokens is None else record.cached_tokens
+    cached = job.predicted_cached if record.prefill_worker else cached
+    return min(record.prompt_tokens or record.estimated_tokens or 0, cached or 0)
+
+
+def is_on_time(record: Record, job: Job) -> bool | None:
+    if record.ttft_s is None:
+        return None
+    prompt, cached = record.prompt_tokens or record.estimated_tokens or 0, cached_at_home(record, job)
+    return record.ttft_s <= job.settings.allowed_ttft_s(job.statistics.cost.prefill_s(prompt - cached, cached))
+
+
+class Trace:
+    """One request's spans. This one keeps none, and so a client's `traceparent` reaches the worker as it came."""
+
+    def leg_sent(self, name: str, worker: str) -> dict[str, str]:
+        """Returns the headers to add."""
+        return {}
+
+    def leg_ended(self, error: str | None) -> None:
+        pass
+
+    def ended(self, record: Record) -> None:
+        pass
 
 
 class Observer:

@@ -1,5 +1,6 @@
 """The fleet's upkeep: who is in it, their health and models, their transfers, their KV pools and KV events."""
 
+from router.workers.configured import ConfiguredWorkers
 from router.workers.health import HealthChecker
 from router.workers.kv_pools import KvPoolWatcher, export_pools
 from router.workers.member import Leg, Member, State

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -23,11 +23,13 @@ class Models:
     def __init__(
         self, pool: Pool, scheduler: Scheduler, client: EngineClient, aliases: Mapping[str, str], default: str | None
     ) -> None:
-        self.default = default
         self._pool, self._scheduler, self._client = pool, scheduler, client
         self._listing, self._listed_at = asyncio.Lock(), -math.inf
         self._seen: LruDict[int, bool] = LruDict(KNOWN_NAMES)
-        self._aliases = aliases
+        self.set_names(aliases, default)
+
+    def set_names(self, aliases: Mapping[str, str], default: str | None) -> None:
+        self._aliases, self.default = aliases, default
         # The longest wins, and not the first: tools that write YAML often sort its keys.
         self._patterns = sorted((alias for alias in aliases if "*" in alias), key=len, reverse=True)
 
@@ -84,10 +86,10 @@ class Models:
             self._scheduler.set_models(member.worker, frozenset(identity.models), identity.adapters)
             self._pool.refresh_models()
 
-    def listing(self) -> list[dict[str, Any]]:
-        served = self._pool.models
+    def listing(self, allowed: Callable[[str], bool] = lambda model: True) -> list[dict[str, Any]]:
+        served = {name: entry for name, entry in self._pool.models.items() if allowed(name)}
         meant = {alias: self._listed(name) for alias, name in self._aliases.items()}
-        aliased = {alias: served[listed] | {"id": alias} for alias, listed in meant.items() if listed}
+        aliased = {alias: served[listed] | {"id": alias} for alias, listed in meant.items() if listed in served}
         return list((served | aliased).values())
 
     def _listed(self, name: str) -> str | None:

@@ -124,5 +124,7 @@ async def test_one_command_adds_the_workers_to_a_running_router(tmp_path, monkey
 @pytest.mark.parametrize("change", ["MODEL=a/b", "GPUS_PER_WORKER=2"])
 def test_a_node_cannot_join_with_engines_that_are_unlike_the_first_nodes(tmp_path, change):
     written(tmp_path / "first", "vllm-nixl", settings=FIRST)
-    done = up(tmp_path, "--dry-run", "--settings", tmp_path / "first/out/join.env", settings=SECOND + change)
+    done = up(
+        tmp_path, "vllm-nixl", "--dry-run", "--settings", tmp_path / "first/out/join.env", settings=SECOND + change
+    )
     assert done.returncode == 2 and "must stay as on the first node" in done.stderr

@@ -88,6 +88,9 @@ class Reply:
         for line in lines:
             if line.startswith(b"data:") and self.error is None:
                 self._event(line[5:].strip(), now_s)
+            elif line.startswith(b": x-router-"):  # the plan of a request that was held past its first heartbeat
+                name, _, value = line.decode(errors="replace").removeprefix(": x-router-").partition(":")
+                self.headers = {key: text for key, text in (self.headers | {name: value.strip()}).items() if text}
 
     def end(self, now_s: float) -> None:
         self.feed(b"\n" if self._unfinished_line.endswith(b"[DONE]") else b"", now_s)

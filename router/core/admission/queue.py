@@ -8,7 +8,6 @@ from operator import attrgetter
 
 from router.core.cost.model import ModelStatistics
 from router.core.job import Decision, Job, Refusal, Wait
-from router.core.settings import SchedulerSettings
 
 AGEING = 0.03  # shortest first keeps the mean wait low; each second of waiting counts as this much less prefill
 HEAVIEST_S = 30.0  # a longer prefill counts for no more toward the fleet's load, since it takes only one worker
@@ -16,8 +15,7 @@ TRIES = 4  # a pass skips a kind of job once this many must wait, so that its co
 
 
 class Queues:
-    def __init__(self, settings: SchedulerSettings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
         self._ranks: dict[Job, tuple[bool, float]] = {}  # in the order of arrival
         self._prefill_s: dict[Job, float] = {}
         self._by_model: dict[str, list[Job]] = {}  # by rank, so interactive jobs come first
@@ -39,8 +37,8 @@ class Queues:
 
     def may_wait(self, job: Job, now: float) -> bool:
         if job.request.batch:
-            return now - job.arrived_at < self._settings.patience_s
-        return now - job.queued_at < self._settings.max_wait_s
+            return now - job.arrived_at < job.settings.patience_s
+        return now - job.queued_at < job.settings.max_wait_s
 
     def prefill_s(self, statistics: ModelStatistics, batch: bool) -> float:
         """Of one model's jobs, with or without batch work."""
@@ -53,7 +51,7 @@ class Queues:
         return any(jobs[-1].request.batch and jobs[-1].statistics is statistics for jobs in self._by_model.values())
 
     def is_full(self, job: Job) -> bool:
-        return len(self._by_model.get(job.request.model, ())) >= self._settings.max_queue and job not in self._ranks
+        return len(self._by_model.get(job.request.model, ())) >= job.settings.max_queue and job not in self._ranks
 
     def displaced_by(self, job: Job) -> Job | None:
         """In a full queue, the newest batch job makes way for an interactive one."""
@@ -86,7 +84,7 @@ class Queues:
         for job in list(heapq.merge(*self._by_model.values(), key=self._ranks.__getitem__)):
             # Jobs that wait for different workers, or for an aggregator, say nothing about each other.
             request = job.request
-            kind = request.model, request.batch or job.session.home, request.tokens >= self._settings.heavy_threshold
+            kind = request.model, request.batch or job.session.home, request.tokens >= job.settings.heavy_threshold
             if misses[kind] >= TRIES and self.may_wait(job, now):
                 continue
             if isinstance(decision := decide(job), Wait):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from router.core.cost.profile import Profile
 from router.core.cost.tokens import TokenEstimator
-from router.core.cost.tuner import BatchTuner
 from router.core.curve import Curve
 from router.core.sessions.session import Session
 from router.core.sessions.think_times import Outlook, ThinkTimes
+from router.core.settings import SchedulerSettings
+from router.core.tuner import BatchTuner
 
 Amounts = tuple[float, ...]
 
@@ -89,6 +90,8 @@ class CostModel:
 class ModelStatistics:
     """All that is learnt about one model. Its LoRA adapters share its weights and tokenizer, and so its statistics."""
 
+    name: str
+    settings: SchedulerSettings  # with any of its own
     cost: CostModel
     tuner: BatchTuner
     tokens: TokenEstimator = field(default_factory=TokenEstimator)

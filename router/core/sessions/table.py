@@ -66,14 +66,16 @@ def _best_named(same_name: Collection[Session], request: Request, first_turn: bo
 
 class SessionTable:
     def __init__(self, max_sessions: int, ttl_s: float) -> None:
-        self._max_sessions = max_sessions
-        self._ttl_s = ttl_s
+        self.set_limits(max_sessions, ttl_s)
         self._by_id: OrderedDict[str, Session] = OrderedDict()  # least recently seen first
         self._by_name: dict[str, list[Session]] = {}
         self._by_anchor: dict[int, Session] = {}
         self._by_home: defaultdict[str | None, dict[Session, None]] = defaultdict(dict)
         self._tokens = 0
         self._started = 0
+
+    def set_limits(self, max_sessions: int, ttl_s: float) -> None:
+        self._max_sessions, self._ttl_s = max_sessions, ttl_s
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -144,7 +146,7 @@ class SessionTable:
             if len(same_name) > SESSIONS_PER_NAME:
                 main = _main(same_name)
                 self.discard(next(other for other in same_name if other is not main))
-        if len(self._by_id) > self._max_sessions:
+        while len(self._by_id) > self._max_sessions:
             self.discard(next(iter(self._by_id.values())))
 
     def touch(self, session: Session, now: float, home: str | None) -> None:

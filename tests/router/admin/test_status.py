@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
-from router.admin.status import Scrape, read_status, show_status, watch_status
+from router.admin.scrape import Period, Scrape
+from router.admin.snapshot import read_status
+from router.admin.status import show_status, watch_status
 from router.inputs import InputError
 from tests.rig import ADMIN_KEY, HEAVY, body, rig, until, words
 
@@ -83,3 +85,26 @@ async def test_status_and_the_admin_api_show_a_pool_and_its_death(capsys):
     (pool,) = listed["kv_pools"]
     assert (pool["state"], pool["capacity_tokens"], pool["problem"]) == ("down", 512_000, "/pool/metrics answered 503")
     assert [worker["kv_pool"] for worker in listed["workers"]] == ["default"] * 2
+
+
+def test_percentiles_are_interpolated_as_prometheus_does():
+    counts = {"0.5": 0, "1.0": 50, "2.0": 50, "5.0": 98, "+Inf": 100}
+    now = Scrape("".join(f'router_x_bucket{{le="{le}"}} {count}\n' for le, count in counts.items()))
+    assert Period(now, Scrape()).percentiles("x") == {"p50": 1, "p90": 2 + 3 * 40 / 48, "p99": 5}
+    assert Period(now, now).percentiles("x") == {}
+
+
+async def test_status_tells_models_apart_and_flags_what_is_wrong(capsys):
+    models = {"m2": {"ttft_target_s": 0}}
+    async with rig(
+        2, fleet={"overrides": {1: {"model": "m2", "slowdown": 300}}}, models=models, ttft_target_s=60
+    ) as made:
+        for model in [made.fleet.model, "m2"] * 10:
+            await made.ask("chat", body("chat", "hi", model=model, stream=True, max_tokens=2))
+        await made.settled()
+        status = read_status(await scrape(made), Scrape())
+        await show_status(made.url, as_json=False)
+    shares = {model: speeds.on_time_share for model, speeds in status.traffic.models.items()}
+    assert shares == {made.fleet.model: 1, "m2": 0} and status.traffic.overall.on_time_share == 0.5
+    assert status.traffic.tokens["none"]["output"] == 40 and {worker.model for worker in status.workers} == set(shares)
+    assert "! 100% of m2's first tokens were late" in capsys.readouterr().out

@@ -4,6 +4,7 @@ from router.core.policies import DEFAULT_POLICY, POLICIES
 from router.core.scheduler import Scheduler
 from router.core.settings import SchedulerSettings
 from router.profiles import load_profile
+from router.telemetry import is_on_time
 from router.telemetry.metrics import Metrics
 from router.telemetry.observer import Outcome, Record
 from tests.router.core.desk import prompt
@@ -19,7 +20,8 @@ def observed(scheduler, *turns):
     metrics = Metrics(scheduler, lambda: 0, print)
     for fields in turns:
         record = Record(0, "id", "chat", Outcome.OK, priority="interactive", identified_by="header", **fields)
-        metrics.ended(record, scheduler.arrive(prompt(1, 0), 0))
+        record.on_time = is_on_time(record, job := scheduler.arrive(prompt(1, 0), 0))
+        metrics.ended(record, job)
     return lambda name, **labels: metrics.registry.get_sample_value(f"router_{name}", labels)
 
 

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Installs what is missing of Debian's Prometheus, systemd and curl, and Compose from conda-forge into .tools/deploy.
+# Installs what is missing of Debian's Prometheus, systemd and curl, and Compose and otel-tui from conda-forge.
 set -euo pipefail
 prefix="$(cd "$(dirname "$0")/../../.." && pwd)/.tools/deploy"
 
 . "$(dirname "$0")/../needs.sh"
-[ -x "$prefix/bin/docker-compose" ] || needs_micromamba
+otel="$(dirname "$prefix")/otel"
+[ -x "$prefix/bin/docker-compose" ] && [ -x "$otel/bin/otel-tui" ] || needs_micromamba
 
 missing=()
 command -v prometheus >/dev/null && command -v promtool >/dev/null || missing+=(prometheus)
@@ -28,4 +29,7 @@ fi
 
 if [ ! -x "$prefix/bin/docker-compose" ]; then
   micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge docker-compose=5.5.1
+fi
+if [ ! -x "$otel/bin/otel-tui" ]; then
+  micromamba create --yes --quiet --prefix "$otel" --override-channels --channel conda-forge otel-tui=0.7.1
 fi

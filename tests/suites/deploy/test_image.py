@@ -57,7 +57,7 @@ def test_the_image_installs_serves_checks_and_stops(tmp_path):
         run(
             "python",
             "-c",
-            "import router.workers.kv_events, router.cluster.discovery, router.cluster.replica",
+            "import router.workers.kv_events, router.cluster.discovery, router.cluster.valkey_link",
             env=env,
             cwd=venv,
         )

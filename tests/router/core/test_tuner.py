@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.core.cost.tuner import Advice, BatchTuner
 from router.core.settings import TunerSettings
+from router.core.tuner import Advice, BatchTuner
 
 
 def advice_at(capacity, lengths=(100, 100), **options):

@@ -1,0 +1,117 @@
+"""What outlives a process: sessions' homes, an operator's changes to the fleet, and what the router has learnt."""
+
+import logging
+import time
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from router.cluster.updates import SessionRecord
+from router.core import Scheduler, TextFeatures
+from router.engines import Endpoint, EngineMetrics, Identity
+from router.inputs import InputError
+from router.runtime import Clock
+from router.workers import Member, Pool, StoredResponses
+
+Weights = Annotated[
+    list[Annotated[float, msgspec.Meta(gt=0, lt=1e9)]],
+    msgspec.Meta(min_length=len(TextFeatures._fields), max_length=len(TextFeatures._fields)),
+]
+
+log = logging.getLogger(__name__)
+
+
+class _Worker(msgspec.Struct):
+    endpoint: dict[str, Any]
+    aggregator: bool
+    by_admin: bool
+    draining: bool
+    started_at: float | None
+    identity: Identity | None
+
+    def __post_init__(self) -> None:
+        Endpoint.model_validate(self.endpoint)
+
+    @classmethod
+    def of(cls, member: Member) -> "_Worker":
+        endpoint, worker, started_at = (
+            member.endpoint.model_dump(exclude_none=True),
+            member.worker,
+            member.metrics.started_at,
+        )
+        return cls(endpoint, worker.aggregator, member.by_admin, worker.draining, started_at, member.identity)
+
+
+class _State(msgspec.Struct):
+    version: Literal[1, 2]
+    saved_at: float
+    workers: dict[str, _Worker]
+    sessions: list[SessionRecord]
+    response_owners: dict[str, str]
+    token_weights: dict[str, Weights]
+    costs: dict[str, Any]  # by model
+
+    def __post_init__(self) -> None:
+        if self.version == 1:  # it has one set of costs for all models
+            listed = [name for each in self.workers.values() if each.identity for name in each.identity.models]
+            self.costs = dict.fromkeys([*self.token_weights, *listed], self.costs)
+
+
+class State:
+    def __init__(self, scheduler: Scheduler, pool: Pool, responses: StoredResponses, clock: Clock) -> None:
+        self.is_ours = False  # to save: from when this process listens until it hands over
+        self._scheduler, self._pool, self._clock = scheduler, pool, clock
+        self._owners = responses.owners
+        self._absent: dict[str, _Worker] = {}  # saved workers that have yet to join, as all do on Kubernetes
+
+    def restore(self, data: bytes, source: str) -> None:
+        """Call it once the configured workers have been added, and before any has been probed. Raises ValueError."""
+        try:
+            state = msgspec.json.decode(data, type=_State)
+            for model, costs in msgspec.convert(state.costs, dict[str, dict[str, list[float]]]).items():
+                self._scheduler.fleet.models[model].cost.restore(costs)
+        except (TypeError, RecursionError, msgspec.DecodeError) as error:
+            raise ValueError(error) from None
+        fleet, pool, now = self._scheduler.fleet, self._pool, self._clock.now()
+        for record in state.sessions:
+            fleet.adopt(record.session(now - max(0, time.time() - state.saved_at) * self._clock.speed), now)
+        for response_id, worker_id in state.response_owners.items():
+            self._owners.put(response_id, worker_id)
+        for model, weights in state.token_weights.items():
+            fleet.models[model].tokens.weights = weights
+        self._absent = dict(state.workers)
+        pool.on_added.append(self._joined)
+        for member in pool.members.values():
+            self._joined(member)
+        for worker_id, saved in state.workers.items():
+            if saved.by_admin and not pool.find(worker_id):
+                self._add(Endpoint.model_validate(saved.endpoint), saved.aggregator)
+        log.info("restored %d sessions from %s", len(state.sessions), source)
+
+    def dump(self) -> bytes:
+        fleet, now = self._scheduler.fleet, self._clock.now()
+        awaited = {worker_id: saved for worker_id, saved in self._absent.items() if fleet.sessions.at(worker_id)}
+        state = _State(
+            version=2,
+            saved_at=time.time(),
+            workers=awaited | {worker_id: _Worker.of(member) for worker_id, member in self._pool.members.items()},
+            sessions=[SessionRecord.served(each, fleet, now) for each in fleet.sessions if each.served.number],
+            response_owners=dict(self._owners),
+            token_weights={model: learnt.tokens.weights for model, learnt in fleet.models.items()},
+            costs={model: learnt.cost.learnt() for model, learnt in fleet.models.items()},
+        )
+        return msgspec.json.encode(state)
+
+    def _add(self, endpoint: Endpoint, aggregator: bool) -> None:
+        try:
+            self._pool.add(endpoint, aggregator, by_admin=True)
+        except (InputError, OSError) as error:
+            log.warning("%s starts from the fleet's profile, since its own is gone: %s", endpoint.id, error)
+            self._pool.add(endpoint.model_copy(update={"profile": None}), aggregator, by_admin=True)
+
+    def _joined(self, member: Member) -> None:
+        """Its models are known even if it is down. Its first probe tells if it has restarted, and so lost its cache."""
+        if saved := self._absent.pop(member.endpoint.id, None):
+            member.identity, member.metrics = saved.identity, EngineMetrics(started_at=saved.started_at)
+            self._scheduler.set_draining(member.worker, saved.draining)
+            self._pool.refresh_models()

@@ -1,0 +1,119 @@
+"""`router serve` as a process: SIGTERM ends it, SIGHUP rereads its config, and SIGUSR2 hands over to a new one."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+
+from router.app import Router
+from router.cluster import upgrade
+from router.cluster.replica import Replica
+from router.cluster.upgrade import Channel, ChannelLink, Successor
+from router.config import Config
+from router.inputs import InputError
+from router.runtime import Clock
+
+FLEET_S = 10.0  # for a new process to find a worker
+
+log = logging.getLogger("router")
+
+
+async def serve_until_signalled(config: Config, read: Callable[[], Config]) -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    stop, reload, upgrading = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        loop.add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())
+    loop.add_signal_handler(signal.SIGHUP, reload.set)
+    loop.add_signal_handler(signal.SIGUSR2, upgrading.set)
+    async with AsyncExitStack() as stack:
+        router = Router(config, None, Clock(config.speed), stack, read)
+        process = _Process(router, stop)
+        url = await process.start()
+        gc.freeze()  # full collections need not walk what start-up made
+        gc.set_threshold(5_000, 1, 60)  # open streams are all young: in a large generation, they make a long pause
+        log.info("serving on %s with the %s policy", url, config.policy)
+        stack.callback(router.tasks.supervise("reload", lambda: process.reload_at(reload)).cancel)
+        stack.callback(router.tasks.supervise("upgrade", lambda: process.upgrade_at(upgrading)).cancel)
+        await stop.wait()
+        log.info("shutting down once open requests have finished")
+
+
+class _Process:
+    def __init__(self, router: Router, stop: asyncio.Event) -> None:
+        self._router, self._stop = router, stop
+        self._predecessor: asyncio.Task[None] | None = None
+
+    async def start(self) -> str:
+        router, config = self._router, self._router.config
+        if not (old := await upgrade.inherit()):
+            return (await router.start()).url
+        await router.join(old.state)
+        try:
+            await asyncio.wait_for(router.pool.until(lambda: router.pool.ready), FLEET_S)
+        except TimeoutError:
+            raise InputError("no worker is up with this config, so the old process goes on serving") from None
+        if old.address != (config.host, config.port):
+            while old.sockets:
+                old.sockets.pop().close()
+        self._predecessor = router.tasks.spawn(self._share(old.channel, self._replica(old.channel)))
+        url = (await router.listen(old.sockets)).url
+        old.channel.send(upgrade.READY)
+        return url
+
+    async def reload_at(self, asked: asyncio.Event) -> None:
+        while await asked.wait():
+            asked.clear()
+            with suppress(InputError):  # it has been logged
+                await self._router.reload()
+
+    async def upgrade_at(self, asked: asyncio.Event) -> None:
+        while await asked.wait():
+            if os.getpid() == 1:
+                log.error("no upgrade: a container ends with its first process. Start another replica instead")
+            elif self._predecessor and not self._predecessor.done():
+                log.error("no upgrade yet: the process before this one is still finishing its requests")
+            elif await self._upgrade():
+                self._stop.set()
+                return
+            asked.clear()
+
+    async def _upgrade(self) -> bool:
+        router, listener = self._router, self._router.listener
+        successor = await Successor.start(router.config.host, router.config.port, listener.descriptors)
+        log.info("upgrading: started process %d", successor.process.pid)
+        successor.channel.send(router.state.dump())
+        router.state.is_ours, replica, has_taken_over = False, self._replica(successor.channel), False
+        try:
+            has_taken_over = await successor.takes_over()
+        finally:
+            router.state.is_ours = not has_taken_over
+            router.tasks.spawn(self._share(successor.channel, replica))
+        if not has_taken_over:
+            log.error("no upgrade: the new process did not start, and this one goes on serving")
+            return False
+        log.info("process %d has taken over; this one ends when its requests have", successor.process.pid)
+        await listener.retire()
+        return True
+
+    def _replica(self, channel: Channel) -> Replica[ChannelLink] | None:
+        """With Valkey, the two hear each other as any replicas do."""
+        router = self._router
+        if router.config.valkey:
+            return None
+        replica = Replica[ChannelLink](
+            router.scheduler, router.responses, router.clock, lambda made: ChannelLink(channel, made)
+        )
+        router.observers.append(replica)
+        return replica
+
+    async def _share(self, channel: Channel, replica: Replica[ChannelLink] | None) -> None:
+        if replica:
+            await replica.link.run()
+            self._router.observers.remove(replica)
+        while await channel.receive():
+            pass
+        channel.close()

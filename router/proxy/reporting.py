@@ -1,0 +1,73 @@
+"""What the client and the access log are told of a request: its plan, its usage and its failure."""
+
+from router.core import Job, Phase, Usage
+from router.dialects import ApiError
+from router.proxy.context import Context
+from router.proxy.quotas import OverQuota
+from router.proxy.upstream import LegFailed
+from router.runtime import logs
+from router.telemetry import Outcome, is_on_time
+
+_WORKED = (Outcome.OK, Outcome.CLIENT_LEFT, Outcome.CUT)
+
+log = logs.guarded(__name__)
+
+
+def fail(ctx: Context, raised: Exception, speed: float) -> None:
+    record = ctx.record
+    if ctx.complete:
+        return
+    if isinstance(raised, LegFailed) and raised.as_sent is not None and ctx.reply.response is None:
+        record.outcome = Outcome.of_status(raised.error.status)
+        ctx.reply.send_whole(raised.as_sent)
+        return
+    if isinstance(raised, LegFailed | ApiError):
+        error = raised.error if isinstance(raised, LegFailed) else raised
+    elif ctx.shutdown.expired():
+        error = ApiError(503, "shutting_down", "The router shut down before the reply was complete.")
+    else:
+        log.exception("request %s failed inside the router", record.request_id)
+        error = ApiError(500, "router_error", "The router failed; its log has the cause.")
+    record.outcome, record.error = Outcome.CUT if ctx.started else Outcome.of_status(error.status), error.code
+    if wait_s := (error.wait_s if isinstance(error, OverQuota) else (ctx.job and ctx.job.retry_after_s) or 0) / speed:
+        ctx.reply.headers |= {"Retry-After": str(max(1, round(wait_s))), "Retry-After-Ms": str(round(wait_s * 1e3))}
+    elif ctx.leg and ctx.leg.retry_after.isdecimal():
+        ctx.reply.headers["Retry-After"] = ctx.leg.retry_after
+    ctx.reply.fail(error, (ctx.started and ctx.reader and ctx.reader.response_id) or f"resp_{record.request_id}")
+
+
+def show_plan(ctx: Context, job: Job) -> None:
+    """As each leg leaves, so that a plan which was never tried is never shown."""
+    assert job.plan
+    (home, aggregator, reason), record, shown = job.plan, ctx.record, ctx.reply.headers
+    record.worker, record.reason, record.prefill_worker = home.id, reason, aggregator.id if aggregator else None
+    shown["x-router-worker"], shown["x-router-reason"] = home.id.partition("#")[0], str(reason)
+    if aggregator:
+        shown["x-router-prefill-worker"] = aggregator.id.partition("#")[0]
+    else:
+        shown.pop("x-router-prefill-worker", None)
+
+
+def record_usage(ctx: Context, job: Job, usage: Usage) -> None:
+    record, request = ctx.record, job.request
+    record.model = request.model
+    if ctx.parsed.computes:
+        record.prompt_tokens = usage.prompt_tokens
+    if not request.generates:
+        return
+    record.session, record.estimated_tokens, record.output_tokens = job.session.key, request.tokens, usage.output_tokens
+    record.identified_by = "none" if job.first_turn and not request.session_name else ctx.parsed.named_by
+    # After a handoff, engines count transferred tokens, or the aggregator's hits, as cached.
+    if record.worker and not record.prefill_worker and not request.pinned_to:
+        record.predicted_cached_tokens, record.cached_tokens = job.predicted_cached, usage.cached_tokens
+    record.on_time = is_on_time(record, job)
+
+
+def tokens_used(ctx: Context, job: Job, now: float) -> int:
+    """For a quota. A reply that has no usage is charged by its time, so that hanging up early earns nothing."""
+    record, start = ctx.record, job.decode_start
+    if not (ctx.key and record.worker and ctx.parsed.computes and record.outcome in _WORKED):
+        return 0
+    if (output := record.output_tokens) is None and job.phase is Phase.DECODING and job.request.generates:
+        output = round((now - job.decoding_since) / job.statistics.cost.step_s(start.batch, start.tokens))
+    return (record.prompt_tokens or job.request.tokens) + (output or 0)
