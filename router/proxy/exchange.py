@@ -10,7 +10,7 @@ from aiohttp import ClientResponse, web
 
 from router.core import Job, Phase, Refusal, Retry, Scheduler, Usage
 from router.dialects import ApiError, Dialect, ReplyReader
-from router.proxy import compression, headers, relay
+from router.proxy import headers, relay
 from router.proxy.cache_keys import CacheKeys
 from router.proxy.context import Context
 from router.proxy.dispatcher import Dispatcher, refusal_error
@@ -108,7 +108,6 @@ class Proxy:
         ctx.permit.acquire(key, priority)
         ctx.permit.client = key.name if key else http.remote or ""
         ctx.headers = headers.to_worker(http.headers, record.request_id, self.worker_auth)
-        ctx.headers.popall(compression.SGLANG_HEADER, None)
         data = b"" if stored_id else await self.parser.receive(http, ctx.permit)
 
         began = time.perf_counter()
