@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from multidict import CIMultiDict, MultiMapping
 
 from router.engines import RANK_HEADER
+from router.proxy.compression import SGLANG_HEADER
 
 _HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"})
 _HOP_BY_HOP |= {"proxy-authorization", "proxy-authenticate", "proxy-connection", "x-request-id"}
 _NOT_TO_WORKERS = _HOP_BY_HOP | {"host", "expect", "content-type", "content-encoding", "accept-encoding"}
-_NOT_TO_WORKERS |= {RANK_HEADER.lower(), "origin"}  # which pages may call is the router's to say
+_NOT_TO_WORKERS |= {RANK_HEADER.lower(), SGLANG_HEADER, "origin"}  # which pages may call is the router's to say
 _NOT_TO_CLIENTS = _HOP_BY_HOP | {"server", "date"}
 _OWN = ("x-router-", "x-override-", "access-control-")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
