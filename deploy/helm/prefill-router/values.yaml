@@ -68,7 +68,11 @@ engines:
   hostCacheGB: ""  # host memory for KV, for each GPU: the pod's memory less 16, or 48 if that is not set. 0 is none
   kvPool: ""       # `mooncake` makes all that memory one pool
   modelCache: {}   # a volume for the weights, such as {persistentVolumeClaim: {claimName: models}}
-  drainSeconds: 120  # how long a terminating engine goes on serving, while its sessions move
+  drainSeconds: 600  # the longest that a terminating engine goes on serving, while its sessions move
+  autoscale:         # needs KEDA, and monitoring.serviceMonitor
+    max: 0           # the most combined engines; `combined` is then the least. 0 is off
+    prometheus: ""   # such as http://prometheus-operated.monitoring:9090
+    saturation: 0.8  # the router_saturation to keep to. The rest is room while a new pod loads its weights
   resources:
     limits: {nvidia.com/gpu: 1}  # add `memory`, and your RDMA resource, such as `rdma/ib: 1`
   podAnnotations: {}  # for the pool's pods too, such as a second network for RoCE

@@ -23,6 +23,8 @@ EVERYTHING = {
     "config": {"limits": {"max_held_bytes": 2**31}, "failures": {"shutdown_grace_s": 300.5}},
 }
 POOLED = EVERYTHING | {"engines": ENGINES | RDMA | {"kvPool": "mooncake"}}
+AUTOSCALE = {"max": 6, "prometheus": "http://prometheus:9090"}
+SCALED = {"engines": ENGINES | {"combined": 2, "autoscale": AUTOSCALE}, "monitoring": {"serviceMonitor": True}}
 ALONE = {"replicaCount": 1, "discovery": {"enabled": False}, "config": {"workers": ["http://127.0.0.1:8100"]}}
 
 
@@ -57,21 +59,6 @@ def config_of(objects, tmp_path, monkeypatch):
     return load_config(tmp_path / "config.yaml")
 
 
-@pytest.fixture(scope="module")
-def operator(kube):
-    """Stand-ins for the Prometheus Operator's kinds. They take any spec."""
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind in "ServiceMonitor", "PodMonitor", "PrometheusRule":
-        spec = {
-            "group": "monitoring.coreos.com",
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-        }
-        definition = {"metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"}, "spec": spec}
-        kube.must("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-
-
 def dry_run(kube, namespace, document):
     version, kind = document["apiVersion"], document["kind"].lower()
     plural = kind.replace("policy", "policie") + "s"
@@ -80,7 +67,9 @@ def dry_run(kube, namespace, document):
     return kube.must("POST", f"{path}?dryRun=All&fieldValidation=Strict", document)
 
 
-@pytest.mark.parametrize("values", [{}, ALONE, EVERYTHING, POOLED], ids=["default", "alone", "everything", "pooled"])
+@pytest.mark.parametrize(
+    "values", [{}, ALONE, EVERYTHING, POOLED, SCALED], ids=["default", "alone", "everything", "pooled", "scaled"]
+)
 def test_the_api_server_accepts_every_object_and_the_router_its_config(
     kube, namespace, operator, values, tmp_path, monkeypatch
 ):
@@ -269,6 +258,12 @@ def test_it_ships_the_projects_own_alerts_and_dashboards(kube):
         ({"engines": ENGINES | memory("64G") | {"hostCacheGB": 50}}, "has room for 48"),
         ({"engines": ENGINES, "config": {"kv_pool": 10**7}}, "set engines.kvPool"),
         ({"engines": ENGINES | memory("64GB")}, "write it as in 96Gi"),
+        ({"engines": {"autoscale": AUTOSCALE}}, "autoscale needs engines.enabled"),
+        (SCALED | {"monitoring": {}}, "needs monitoring.serviceMonitor"),
+        (SCALED | {"engines": ENGINES | {"autoscale": AUTOSCALE}}, "that is 8 now"),
+        (SCALED | {"engines": ENGINES | {"autoscale": {"max": "many"}}}, "autoscale.max must be a whole number"),
+        (SCALED | {"engines": ENGINES | {"autoscale": {"max": 9}}}, "set engines.autoscale.prometheus"),
+        (SCALED | {"engines": ENGINES | {"autoscale": {"max": 9, "saturation": "80%"}}}, "such as 0.8"),
     ],
 )
 def test_bad_values_say_what_to_change(kube, values, advice):

@@ -18,11 +18,16 @@
 {{- if $layout.aggregators }}{{ $_ := set $roles "aggregator" $layout.aggregators }}{{ end }}
 {{- range $role, $count := $roles }}
 {{- $component := list $ $role }}
+{{- $name := printf "%s-%s" (include "router.name" $) $role }}
+{{- if and (eq $role "combined") (int ($engines.autoscale).max) }}
+{{- /* An upgrade must not undo the autoscaler's work. Leaving `replicas` out would cut a running fleet to one. */}}
+{{- $count = lookup "apps/v1" "Deployment" (include "router.podNamespace" $) $name | dig "spec" "replicas" $count }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "router.name" $ }}-{{ $role }}
+  name: {{ $name }}
   namespace: {{ include "router.podNamespace" $ | quote }}
   labels: {{- include "router.labels" $component | nindent 4 }}
 spec:
@@ -91,7 +96,8 @@ spec:
           {{- if $engines.drainSeconds }}
           lifecycle:
             preStop:
-              sleep: {seconds: {{ int $engines.drainSeconds }}}
+              exec:  # after a minute with no turn, the router too counts a session as gone
+                command: [python3, -c, {{ $.Files.Get "files/drain.py" | toJson }}, "8000", "60", {{ int $engines.drainSeconds | quote }}]
           {{- end }}
           resources: {{ toJson $layout.resources }}
           {{- if $layout.rdma }}
