@@ -22,7 +22,7 @@ def make_prompts_whole(rows: list[Row], names: Sequence[str], recording: Recordi
             row.adds = True
     if added := [(before, row) for before, row in pairs if row.adds]:
         recording.notes.append(
-            f"{len(added):,} rows hold only what their turn adds, as AIPerf's do, so the earlier prompts and replies "
+            "Later turns hold only what they add, as AIPerf's do, so the earlier prompts and replies "
             'are added to them. A "context_mode": "whole" in a row says otherwise.'
         )
     for before, row in added:

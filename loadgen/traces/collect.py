@@ -9,7 +9,7 @@ from loadgen.traces.columns import Columns, Fields
 from loadgen.traces.files import TRACE_SUFFIXES, trace_files
 from loadgen.traces.formats import FORMATS, KNOWN, Format, NotUnderstood, Requests
 from loadgen.traces.records import Broken, Lines, Record, records
-from loadgen.traces.rows import Recording
+from loadgen.traces.rows import Recording, counted
 from loadgen.traces.values import is_prose
 from router.inputs import InputError
 
@@ -22,7 +22,7 @@ def collect(path: Path, given: Mapping[str, str] | None) -> Recording:
     for name, data in trace_files(path):
         files.read(name, data)
     if not files.kinds and path.is_dir():
-        raise InputError(f"{path} has no file with records that is named {', '.join(sorted(TRACE_SUFFIXES))}")
+        raise InputError(f"{path} has no log or trace in it; looked for {' '.join(sorted(TRACE_SUFFIXES))} files")
     if not (readers := files.chosen(path)):
         return Recording()
     for name, column in files.columns.unseen.items():
@@ -33,7 +33,7 @@ def collect(path: Path, given: Mapping[str, str] | None) -> Recording:
     recording.format = listed([reader.name for reader in readers])
     used = {type(reader) for reader in readers}
     if others := [name for name, kind in files.kinds.items() if kind not in used]:
-        recording.notes.append(f"Passed over {len(others):,} other files, such as {others[0]}.")
+        recording.notes.append(f"Passed over {counted(len(others), 'other file(s)')}, such as {others[0]}.")
     return recording
 
 
@@ -102,10 +102,10 @@ def _sound(lines: Lines, reader: Format) -> Iterator[Record]:
             yield fields, place, number  # type: ignore[misc]
         elif not reader.goes_without(fields):
             raise fields.error
-        elif reader.is_agent_log:
-            reader.recording.left_out["lines that are damaged or cut short"] += 1
-        else:
+        elif fields.cut_short and not reader.is_agent_log:
             reader.recording.notes.append(f"Left out {place} {number}, where the writing was cut short.")
+        else:
+            reader.recording.left_out["unreadable line(s)"] += 1
 
 
 def _is_table(name: str) -> bool:

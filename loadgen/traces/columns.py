@@ -7,76 +7,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from loadgen.traces import values
-from loadgen.traces.values import MAX_TOKENS, UNIT_S, UNITS
+from loadgen.traces.fields import EXTRAS, FIELDS
+from loadgen.traces.values import UNIT_S, UNITS
 from router.dialects.json_text import loads
 from router.inputs import InputError, nearest
 
 Fields = dict[str, Any]
 
 
-class Field(NamedTuple):
-    aliases: str = ""  # without case or punctuation; the first that a file has wins
-    read: Callable[[Any], Any] = lambda value: value
-    expected: str = ""
-
-
-COUNT = values.tokens, f"a whole number of tokens from 0 to {MAX_TOKENS:,}"
-MOMENT = values.moment, "a number or a date and time"
-NAME = values.name, "a number or a name"
-PAUSE = values.amount, "a time, 0 or more"
-FIELDS = {
-    "timestamp": Field(
-        "starttime startedat arrivaltime arrivedat arrival requesttime requestreceived receivedat notbefore "
-        "requestcreatedat createdtime ts datetime createdat time t created",
-        *MOMENT,
-    ),
-    "input_length": Field(
-        "contexttokens inputtokenstotal prompttokens inputtokens in requesttokens numprefilltokens inputtoks "
-        "promptlength promptlen inputlen numprompttokens numinputtokens prompttokencount tokensin isl",
-        *COUNT,
-    ),
-    "output_length": Field(
-        "generatedtokens outputtokens completiontokens out responsetokens numdecodetokens outputtoks outputlen "
-        "numoutputtokens numgeneratedtokens candidatestokencount tokensout osl",
-        *COUNT,
-    ),
-    "cached_tokens": Field(
-        "cachedinputtokens cachereadinputtokens cachereadtokens cachedprompttokens numcachedtokens "
-        "promptcachehittokens cachehittokens cachedcontenttokencount prefixtokens",
-        *COUNT,
-    ),
-    "hash_ids": Field("inputsequencehashes blockhashes", values.block_ids, "a list of block ids"),
-    "session_id": Field(
-        "xsessionid xclaudecodesessionid conversationid threadid trajectoryid programid session promptcachekey", *NAME
-    ),
-    "parent_session_id": Field("parenttrajectoryid parentprogramid", *NAME),
-    "chat_id": Field("", *NAME),
-    "parent_chat_id": Field("", *NAME),
-    "named": Field("", values.flag, "true or false"),
-    "think_time": Field("", *PAUSE),
-    "delay": Field("", *PAUSE),
-    "end_time": Field("endedat finishedat completedat", *MOMENT),
-    "duration": Field("requestduration latency totaltime elapsedtime", *PAUSE),
-    "prompt": Field("messages contents input textinput prompttext inputtext text prompttokenids inputtokids inputids"),
-    "reply": Field("choices output completion outputtext responsetext response answer"),
-}
-"""What `--column` can name."""
-EXTRAS = {
-    "block_size": Field("traceblocksize", values.block_size, "a whole number above 0"),
-    "time_unit": Field("timestampunit", values.time_unit, " or ".join(UNIT_S)),
-    "hash_id_scope": Field("", values.is_local, "local or global"),
-    "cache_read_input_tokens": Field("cachereadtokens", *COUNT),
-    "cache_creation_input_tokens": Field("cachecreationtokens", *COUNT),
-    "system": Field("instructions"),
-    "tools": Field(),
-    "max_tokens": Field("maxcompletiontokens maxoutputtokens"),
-    "request_id": Field("responseid id"),
-    "previous_response_id": Field(),
-    "user_id": Field("enduser"),
-    "status": Field("statuscode"),
-    "error": Field(),
-    "context_mode": Field("assistantresponses"),
-}
 _ALL = FIELDS | EXTRAS
 _TIMES = {"timestamp", "end_time", "think_time", "delay", "duration"}
 _USUAL_UNITS = {"thinktime": "s", "delay": "ms", "elapsedtime": "s"}  # ours, AIPerf's and BurstGPT's
@@ -84,11 +22,13 @@ _UNIT = re.compile(
     rf"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(?:(?:unix|epoch)[\W_]?)?({'|'.join(UNITS)}|unix|epoch|utc))\W*$"
 )
 _CACHE_COUNTS = "cache_read_input_tokens", "cache_creation_input_tokens"
+_MAY_BE_TEXT = "input", "output", "response"  # which can look like JSON
 _ASKING = {"prompt", "system", "tools"}  # a reply has fields of these names too
-_ANSWERS = {"response", "responsebody", "resp", "output", "metadata"}
+_ANSWERS = {"response", "responsebody", "resp", "output", "out", "metadata"}
 _NESTS = _ANSWERS | set(
     "request requestbody req body payload input proxyserverrequest modelparameters headers requestheaders usage "
-    "usageobject usagemetadata prompttokensdetails inputtokensdetails attributes event agentcontext replay".split()
+    "usageobject usagemetadata prompttokensdetails inputtokensdetails attributes event agentcontext replay obj "
+    "metainfo".split()
 )
 
 
@@ -128,7 +68,7 @@ class Columns:
             }
             flat |= level
             for key in nests:
-                if inner[key] and key not in self._given.values() and plain(key) not in ("input", "output", "response"):
+                if inner[key] and key not in self._given.values() and plain(key) not in _MAY_BE_TEXT:
                     del flat[key]
         return {key: value for key, value in flat.items() if value != {} and value != "{}"}
 
@@ -172,12 +112,13 @@ class Columns:
                 self.unseen.pop(name, None)
                 if name in _TIMES and (unit := _unit(key) or _USUAL_UNITS.get(_leaf(key))):
                     units[name] = unit
+        if "output_length" in found:
+            found.pop("total_tokens", None)
         if "duration" not in units and "duration" not in self._given:
             found.pop("duration", None)  # in seconds or in milliseconds
         readers = [(name, key, _reader(name, units.get(name, "s"))) for name, key in found.items()]
-        adds_cached = _leaf(found.get("input_length", "")) == "inputtokens" and not found.keys().isdisjoint(
-            _CACHE_COUNTS
-        )
+        has_cache_counts = not found.keys().isdisjoint(_CACHE_COUNTS)
+        adds_cached = has_cache_counts and _leaf(found.get("input_length", "")) == "inputtokens"
         nests = [key for key in keys if _leaf(key) in self._opened]
         return Layout(found, units.get("timestamp"), nests, adds_cached, readers)
 

@@ -1,13 +1,15 @@
 """From a path to a `Trace`: settles the times, the sessions and the block ids of the rows that its files hold."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from loadgen.traces import blocks, prefixes, sessions
 from loadgen.traces.additions import make_prompts_whole
 from loadgen.traces.block_size import BlockSize, settle_block_size, size_for_inferred_ids
 from loadgen.traces.collect import collect
-from loadgen.traces.rows import Recording, Row
+from loadgen.traces.rows import Recording, Row, counted
 from loadgen.traces.times import Times, read_times
 from loadgen.traces.trace import Ids, Trace
 from router.inputs import InputError
@@ -15,6 +17,19 @@ from router.inputs import InputError
 HITS_APART = 0.05
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, so the garbage collector would only take time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_no_collections()
 def read_trace(
     path: Path, block_size: int | None = None, time_unit: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Trace:
@@ -29,7 +44,7 @@ def read_trace(
     inferred = recording.inferred or not marked
     grouped = sessions.group(rows, times, ids, names, inferred)
     if inferred:
-        recording.guess("sessions", f"The trace marks no sessions; {len(grouped):,} were inferred from its prompts.")
+        recording.guess("sessions", f"The trace marks no sessions; its prompts suggest {len(grouped):,}.")
     if times.reason.startswith("assumed") and times.starts_s.any():
         recording.guesses.append("time unit")
     units = f"Block size: {size.tokens} tokens ({size.reason}). Time unit: {times.unit} ({times.reason})."
@@ -54,12 +69,18 @@ def _usable_rows(recording: Recording, path: Path) -> list[Row]:
         row.input_length += cached * apart
         row.cached_tokens = min(cached, row.input_length)
     rows = [row for row in recording.rows if row.input_length]
-    recording.left_out["requests with an empty prompt"] += len(recording.rows) - len(rows)
-    left_out = [f"Left out {count:,} {what}." for what, count in recording.left_out.items() if count]
+    recording.left_out["request(s) with an empty prompt"] += len(recording.rows) - len(rows)
+    left_out = [f"Left out {counted(count, what)}." for what, count in recording.left_out.items() if count]
     if not rows:
         problem = f"{path}: the trace is empty; expected at least one request with a prompt."
         raise InputError(" ".join([problem, *left_out]))
     recording.notes += left_out
+    for what, part, count in (
+        ("token counts", "prompt(s)", sum(row.input_estimated for row in rows)),
+        ("reply lengths", "answer(s)", sum(row.output_estimated for row in rows)),
+    ):
+        if count:
+            recording.guess(what, f"Estimated the tokens of {counted(count, part)} with no count.", count / len(rows))
     return rows
 
 

@@ -27,6 +27,7 @@ class Broken(NamedTuple):
 
     error: InputError
     cut_short: bool  # its writer stopped in the middle of it
+    is_text: bool  # it does not even begin as an object
 
 
 Record = tuple[Fields, str, int]  # with "FILE, line" and the number that completes it
@@ -80,7 +81,11 @@ def _lines(name: str, data: bytes) -> Lines:
                 # A capture can stop in the middle of a row, and the next one can be joined on right there.
                 joined, after = HEADER.search(line, 1), data[lines.tell() : lines.tell() + HEAD_BYTES].lstrip()
                 cut_short = joined or ((not after or HEADER.match(after)) and not line.endswith(b"}"))
-                yield Broken(_json_error(line, error, f"{place} {number}"), bool(cut_short)), place, number
+                yield (
+                    Broken(_json_error(line, error, f"{place} {number}"), bool(cut_short), line[:1] != b"{"),
+                    place,
+                    number,
+                )
                 if not joined or not (item := next(_documents(f"{place} {number}", line[joined.start() :]))[0]):
                     continue
         if type(item) is dict and begun and "data" not in item:

@@ -32,6 +32,8 @@ class Row(Struct, gc=False):
     session_id: str | None = None
     parent_session_id: str | None = None  # of a sub-agent
     named: bool = True
+    input_estimated: bool = False  # the log had no count
+    output_estimated: bool = False
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(f"{self.place} {self.number}, field {name}: {problem}")
@@ -49,7 +51,7 @@ class Recording:
     whole_prompts: bool = False  # no row holds only what its turn adds
     notes: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
-    left_out: Counter[str] = field(default_factory=Counter)  # by what they are, such as "failed requests"
+    left_out: Counter[str] = field(default_factory=Counter)  # by what they are, such as "failed request(s)"
 
     def state_block_size(self, size: int, where: str) -> None:
         if self.block_size not in (None, size):
@@ -66,3 +68,8 @@ class Recording:
         self.notes.append(note)
         if share >= 0.1:
             self.guesses.append(what)
+
+
+def counted(count: int, what: str) -> str:
+    """`what` has "(s)" where its plural differs."""
+    return f"{count:,} {what.replace('(s)', 's' * (count != 1))}"

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from io import BytesIO, TextIOWrapper
 from itertools import islice
 
-from loadgen.traces.columns import FIELDS, Columns, Fields
+from loadgen.traces.columns import Columns, Fields
+from loadgen.traces.fields import FIELDS
 from router.inputs import InputError
 
 SEPARATORS = ",;\t|"

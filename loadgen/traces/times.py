@@ -83,19 +83,20 @@ def _start_together(rows: list[Row], starts_s: NDArray[np.float64]) -> bool:
 
 
 def _numbers(rows: list[Row]) -> NDArray[np.float64]:
-    commas = [row for row in rows if isinstance(row.timestamp, str) and "," in row.timestamp]
+    texts = [(index, row.timestamp) for index, row in enumerate(rows) if type(row.timestamp) is str]
+    commas = [rows[index] for index, text in texts if "," in text]
     decimal_comma = any(not GROUPED.fullmatch(str(row.timestamp)) for row in commas)
     if commas and not decimal_comma and all(re.fullmatch(r"\d+,\d+", str(row.timestamp)) for row in commas):
         problem = f"the comma in {commas[0].timestamp!r} may mark decimals or thousands; use a point, or no separator"
         raise commas[0].error("timestamp", problem)
-    times = np.full(len(rows), np.nan)
-    for index, row in enumerate(rows):
-        if isinstance(value := row.timestamp, str):
-            text = value.replace(".", "").replace(",", ".") if decimal_comma and "," in value else value
-            with suppress(ValueError):
-                times[index] = float(re.sub(r"[,\s]", "", text))
-        elif value is not None:
-            times[index] = value
+    values = [row.timestamp for row in rows]
+    for index, written in texts:
+        text = written.replace(".", "").replace(",", ".") if decimal_comma and "," in written else written
+        try:
+            values[index] = float(re.sub(r"[,\s]", "", text))
+        except ValueError:
+            values[index] = None
+    times = np.array(values, float)
     for index in np.flatnonzero(~(np.abs(times) < 1e20))[:1]:
         raise rows[index].error("timestamp", f"expected a number like the others, not {shown(rows[index].timestamp)}")
     return times

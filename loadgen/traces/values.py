@@ -76,10 +76,8 @@ def name(value: Any) -> str:
 
 
 def block_ids(value: Any) -> "array[int]":
-    if isinstance(value, str):
+    if type(value) is not list:
         value = re.findall(r"""[^\s,;|\[\]"']+""", value)
-    if not isinstance(value, list) or (value and value[0] is None):
-        raise TypeError
     try:
         return array("Q", value)
     except (TypeError, OverflowError):

@@ -61,18 +61,14 @@ class ClaudeCode(Format):
                 latest[session, agent] = line.get("timestamp")
 
     def finish(self) -> None:
-        estimated = 0
         for reply in self._replies.values():
             row, tokens = reply.row, sum(reply.part_tokens.values())
             row.session_id = self._first(str(row.session_id))
             if reply.agent:
                 row.session_id, row.parent_session_id = f"{row.session_id}/agent-{reply.agent}", row.session_id
             if not reply.ended and row.output_length < min(PLACEHOLDER_TOKENS, tokens / 4):
-                row.output_length, estimated = tokens, estimated + 1
+                row.output_length, row.output_estimated = tokens, True
             self.recording.rows.append(row)
-        if estimated:
-            note = f"{estimated:,} replies were logged before their tokens were counted, so those are estimated."
-            self.recording.guess("reply lengths", note, estimated / len(self._replies))
         self.recording.whole_prompts = True
 
     def _add(self, line: Fields, thread: tuple[str, str | None], sent: object, place: str, number: int) -> None:

@@ -22,11 +22,11 @@ class LiteLLM(Requests):
         own = {plain(key): value for key, value in fields.items()}
         generates = any(word in str(own.get("calltype") or "completion").lower() for word in GENERATING)
         if str(own.get("status")).strip().lower() == "failure":
-            self.recording.left_out["failed requests"] += 1
+            self.recording.left_out["failed request(s)"] += 1
         elif str(own.get("cachehit")).strip().lower() in ("true", "t"):
-            self.recording.left_out["requests that LiteLLM answered from its own cache"] += 1
+            self.recording.left_out["request(s) that LiteLLM answered from its own cache"] += 1
         elif not generates:
-            self.recording.left_out["requests that generate no text, such as embeddings"] += 1
+            self.recording.left_out["request(s) for embeddings or other things than text"] += 1
         else:
             texts = {"messages", "proxyserverrequest"}
             kept = {key: value for key, value in fields.items() if not (plain(key) in texts and REDACTED in str(value))}

@@ -22,7 +22,7 @@ class TraceLab(Requests):
             for kinds in (INPUTS, OUTPUTS)
         )
         if not events:
-            self.recording.left_out["rounds with no time"] += 1
+            self.recording.left_out["round(s) with no time"] += 1
             return
         # A request is sent when the last of its inputs is there.
         sent = max(inputs, default=None) or min(str(event["timestamp"]) for event in events)

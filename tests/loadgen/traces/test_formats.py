@@ -20,6 +20,8 @@ def timing(trace):
     [
         "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,m,100,10,110\n2005,m,300,20,320\n",
         "Timestamp,Session ID,Elapsed time,Request tokens,Response tokens\n5,a,3,100,10\n2005,a,,300,20\n",
+        "Date,prompt_tokens,total_tokens\n2026-01-01 10:00:00,100,110\n2026-01-01 10:33:20,300,320\n",
+        lines(row(0, 100, text_input="Hello"), row(2_000_000, 300, output_length=20, text_input="Hello")),
         "arrived_at,num_prefill_tokens,num_decode_tokens\n0.5,100,10\n2000.5,300,20\n",
         " Arrival (ms) | ISL | OSL\n--------------+-----+----\n 0 | 100 | 10\n 2000000 | 300 | 20\n(2 rows)\n",
         lines(

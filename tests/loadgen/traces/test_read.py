@@ -128,6 +128,7 @@ def test_tables_as_people_save_them(read, content):
         (lines(HEADER, row(1.7e12, 1)), "epoch ms, but the trace says s"),
         (AZURE.replace("318", "n/a"), "line 3, field ContextTokens"),
         (AZURE.replace("2023-11-17 06:17:04.4799600", "#REF!"), "line 3, field timestamp"),
+        ("Date,Requests,Prompt Tokens,Completion Tokens\n2026-01-01,90,5000,40", "line 2, field Requests: .* sums"),
         (AZURE.replace("4808", "4,808"), "line 2: more cells"),
         (AZURE.replace("GeneratedTokens", "Words"), "no output_length column"),
         (AZURE.replace("2023-11-16", "01/02/2023").replace("2023-11-17", "02/02/2023"), "day or the month first"),

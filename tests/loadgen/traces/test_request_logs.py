@@ -81,6 +81,11 @@ SHAPES = {
             "usage": {"input_tokens": n, "input_tokens_details": {"cached_tokens": c}, "output_tokens": 50},
         },
     },
+    "sglang": lambda t, m, n, c: {
+        "timestamp": at(t),
+        "obj": {"messages": m},
+        "out": {"text": "Yes.", "meta_info": {"prompt_tokens": n, "completion_tokens": 50, "cached_tokens": c}},
+    },
     "usage alone": lambda t, m, n, c: {"created": 1.7e9 + t, "usage": openai_usage(n, c)},
     "litellm": spend_row,
     "litellm with no text": lambda t, m, n, c: spend_row(t, None, n, c),
@@ -130,7 +135,7 @@ def test_a_request_and_its_reply_in_lines_of_their_own_are_one_request(read):
         log.append({"timestamp": at(t + 1), "request_id": f"r{t}", "usage": None})
         log.append({"timestamp": at(t + 2), "request_id": f"r{t}", "usage": openai_usage(tokens, cached)})
     log.append({"timestamp": at(30), "status": 500, "body": {"messages": chat("c", 1)}})
-    trace = read(lines(*log) + '{"timestamp": "20')
+    trace = read(lines(*log) + 'INFO: GET /health\n{"timestamp": "20')
     assert [(entry[0], *entry[4:6]) for entry in outline(trace)] == [(0, 2400, 50), (5, 3200, 50), (20, 4000, 50)]
     assert trace.guesses == ("sessions",)
 
