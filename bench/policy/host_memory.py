@@ -92,7 +92,7 @@ def pool(bench: Bench) -> None:
 
 def slow_pool(bench: Bench) -> None:
     columns = []
-    for workload in bench.usual_workloads:
+    for workload in bench.workloads:
         column = {}
         with bench.on(workload) as runner:
             for speed in SPEEDS[1:]:
@@ -103,7 +103,7 @@ def slow_pool(bench: Bench) -> None:
                 column[f"Pool at {speed} GB/s"] = f"{load:.3g}"
                 column[f"What else carries that at {speed} GB/s"] = ", ".join(level) or "nothing"
         columns.append(column)
-    print_columns("Capacity with slower loads", bench.usual_workloads, columns)
+    print_columns("Capacity with slower loads", bench.workloads, columns)
 
 
 def aggregators(bench: Bench) -> None:

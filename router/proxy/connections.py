@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from aiohttp import web
 
@@ -13,6 +13,7 @@ from router.dialects import dumps
 
 CLOSES = web.RequestKey("closes", bool)  # whether the reply must be its connection's last
 IDLE_S = 1.0  # a connection that has had no request for this long makes way for a new one
+MOST_LINGERING = 32  # refused connections
 WARN_EVERY_S = 60.0
 ADVICE = "raise its file limit (`ulimit -n`, or LimitNOFILE)"
 _ERROR = {
@@ -55,6 +56,31 @@ class FileWarning:
             log.warning("the router is short of files, and is turning clients away: %s", ADVICE)
 
 
+class _Refused(asyncio.Protocol):
+    """Waits a moment for the client to hang up, since closing on an unread request would reset the refusal away."""
+
+    def __init__(self, lingering: set["_Refused"]) -> None:
+        self._lingering, self._is_told = lingering, False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._lingering.add(self)
+        self._timer = asyncio.get_running_loop().call_later(IDLE_S, transport.close)
+        if len(self._lingering) > MOST_LINGERING:
+            self.data_received(b"")
+
+    def data_received(self, data: bytes) -> None:
+        if not self._is_told:
+            self._transport.write(_REFUSAL)
+        self._is_told = True
+        if len(self._lingering) > MOST_LINGERING // 2:
+            self._transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._lingering.discard(self)
+
+
 class Server(web.Server):
     def __init__(
         self,
@@ -66,16 +92,18 @@ class Server(web.Server):
         super().__init__(self._serve, **options)
         self.retiring = False  # each reply then tells its client to connect again
         self._handle, self._most, self._on_refusal = handle, most, on_refusal
+        self._lingering: set[_Refused] = set()
         self._transports: dict[web.RequestHandler, asyncio.Transport] = {}
         self._idle_since: dict[web.RequestHandler, float] = {}  # longest first
 
+    def accept(self) -> asyncio.Protocol:
+        if len(self._transports) < self._most or self._close_an_idle_one():
+            return self()
+        self._on_refusal()
+        return _Refused(self._lingering)
+
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
-        if len(self._transports) >= self._most and not self._close_an_idle_one():
-            self._on_refusal()
-            transport.write(_REFUSAL)
-            transport.close()
-            return
         self._transports[handler], self._idle_since[handler] = transport, time.monotonic()
 
     def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:

@@ -27,7 +27,7 @@ from router.runtime import Clock, Tasks
 from router.telemetry import Metrics, Observer, Outcome, Record, Trace
 from router.workers import Failures, Leg, Models, StoredResponses
 
-MISTIMED_S = 0.25  # of the router's own lag during a leg
+SHORT_LEG_S = 2.5  # a shorter leg's times are not given up for any less lag
 
 
 @dataclass
@@ -210,7 +210,8 @@ class Proxy:
         await self.upstream.send(ctx, home, edits, read)
 
     def _check_timing(self, ctx: Context, job: Job) -> None:
-        if self.clock.lag.lost_s - ctx.lost_s > MISTIMED_S:
+        leg_s = (self.clock.now() - job.leg_started_at) / self.clock.speed
+        if self.clock.lag.explains(max(leg_s, SHORT_LEG_S), ctx.lost_s):
             self.scheduler.mistimed(job)
 
     def _end(self, ctx: Context) -> None:

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 
 import aiohttp
 
-from router.core import Cause, Failure, Job, Phase
+from router.core import Cause, Failure, Job, Phase, Refusal
 from router.engines import EngineClient, TransportError, is_out_of_sockets
 from router.proxy.context import Context
 from router.proxy.crashes import Crashes
@@ -51,7 +51,7 @@ class LegFailures:
         ctx.failed.clear()
 
     def ended(self, ctx: Context, job: Job) -> None:
-        self.outliers.never_served(ctx.failed, job.session.key)
+        self.outliers.never_served(ctx.failed, job.session.key, tried_all=job.refusal is Refusal.TRIED_ALL)
 
     async def _is_gone(self, ctx: Context, leg: Leg, failure: LegFailed) -> bool:
         member, cause = leg.member, failure.cause

@@ -30,8 +30,8 @@ class Listener:
         listen = asyncio.get_running_loop().create_server
         await self._runner.setup()
         try:
-            self._open = [await listen(self._server, sock=each, ssl=tls, backlog=BACKLOG) for each in inherited]
-            self._open = self._open or [await listen(self._server, host, port, ssl=tls, backlog=BACKLOG)]
+            self._open = [await listen(self._server.accept, sock=each, ssl=tls, backlog=BACKLOG) for each in inherited]
+            self._open = self._open or [await listen(self._server.accept, host, port, ssl=tls, backlog=BACKLOG)]
         except OSError as error:
             raise cannot_listen(host, port, error) from None
         return int(self._open[0].sockets[0].getsockname()[1])

@@ -6,7 +6,7 @@ import time
 
 TICK_S = 0.1
 USUAL_S = 0.05  # a tick may be this late on a healthy machine
-NOTICEABLE = 0.1  # of a timeout
+NOTICEABLE = 0.1  # of a timeout, or of a timing
 
 
 class Lag:
@@ -19,8 +19,8 @@ class Lag:
         """In all. A stall counts before its tick has run, since the timeouts that it caused may fire first."""
         return self._lost_s + max(0.0, time.monotonic() - self._due)
 
-    def explains(self, timeout_s: float, lost_before_s: float) -> bool:
-        return self.lost_s - lost_before_s > NOTICEABLE * timeout_s
+    def explains(self, took_s: float, lost_before_s: float) -> bool:
+        return self.lost_s - lost_before_s > NOTICEABLE * took_s
 
     async def run(self) -> None:
         while True:

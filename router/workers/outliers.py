@@ -63,13 +63,14 @@ class Outliers:
                 self._note(leg.member, object())
                 self.judge(leg.member)
 
-    def never_served(self, legs: Collection[Failed], session: str) -> None:
-        """A request that failed on two workers marks neither. One that reached only one counts once for its session."""
+    def never_served(self, legs: Collection[Failed], session: str, tried_all: bool) -> None:
+        """A request that failed wherever it could go marks nobody. Else it counts once for its session."""
         members = {leg.member for leg in legs}
-        for member in members if len(members) > 1 else ():
-            member.history.in_a_row = member.history.refusals = 0
-            self.scheduler.stop_avoiding(member.worker)
-        if len(members) == 1 and not all(leg.is_refusal or leg.is_busy for leg in legs):
+        if len(members) > 1 or tried_all:
+            for member in members:
+                member.history.in_a_row = member.history.refusals = 0
+                self.scheduler.stop_avoiding(member.worker)
+        elif not all(leg.is_refusal or leg.is_busy for leg in legs):
             self._note(members.pop(), session)
 
     def judge(self, member: Member) -> None:

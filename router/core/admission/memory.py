@@ -52,7 +52,7 @@ class Memory:
     def measure(self, homes: Sequence[Worker], table: SessionTable, held: Iterable[Job], now: float) -> None:
         self._homes, self._capacity_tokens = len(homes), capacity_tokens(homes)
         self.interactive = self.batch = self.sessions = 0.0
-        reply_tokens = self.statistics.cost.reply_tokens
+        reply_tokens = self.statistics.cost.seen_reply_tokens
         for home in homes:
             self._add(False, home.foreign.tokens)
             self._add(False, (len(home.jobs) - home.batch_jobs) * reply_tokens)
@@ -87,7 +87,7 @@ class Memory:
 
     def admit(self, job: Job) -> None:
         growth = self._growth(job.session) if job.request.blocks else 0
-        self._added += self._add(job.request.batch, job.added_tokens + self.statistics.cost.reply_tokens + growth)
+        self._added += self._add(job.request.batch, job.added_tokens + self.statistics.cost.seen_reply_tokens + growth)
 
     def saw_turn(self, late: bool) -> None:
         """Whatever runs out first, be it memory or compute, fewer sessions mend it."""

@@ -27,6 +27,8 @@ class CostModel:
         # Many sessions have one turn, so a first turn says less about the next than a later one does.
         self._think_times = (ThinkTimes(), ThinkTimes())
         self.reply_tokens = FIRST_REPLY_TOKENS  # a moving mean
+        self.seen_reply_tokens = 0.0  # the same with no first guess, on which nobody should be refused
+        self._replies = 0
 
     def prefill_s(self, new: float, cached: float) -> float:
         """Leaves out the curve's third term, the overhead in a timing, which keeps no GPU busy."""
@@ -50,6 +52,8 @@ class CostModel:
 
     def saw_reply(self, tokens: int) -> None:
         self.reply_tokens += (tokens - self.reply_tokens) / REPLY_MEMORY
+        self._replies = min(REPLY_MEMORY, self._replies + 1)
+        self.seen_reply_tokens += (tokens - self.seen_reply_tokens) / self._replies
 
     @staticmethod
     def prefill_amounts(new: float, cached: float) -> Amounts:

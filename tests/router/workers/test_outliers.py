@@ -125,6 +125,15 @@ async def test_one_session_whose_streams_all_break_does_not_eject_its_home():
         assert states(r) == ["up", "up"]
 
 
+async def test_a_broken_adapter_does_not_eject_its_only_worker():
+    async with rig(2, policy="round-robin", fleet={"overrides": {0: {"loras": "broken"}}}) as r:
+        only, _ = r.fleet.workers[0], [await ask(r, number) for number in range(2)]
+        only.fail(500, 12)
+        assert {(await ask(r, number, model="broken")).status for number in range(12)} == {500}
+        r.router.outliers.judge(r.member(only))
+        assert states(r) == ["up", "up"]
+
+
 async def test_at_most_half_of_the_workers_are_ejected():
     async with mocks(PAGE, PAGE, PAGE, GOOD, failures={"max_attempts": 4, "probe_interval_s": 60}) as (r, workers):
         for number in range(40):

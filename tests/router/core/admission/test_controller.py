@@ -227,10 +227,13 @@ def test_those_who_are_kept_out_take_no_room_and_push_no_session_out_of_the_tabl
     assert made.poll(2000)[0] is returning[0]
 
 
-def test_tiny_prompts_count_with_their_replies():
+@pytest.mark.parametrize(("reply_tokens", "admitted"), [(200, 150), (None, 250)])
+def test_tiny_prompts_count_with_their_replies_once_one_has_been_seen(reply_tokens, admitted):
     made = fleet()
+    if reply_tokens:
+        made.fleet.statistics("m").cost.saw_reply(reply_tokens)
     jobs = [made.arrive(Request("m", [], 300, 0.6, patient=True), 0) for _ in range(400)]
-    assert sum(job.admitted for job in jobs) == 150  # 75,000 tokens, at 300 and a reply of 200 each
+    assert sum(job.admitted for job in jobs) == admitted  # 75,000 tokens, at 300 each and any reply
 
 
 def test_a_second_name_of_the_model_has_the_same_workers():
