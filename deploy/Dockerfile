@@ -11,7 +11,7 @@ WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY router router
 COPY loadgen loadgen
-RUN python -m venv /opt/venv && pip install --no-cache-dir '.[events,valkey,kubernetes]'
+RUN python -m venv /opt/venv && pip install --no-cache-dir '.[events,valkey,kubernetes,otel]'
 
 FROM base AS workbench
 COPY --from=build /opt/venv /opt/venv

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import shlex
 from pathlib import Path
@@ -10,17 +9,21 @@ from typing import Any
 
 from engines import engine_files, processes
 from node import DEPLOY
-from plan import Plan, monitoring_files, router_files
-from stacks import ETC, Deployment
+from plan import CONFIG_FILE, PRIVATE, Plan, digest, monitoring_files, router_files
+from stacks import ETC, ROUTER_CONFIG, Deployment
 
 START_S = 3600
+MOUNTED = f"{PRIVATE}/mounted"
+"""Has a copy of the config, so that a dry run changes nothing for a router that restarts."""
 Service = dict[str, Any]
 
 
 def with_compose(deployment: Deployment, out: Path) -> Plan:
     files, services = engine_files(deployment), _engines(deployment, out)
     if not deployment.node.join:
-        files |= router_files(deployment) | monitoring_files(deployment)
+        files |= (
+            router_files(deployment) | monitoring_files(deployment) | {CONFIG_FILE: deployment.router_config().file}
+        )
         services |= _router_and_monitoring(deployment, out)
     if deployment.on_host:
         services = {name: each | {"network_mode": "host"} for name, each in services.items()}
@@ -34,7 +37,11 @@ def with_compose(deployment: Deployment, out: Path) -> Plan:
         replay = ["loadgen", "replay", "agentic", "--url", f"http://{deployment.router_address}"]
         hints["Send traffic"] = shlex.join([*compose, "exec", "worker-all", *replay])
     up = [*compose, "up", "--remove-orphans", "--wait", "--wait-timeout", str(START_S)]
-    return Plan(files, ["docker"], [up], [*compose, "exec", "-T", "router", "router", "check"], hints)
+    in_router = [*compose, "exec", "-T", "router"]
+    reload = [*in_router, "sh", "-c", "kill -HUP 1"]  # `docker kill` can turn the restart policy off
+    install = ["install", "-D", "-m", "644", str(out / CONFIG_FILE), str(out / MOUNTED / Path(ROUTER_CONFIG).name)]
+    steps = [up] if deployment.node.join else [install, up, reload]
+    return Plan(files, ["docker"], steps, [*in_router, "router", "check", "--config", ROUTER_CONFIG], hints)
 
 
 def _engines(deployment: Deployment, out: Path) -> dict[str, Service]:
@@ -63,7 +70,11 @@ def _router_and_monitoring(deployment: Deployment, out: Path) -> dict[str, Servi
     node = deployment.node
     profile, files = node.router_env.get("ROUTER_PROFILE", ""), router_files(deployment)
     mounts = [(profile, profile)] if profile.startswith("/") else [(str(out / file), f"{ETC}/{file}") for file in files]
-    router = _service("router", deployment.router_env(), *mounts, labels=_restart_on_change(files))
+    mounts.append((str(out / MOUNTED), str(Path(ROUTER_CONFIG).parent)))
+    router = _service("router", deployment.router_config().env, *mounts)
+    router["command"] = ["router", "serve", "--config", ROUTER_CONFIG]
+    # If `out` was made anew, so was this password, and the old container's mount would show a deleted folder.
+    router["labels"] = _restart_on_change(files | {"folder": deployment.secrets.grafana_password})
     grafana = _service("grafana", deployment.grafana_env(), (out / "grafana", f"{ETC}/grafana"))
     prometheus = _service(
         "prometheus",
@@ -91,4 +102,4 @@ def _service(kind: str, env: dict[str, str], *mounts: tuple[object, str], **more
 
 def _restart_on_change(files: dict[str, str]) -> dict[str, str]:
     """Compose notices a new label, but not new text in a mounted file."""
-    return {"files": hashlib.sha256(json.dumps(files).encode()).hexdigest()}
+    return {"files": digest(files)}

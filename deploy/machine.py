@@ -20,6 +20,8 @@ class Machine(NamedTuple):
     rdma: bool
     gpu: str = ""
     """The first one's name."""
+    root: str = "/"
+    """Under which an earlier run has installed its files."""
 
 
 def read_machine(root: Path = Path("/")) -> Machine:
@@ -29,6 +31,7 @@ def read_machine(root: Path = Path("/")) -> Machine:
         shm_gb=shutil.disk_usage(shm).total // GB if shm.is_dir() else 0,
         rdma=(root / "dev/infiniband").is_dir() and any("ACTIVE" in port.read_text() for port in ports),
         gpu=_of_each_gpu("name").partition("\n")[0].strip(),
+        root=str(root),
     )
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from typing import NamedTuple
 
 from model import PROFILE_FILE
 from node import DEPLOY
 from stacks import Deployment
+
+PRIVATE = "private"
+CONFIG_FILE = f"{PRIVATE}/router.yaml"
+"""It holds keys. The router's container runs as another user, so it is the outer folder that keeps others out."""
 
 
 class Plan(NamedTuple):
@@ -23,6 +28,10 @@ class Plan(NamedTuple):
 def router_files(deployment: Deployment) -> dict[str, str]:
     profile = deployment.derived.profile
     return {PROFILE_FILE: json.dumps(profile, indent=2) + "\n"} if profile else {}  # JSON is YAML
+
+
+def digest(texts: object) -> str:
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
 
 
 def monitoring_files(deployment: Deployment) -> dict[str, str]:

@@ -10,12 +10,14 @@ from machine import Machine
 from memory import Memory
 from model import PROFILE_FILE, Derived
 from node import STORE_METRICS_PORT, STORE_PORT, Node
+from router_config import RouterConfig, split
 
 VLLM, SGLANG, NIXL, MOONCAKE = "0.35.0", "1.0.1", "1.5.2", "0.3.13.post1"
 LEAST_DRIVER = 580
 """These releases are built for CUDA 13."""
 BOOTSTRAP_PORT = 8998
 ETC = "/etc/prefill-router"
+ROUTER_CONFIG = f"{ETC}/config/router.yaml"
 
 
 class Stack(NamedTuple):
@@ -159,7 +161,7 @@ class Deployment:
         """What this node's workers ask for."""
         return self.keys["ROUTER_WORKER_API_KEY"] if self.node.join else None
 
-    def router_env(self) -> dict[str, str]:
+    def router_config(self) -> RouterConfig:
         node, endpoints = self.node, self.endpoints()
         env = {
             "ROUTER_HOST": self.bind(node.listen),
@@ -172,7 +174,7 @@ class Deployment:
         if node.kv_pool:
             env["ROUTER_KV_POOL"] = "http://" + "".join(self.master_metrics)
         estimated = {"ROUTER_PROFILE": f"{ETC}/{PROFILE_FILE}"} if self.derived.profile else {}
-        return env | node.router_env | estimated | self.keys
+        return split(env | node.router_env | estimated | self.keys)
 
     def grafana_env(self) -> dict[str, str]:
         return {

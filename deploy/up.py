@@ -21,7 +21,7 @@ from join import JOIN_FILE, FirstRouter, JoinError, join_settings, own_address
 from machine import Machine, read_machine
 from model import derive
 from node import DEPLOY, read_node
-from plan import Plan
+from plan import PRIVATE, Plan
 from stacks import STACKS, Deployment, Secrets
 from systemd_plan import with_systemd
 
@@ -43,6 +43,8 @@ def write(out: Path, deployment: Deployment, plan: Plan) -> None:
     os.umask(0o022)  # the services run as other users
     out.mkdir(parents=True, exist_ok=True)
     out.chmod(0o755)
+    (out / PRIVATE).mkdir(exist_ok=True)
+    (out / PRIVATE).chmod(0o700)
     for name, text in files.items():
         path = out / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +89,7 @@ def up(options: argparse.Namespace, machine: Machine) -> int:
             FirstRouter(deployment).check()
     write(out, deployment, plan)
     describe(deployment)
+    os.environ.setdefault("BUILDX_NO_DEFAULT_ATTESTATIONS", "1")  # they are dated, so each build would be a new image
     for step in plan.steps if node.join else [*plan.steps, plan.check]:
         print(shlex.join(step), flush=True)
         if not options.dry_run and subprocess.run(step).returncode:

@@ -126,7 +126,7 @@ async def _abort(worker: Worker, request: web.Request) -> web.Response:
     prefix = "" if body.get("abort_all") else str(body.get("rid") or "")
     with worker.clock:
         for job in [job for rank in worker.ranks for job in rank.jobs]:
-            if hasattr(job, "engine") and not job.outcome and str(job.ask.options.rid).startswith(prefix):
+            if hasattr(job, "engine") and not job.outcome and str(job.ask.options.rid or "").startswith(prefix):
                 job.end_early()
     return web.Response()
 

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ KEYS = 'ROUTER_API_KEYS=[{"name": "team", "key": "secret"}]\n'
 POOL = "KV_POOL=mooncake\n"
 MACHINE = {"memory_gb": 1000, "shm_gb": 500, "rdma": False}
 GB = 10**9
+CONFIG = "private/router.yaml"
 
 
 def in_deploy(code):
@@ -26,7 +28,7 @@ def up(folder, *arguments, settings="", env=None, **machine):
     """Runs up.py as if on MACHINE, with these changes to it. It writes to `folder / "out"`."""
     folder.mkdir(exist_ok=True)
     (folder / "settings").write_text(settings, encoding="utf-8")
-    command = in_deploy(f"import up; sys.exit(up.main(up.Machine(**{MACHINE | machine})))")
+    command = in_deploy(f"import up; sys.exit(up.main(up.Machine(**{MACHINE | {'root': str(folder)} | machine})))")
     command += [*arguments, "--settings", folder / "settings", "--out", folder / "out"]
     return subprocess.run(command, capture_output=True, text=True, env=env)
 
@@ -40,6 +42,20 @@ def written(folder, *arguments, **options):
 def services(folder, stack, settings="", *arguments, **machine):
     out = written(folder, stack, *arguments, settings=settings, **machine)
     return json.loads((out / "compose.yaml").read_text())["services"]
+
+
+def router_config(folder):
+    """The file that up.py last wrote there."""
+    return json.loads((folder / "out" / CONFIG).read_text())
+
+
+def exposed(out):
+    """The text of the files that other users can read."""
+
+    def is_open(path):
+        return path == out or (path.stat().st_mode & 0o055 and is_open(path.parent))
+
+    return "".join(path.read_text() for path in out.rglob("*") if path.is_file() and is_open(path))
 
 
 def flag(service, name):
@@ -57,7 +73,8 @@ def connectors(transfer):
 
 
 def node_with(folder, **scripts):
-    """An environment whose only programs are these."""
+    """An environment whose only programs are these, and `install`."""
+    scripts = {"install": f'exec {shutil.which("install")} "$@"'} | scripts
     for name, script in scripts.items():
         program = folder / name.replace("_", "-")
         program.write_text(f"#!/bin/sh\n{script}\n")

@@ -10,7 +10,19 @@ import pytest
 
 from loadgen.fleet import Fleet
 from router import load_config, serve
-from tests.deploy.support import KEYS, POOL, flag, free_ports, node_with, services, up, written
+from tests.deploy.support import (
+    CONFIG,
+    KEYS,
+    POOL,
+    exposed,
+    flag,
+    free_ports,
+    node_with,
+    router_config,
+    services,
+    up,
+    written,
+)
 
 FIRST, SECOND = POOL + "NODE_ADDRESS=127.0.0.1/8\n", "NODE_ADDRESS=127.0.0.2/8\n"
 
@@ -28,12 +40,12 @@ def test_the_second_node_runs_like_engines_with_a_key_and_lends_to_the_first_mas
     assert [flag(node["pool"], "--host") for node in (first, second)] == ["127.0.0.1", "127.0.0.2"]
     for name in "--master_server_address", "--protocol":
         assert flag(first["pool"], name) == flag(second["pool"], name)
-    worker, router = second["worker-1"], first["router"]["environment"]
+    worker, router = second["worker-1"], router_config(tmp_path / "first")
     assert (flag(worker, "--served-model-name"), flag(worker, "--host")) == ("org/model", "127.0.0.2")
     assert worker["environment"]["CUDA_VISIBLE_DEVICES"] == "2,3"
-    assert (worker["environment"].get("VLLM_API_KEY") or flag(worker, "--api-key")) == router["ROUTER_WORKER_API_KEY"]
-    assert router["ROUTER_ADMIN_KEY"] not in json.dumps(second)
-    assert {each["node"] for each in json.loads(router["ROUTER_WORKERS"])} == {"127.0.0.1"}
+    assert (worker["environment"].get("VLLM_API_KEY") or flag(worker, "--api-key")) == router["worker_api_key"]
+    assert router["admin_key"] not in json.dumps(second)
+    assert {each["node"] for each in router["workers"]} == {"127.0.0.1"}
 
 
 def test_the_first_node_opens_only_the_store_and_keeps_its_keys(tmp_path):
@@ -62,10 +74,8 @@ def test_under_systemd_the_keys_are_in_no_file_that_others_can_read(tmp_path):
     first = written(tmp_path / "first", "sglang-store", "--systemd", settings=f"{FIRST}ROUTER_WORKER_API_KEY={key}")
     second = written(tmp_path, "sglang-store", "--systemd", "--settings", first / "join.env", settings=SECOND)
     admin_key = (first / "admin-key").read_text().strip()
-    for file in filter(
-        lambda path: path.is_file() and path.stat().st_mode & 0o044, [*first.rglob("*"), *second.rglob("*")]
-    ):
-        assert "a$b" not in file.read_text() and admin_key not in file.read_text()
+    for text in exposed(first), exposed(second):
+        assert "a$b" not in text and admin_key not in text
     node_with(tmp_path, python3='printf "%s\\n" "$@"')
     script = f"set -a; . ./worker-0.env; PATH={shlex.quote(str(tmp_path))}; . ./worker-0.sh"
     assert f"--api-key={key}" in subprocess.check_output(["sh", "-c", script], cwd=second, text=True).splitlines()
@@ -94,12 +104,12 @@ async def test_one_command_adds_the_workers_to_a_running_router(tmp_path, monkey
 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    config = load_config(state_file=tmp_path / "state.json", access_log=False)
-    admin = {"Authorization": f"Bearer {variables['ROUTER_ADMIN_KEY']}"}
+    config = load_config(tmp_path / "first/out" / CONFIG, state_file=tmp_path / "state.json", access_log=False)
+    admin = {"Authorization": f"Bearer {config.admin_key.get_secret_value()}"}
     fleet = {"port": port + 2, "kv_pool": 1_000_000, "speed": 100}
     async with (
         Fleet(1, **fleet),
-        Fleet(3, host="127.0.0.2", api_key=variables["ROUTER_WORKER_API_KEY"], **fleet),
+        Fleet(3, host="127.0.0.2", api_key=config.worker_api_key.get_secret_value(), **fleet),
         serve(config) as running,
         aiohttp.ClientSession(headers=admin) as client,
     ):

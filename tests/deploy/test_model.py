@@ -49,7 +49,7 @@ def test_a_folder_of_any_name_is_known_by_its_config_and_settings_win(tmp_path, 
 def test_the_router_and_sglangs_buffer_get_an_estimate_for_the_model_and_gpu(tmp_path):
     settings = f"{POOL}MODEL={saved(tmp_path, LARGE)}\nGPUS_PER_WORKER=4\nENGINE_ARGS=--kv-cache-dtype fp8_e5m2"
     stack = services(tmp_path, "sglang-store", settings, gpu=H100)
-    (mount,) = stack["router"]["volumes"]
+    mount, _ = stack["router"]["volumes"]
     assert mount["target"] == stack["router"]["environment"]["ROUTER_PROFILE"]
     profile = load_profile(mount["source"])
     assert (profile.name, profile.estimated, profile.kv_token_bytes) == ("h100-tp4-model-estimate", True, 163_840)

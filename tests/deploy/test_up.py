@@ -1,11 +1,23 @@
-import json
 import shlex
 import subprocess
 import sys
 
 import pytest
 
-from tests.deploy.support import DEPLOY, KEYS, POOL, connectors, flag, gpus, node_with, services, up, written
+from tests.deploy.support import (
+    DEPLOY,
+    KEYS,
+    POOL,
+    connectors,
+    exposed,
+    flag,
+    gpus,
+    node_with,
+    router_config,
+    services,
+    up,
+    written,
+)
 
 
 def test_one_file_sets_the_layout_for_compose_and_systemd(tmp_path):
@@ -16,10 +28,10 @@ def test_one_file_sets_the_layout_for_compose_and_systemd(tmp_path):
     roles = [connectors(flag(worker, "--kv-transfer-config"))["MooncakeConnector"]["role"] for worker in workers]
     assert roles == ["kv_producer", "kv_producer", "kv_consumer"]
     assert {(flag(w, "serve"), flag(w, "--tensor-parallel-size")) for w in workers} == {("org/model", "2")}
-    router = stack["router"]["environment"]
-    assert json.loads(router["ROUTER_WORKERS"]) == [{"url": "http://worker-2:8102"}]
+    router = router_config(tmp_path)
+    assert router["workers"] == [{"url": "http://worker-2:8102"}]
     bootstrap_port = workers[1]["environment"]["VLLM_MOONCAKE_BOOTSTRAP_PORT"]
-    assert json.loads(router["ROUTER_AGGREGATORS"])[1]["bootstrap_url"] == f"http://worker-1:{bootstrap_port}"
+    assert router["aggregators"][1]["bootstrap_url"] == f"http://worker-1:{bootstrap_port}"
 
     out = written(tmp_path, "vllm-mooncake", "--systemd", settings=settings)
     assert (out / "units/prefill.target").read_text().count("prefill-worker@") == 3
@@ -30,7 +42,7 @@ def test_one_file_sets_the_layout_for_compose_and_systemd(tmp_path):
 def test_later_settings_files_win(tmp_path):
     (tmp_path / "mine").write_text("GPUS=4\nAGGREGATORS=1\nHOST_CACHE_GB=10\n" + POOL)
     made = services(tmp_path, "vllm-nixl", "AGGREGATORS=0\nKV_POOL=", "--settings", tmp_path / "mine")
-    assert len(json.loads(made["router"]["environment"]["ROUTER_WORKERS"])) == 4
+    assert len(router_config(tmp_path)["workers"]) == 4
     (tier,) = connectors(flag(made["worker-0"], "--kv-transfer-config")).values()
     assert tier["cpu_bytes_to_use"] == 10 * 10**9
 
@@ -39,7 +51,7 @@ def test_the_script_itself_runs_with_no_settings(tmp_path):
     command = [sys.executable, "-S", DEPLOY / "up.py", "vllm-nixl", "--dry-run", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "7 combined, and 1 aggregator" in done.stderr
-    assert all(line.startswith("docker compose") for line in done.stdout.splitlines())
+    assert all(line.startswith(("install ", "docker compose")) for line in done.stdout.splitlines())
 
 
 @pytest.mark.parametrize(
@@ -54,8 +66,8 @@ def test_the_script_itself_runs_with_no_settings(tmp_path):
     ],
 )
 def test_an_aggregator_is_set_apart_only_among_four_workers_with_no_pool(tmp_path, settings, aggregators):
-    router = services(tmp_path, "vllm-nixl", settings)["router"]["environment"]
-    assert len(json.loads(router["ROUTER_AGGREGATORS"])) == aggregators
+    written(tmp_path, "vllm-nixl", settings=settings)
+    assert len(router_config(tmp_path)["aggregators"]) == aggregators
 
 
 @pytest.mark.parametrize(
@@ -72,7 +84,7 @@ def test_an_aggregator_is_set_apart_only_among_four_workers_with_no_pool(tmp_pat
         (POOL + "TRANSPORT=tcp", {"rdma": True}, ["over TCP, as TRANSPORT says"]),
         ("", {"memory_gb": 64}, ["no room for a host tier"]),
         ("HOST_CACHE_GB=120", {"shm_gb": 1000}, ["under 8 GB for each GPU"]),
-        ("HOST_CACHE_GB=900", {}, ["this stops a real run here"]),
+        ("HOST_CACHE_GB=900", {"shm_gb": 8000}, ["this stops a real run here"]),
         ("ENGINE_ARGS=--kv_offloading_size=8", {}, ["replaces the handoff's connector"]),
     ],
 )
@@ -115,6 +127,8 @@ def test_settings_as_people_type_them_mean_the_same(tmp_path):
         ("LISTEN=0.0.0.0\nROUTER_API_KEYS=[]", "set ROUTER_API_KEYS"),
         ("PORT=8103", "ports must all differ"),
         ("ROUTER_PORT=80", "set PORT"),
+        ("ROUTER_API_KEYS=[{name: team}]", "ROUTER_API_KEYS, or the line for its section, must hold valid JSON"),
+        ("ROUTER_LIMITS=5\nROUTER_LIMITS__BODY_READ_S=5", "must hold valid JSON"),
         ("ROUTER_PROFILE=mine.yaml", "absolute path"),
     ],
 )
@@ -131,8 +145,7 @@ def test_grafana_has_its_own_lasting_password_and_secrets_are_private(tmp_path):
     )
     assert first == again != other and first["GF_AUTH_ANONYMOUS_ENABLED"] == "false"
     out = written(tmp_path, "simulated", "--systemd", settings=KEYS)
-    for file in filter(lambda path: path.is_file() and path.stat().st_mode & 0o044, out.rglob("*")):
-        assert "secret" not in file.read_text() and first["GF_SECURITY_ADMIN_PASSWORD"] not in file.read_text()
+    assert "secret" not in exposed(out) and first["GF_SECURITY_ADMIN_PASSWORD"] not in exposed(out)
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
@@ -143,11 +156,11 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 def test_it_starts_the_stack_then_checks_it_and_reports_a_failed_check(tmp_path):
-    env = node_with(tmp_path, docker='echo "ran $4"; [ "$4" != "$FAIL" ]', nvidia_smi=gpus(2))
+    env = node_with(tmp_path, docker='echo "ran $4"; [ "$8" != "$FAIL" ] || [ -z "$8" ]', nvidia_smi=gpus(2))
     done = up(tmp_path, "vllm-nixl", settings="GPUS=2", env=env)
     assert done.returncode == 0 and done.stdout.index("ran up") < done.stdout.index("ran exec")
     assert "http://127.0.0.1:3000" in done.stdout
-    done = up(tmp_path, "vllm-nixl", settings="GPUS=2", env=env | {"FAIL": "exec"})
+    done = up(tmp_path, "vllm-nixl", settings="GPUS=2", env=env | {"FAIL": "check"})
     assert done.returncode == 1 and "failed its check" in done.stderr
     done = up(tmp_path, "vllm-nixl", env=env)
     assert done.returncode == 2 and "GPUS is 8, but nvidia-smi lists 2" in done.stderr and not done.stdout

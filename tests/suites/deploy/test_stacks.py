@@ -1,26 +1,35 @@
 """Compose and systemd accept what up.py writes, and the units' own commands bring up the simulated stack."""
 
+import asyncio
 import json
 import os
 import re
 import shlex
+import signal
+import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
+from loadgen.fleet import Fleet
 from router.config import load_config
-from tests.deploy.support import KEYS, POOL, ROOT, STACKS, free_ports, up, written
-from tests.suites.deploy.support import get, run, running, wait_for
+from tests.deploy.support import CONFIG, DEPLOY, KEYS, POOL, ROOT, STACKS, free_ports, node_with, up, written
+from tests.rig import Rig, body, until
+from tests.suites.deploy.support import PATIENCE_S, get, run, running, wait_for
 
 OPEN = "LISTEN=0.0.0.0\n" + KEYS
 FIRST = POOL + "NODE_ADDRESS=127.0.0.1/8\n"
+PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 AWKWARD = "a $HOME ${B} `c` \\ %i 'd' \"e\""
 
 
 def compose(folder, stack, settings="", *arguments):
     file = written(folder, stack, *arguments, settings=settings) / "compose.yaml"
+    (file.parent / "private/mounted").mkdir(exist_ok=True)  # as the first step does
     done = run(ROOT / ".tools/deploy/bin/docker-compose", "-f", file, "config", "--format", "json")
     assert not done.stderr
     return json.loads(done.stdout.replace("$$", "$"))["services"]
@@ -42,7 +51,7 @@ def test_compose_accepts_the_stack_and_its_engines_are_private(tmp_path, stack, 
         assert all(Path(mount["source"]).exists() for mount in service.get("volumes", []) if mount["type"] == "bind")
     for name, value in services["router"]["environment"].items():
         monkeypatch.setenv(name, value)
-    config = load_config()
+    config = load_config(tmp_path / "out" / CONFIG)
     assert (len(config.aggregators), len(config.workers), len(config.kv_pool)) == ((0, 8, 1) if pool else (1, 7, 0))
     assert all(re.match(r"http://(.+):", each.url)[1] in services for each in config.aggregators + config.workers)
 
@@ -85,7 +94,7 @@ def verify(out):
     assert "prefill" not in done.stdout + done.stderr  # an unknown key is only a warning
     for unit in wanted:
         for name in re.findall(r"/etc/prefill-router/(\S+)", unit_text(out, unit)):
-            assert (out / name).is_file()
+            assert (out / name).is_file() or name == "config/router.yaml"
         for name in re.findall(r"(?m)^EnvironmentFile=/etc/prefill-router/(\S+)", text := unit_text(out, unit)):
             assert set(re.findall(r"\$\{(\w+)\}", text)) <= {"MAINPID", *variables(out / name)}
 
@@ -99,28 +108,73 @@ def test_the_units_commands_bring_up_a_checked_and_scraped_fleet(tmp_path, pool)
     settings += f"\nHOST_CACHE_GB=10\n{pool}"
     out = written(tmp_path, "simulated", "--systemd", settings=settings)
     steps = up(tmp_path, "simulated", "--systemd", "--dry-run", settings=settings).stdout.splitlines()
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-
-    def command(unit, key, **more):
-        text = unit_text(out, unit).replace("/etc/prefill-router", str(out)).replace("/var/lib", str(tmp_path))
-        values = dict(re.findall(r"(?m)^(\w+)=(.*)", text))
-        env = variables(values["EnvironmentFile"]) | path | more
-        return shlex.split(re.sub(r"\$\{(\w+)\}", lambda found: env[found[1]], values[key])), env
-
     with ExitStack() as stack:
         for unit in "prefill-router.service", "prefill-prometheus.service", "prefill-worker@all.service":
-            words, env = command(unit, "ExecStart")
+            words, env = command(out, unit, "ExecStart")
             process = stack.enter_context(running(tmp_path / f"{unit}.log", *words, env=env, cwd=tmp_path))
-        words, env = command(unit, "ExecStartPost", MAINPID=str(process.pid))
+        words, env = command(out, unit, "ExecStartPost", MAINPID=str(process.pid))
         run(*words, env=env)
         for probe in [step for step in steps if step.startswith("curl") and step.endswith("ready")]:
             run(*shlex.split(probe))
-        run("router", "check", env=variables(out / "router.env") | path, cwd=tmp_path)
+        run("router", "check", "--config", out / CONFIG, env=variables(out / "router.env") | PATH, cwd=tmp_path)
         query = f"http://127.0.0.1:{port + 1}/api/v1/query"
         wait_for(lambda: get(query, query="sum(up) == 5 and sum(router_worker_up) == 4")["data"]["result"])
         if pool:
             (size,) = wait_for(lambda: get(query, query="router_kv_pool_capacity_tokens > 0")["data"]["result"])
             assert float(size["value"][1]) == pytest.approx(4 * 10e9 / 98304, rel=0.01)
+
+
+async def test_the_units_reload_and_the_upgrade_script_cut_no_stream(tmp_path):
+    """The test plays systemd: it hears the router name its successor, and its `systemctl` passes that on."""
+    port = free_ports(3)
+    settings = f"GPUS=1\nPORT={port}\nWORKER_PORT={port + 2}\n"
+    out = written(tmp_path, "simulated", "--systemd", settings=settings + KEYS)
+    main, log, unit = tmp_path / "main-pid", tmp_path / "router.log", "prefill-router.service"
+    words, env = command(out, unit, "ExecStart", NOTIFY_SOCKET=f"@{tmp_path.name}-{port}")
+    async with Fleet(1, port=port + 2, speed=100) as fleet, aiohttp.ClientSession() as client:
+        r, [worker] = Rig(fleet, SimpleNamespace(url=f"http://127.0.0.1:{port}", _router=None), client), fleet.workers
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notified,
+            running(log, *words, env=env, cwd=tmp_path) as old,
+        ):
+            notified.bind("\0" + env["NOTIFY_SOCKET"][1:])
+            notified.settimeout(PATIENCE_S)
+            main.write_text(str(old.pid))
+            await until(lambda: "serving on" in log.read_text(), PATIENCE_S)
+            worker.freeze()
+            stream = r.begin("chat", body("chat", "hi", stream=True), headers={"x-api-key": "secret"})
+            await until(lambda: worker.active)
+
+            written(tmp_path, "simulated", "--systemd", settings=settings + KEYS.replace("secret", "new"))
+            run(*command(out, unit, "ExecReload", MAINPID=str(old.pid))[0])
+            await until(lambda: "the reload changed api_keys" in log.read_text())
+            for key, status in ("secret", 401), ("new", 200):
+                assert (await r.send("GET", "/v1/models", headers={"x-api-key": key})).status == status
+
+            programs = node_with(tmp_path, systemctl=f"cat {main}")["PATH"] + ":/usr/bin:/bin"
+            script = await asyncio.create_subprocess_exec(
+                "sh", DEPLOY / "systemd/upgrade-router.sh", env={"PATH": programs}
+            )
+            new = int((await asyncio.to_thread(notified.recv, 99)).removeprefix(b"MAINPID="))
+            try:
+                assert script.returncode is None
+                main.write_text(str(new))
+                assert await script.wait() == 0
+                worker.thaw()
+                assert (await stream).data.endswith(b"[DONE]\n\n")
+                assert await asyncio.to_thread(old.wait, PATIENCE_S) == 0
+                assert (await r.ask("chat", body("chat", "hi"), headers={"x-api-key": "new"})).text
+            finally:
+                os.kill(new, signal.SIGKILL)
+
+
+def command(out, unit, key, **more):
+    """One of the unit's commands and its variables, with its paths moved into `out`."""
+    text = unit_text(out, unit).replace("/etc/prefill-router/config", str((out / CONFIG).parent))
+    text = text.replace("/etc/prefill-router", str(out)).replace("/var/lib", str(out.parent))
+    values = dict(re.findall(r"(?m)^(\w+)=(.*)", text))
+    env = variables(values["EnvironmentFile"]) | PATH | more
+    return shlex.split(re.sub(r"\$\{(\w+)\}", lambda found: env[found[1]], values[key])), env
 
 
 def unit_text(out, unit):

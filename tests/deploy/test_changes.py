@@ -1,0 +1,98 @@
+"""What a second run of up.py restarts."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from router import Config, load_config
+from router.reload import NEEDS_RESTART
+from tests.deploy.support import CONFIG, KEYS, POOL, exposed, in_deploy, node_with, services, up, written
+
+FIRST = "GPUS=2\nAGGREGATORS=0\nHOST_CACHE_GB=10\n"
+RELOADED = {
+    "ROUTER_API_KEYS": '[{"name": "t\u00e9am \U0001f680", "key": "007"}]',
+    "ROUTER_ADMIN_KEY": "[no",
+    "ROUTER_HEAVY_THRESHOLD": "9000",
+    "ROUTER_ADMISSION": "off",
+    "ROUTER_MAX_ACTIVE": "",
+    "ROUTER_CORS_ORIGINS": "https://a.example, https://b.example",
+    "ROUTER_MODEL_ALIASES": '{"Claude-*": "org/Model"}',
+    "ROUTER_LIMITS__BODY_READ_S": "1e-05",
+    "ROUTER_LIMITS": '{"body_read_s": 5, "max_open_requests": 7}',
+}
+
+
+def lines(variables):
+    return "".join(f"{name}={text}\n" for name, text in variables.items())
+
+
+def test_each_line_means_in_the_file_what_it_did_as_a_variable(tmp_path, monkeypatch):
+    fixed = {"ROUTER_LIMITS__HEADER_READ_S": "9", "ROUTER_ACCESS_LOG": "false", "ROUTER_NO_SUCH_KEY": "1"}
+    variables = services(tmp_path, "simulated", lines(RELOADED | fixed))["router"]["environment"]
+    assert variables.keys() & (RELOADED | fixed).keys() == fixed.keys()
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text)
+    from_file = load_config(tmp_path / "out" / CONFIG)
+    for name, text in RELOADED.items():
+        monkeypatch.setenv(name, text)
+    assert (
+        from_file.model_dump() == load_config(workers=from_file.workers, aggregators=from_file.aggregators).model_dump()
+    )
+
+
+def test_the_file_takes_no_key_that_needs_a_restart():
+    code = "from router_config import *; print(*RELOADED); print(*map('.'.join, FIXED_PARTS.items()))"
+    reloaded, fixed = (set(line.split()) for line in subprocess.check_output(in_deploy(code), text=True).splitlines())
+    assert reloaded <= Config.model_fields.keys()
+    assert {key for key in NEEDS_RESTART if key.partition(".")[0] in reloaded} <= fixed
+
+
+def test_under_compose_a_reloadable_setting_changes_no_service(tmp_path):
+    before = services(tmp_path, "vllm-nixl", FIRST)
+    assert services(tmp_path, "vllm-nixl", FIRST + lines(RELOADED)) == before
+    assert "kill -HUP 1" in up(tmp_path, "vllm-nixl", "--dry-run").stdout
+    after = services(tmp_path, "vllm-nixl", FIRST + "ROUTER_ACCESS_LOG=false")
+    assert [name for name in before if before[name] != after[name]] == ["router"]
+
+
+def test_only_a_real_run_gives_the_container_its_config(tmp_path):
+    assert up(tmp_path, "simulated", settings=KEYS, env=node_with(tmp_path, docker="")).returncode == 0
+    router = services(tmp_path, "simulated")["router"]
+    [mount] = router["volumes"]
+    file = Path(router["command"][-1].replace(mount["target"], mount["source"]))
+    assert "secret" in file.read_text() and "secret" not in exposed(tmp_path / "out")
+    assert file.stat().st_mode & file.parent.stat().st_mode & 0o004  # for the container's user
+
+
+def second_run(folder, first, second, **edits):
+    """The units that it stops, and whether it upgrades the router. `edits` are made to the installed files."""
+    etc = shutil.copytree(written(folder, "vllm-nixl", "--systemd", settings=first), folder / "etc/prefill-router")
+    shutil.copy(etc / "router.version", etc / "router.running")
+    for name, text in edits.items():
+        (etc / name).write_text(text)
+    steps = up(folder, "vllm-nixl", "--systemd", "--dry-run", settings=second).stdout
+    assert "systemctl try-reload-or-restart prefill-router.service" in steps
+    return re.findall(r"'prefill-(\S*?)(?:\.service)?\*'", steps.partition("\ncp ")[0]), "upgrade-router.sh" in steps
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stopped"),
+    [
+        (FIRST, FIRST + KEYS, []),
+        (FIRST, FIRST + "ROUTER_ACCESS_LOG=false", ["router"]),
+        (FIRST, FIRST + "GRAFANA_PORT=3001", ["grafana"]),
+        (FIRST, FIRST.replace("GPUS=2", "GPUS=1"), ["prometheus", "worker@1"]),
+        (FIRST, FIRST + "ENGINE_ARGS=--seed 1", ["router", "worker@0", "worker@1"]),
+        (FIRST + POOL, FIRST.replace("=10", "=20") + POOL, ["router", "worker@0", "worker@1", "pool"]),
+    ],
+)
+def test_under_systemd_only_what_changed_stops(tmp_path, first, second, stopped):
+    assert second_run(tmp_path, first, second) == (stopped, False)
+
+
+def test_under_systemd_new_code_takes_over_and_a_script_edited_by_hand_is_noticed(tmp_path):
+    edits = {"router.running": "older", "worker-1.sh": "exec other"}
+    assert second_run(tmp_path, FIRST, FIRST, **edits) == (["worker@1"], True)
