@@ -59,19 +59,22 @@ def derive(node: Node, engine: str, gpu_name: str) -> Derived:
     derived, model = Derived(), None
     if engine == "simulated":
         return derived
-    if not (node.router_env.get("ROUTER_PROFILE") or _is_shipped(node, gpu_name)):
-        try:
-            if not gpu_name:
+    shipped = _is_shipped(node, gpu_name)
+    needs_profile = not (shipped or node.router_env.get("ROUTER_PROFILE"))
+    try:
+        if not shipped and (gpu_name or node.local_model):
+            model = open_model(node.model, dict(os.environ) | node.variables("HF_"), *_formats(node))
+        if needs_profile:
+            if not (model and gpu_name):
                 raise EstimateError("nvidia-smi names no GPU, and GPU_NAME is empty")
-            gpu, model = find_gpu(gpu_name), _open(node)
-            derived.profile = estimate(model, gpu, node.gpus_per_worker) | {"context": node.context}
-        except (EstimateError, OSError) as error:
+            derived.profile = estimate(model, find_gpu(gpu_name), node.gpus_per_worker) | {"context": node.context}
+            derived.warnings += _about_the_context(node, model, derived.profile["kv_tokens"])
+    except (EstimateError, OSError) as error:
+        if needs_profile:
             derived.warnings.append(
-                f"no profile could be estimated for {node.model}: {error}. The router starts from the costs and KV "
-                "sizes of Qwen3-Coder-30B on an H20, unless you set ROUTER_PROFILE"
+                f"no profile could be estimated: {error}. The router starts from the costs and KV sizes of "
+                "Qwen3-Coder-30B on an H20, unless you set ROUTER_PROFILE"
             )
-    if model and derived.profile:
-        derived.warnings += _about_the_context(node, model, derived.profile["kv_tokens"])
     _choose_parsers(derived, node, engine, model.shape.model_type if model else "")
     return derived
 
@@ -87,10 +90,6 @@ def _formats(node: Node) -> tuple[str | None, str | None]:
     """Of the weights and the KV, where ENGINE_ARGS changes them."""
     weights, kv = ("fp8" in (node.engine_flag(flag) or "") for flag in ("--quantization", "--kv-cache-dtype"))
     return "fp8" if weights else None, "fp8" if kv else None
-
-
-def _open(node: Node) -> Model:
-    return open_model(node.model, dict(os.environ) | node.variables("HF_"), *_formats(node))
 
 
 def _about_the_context(node: Node, model: Model, kv_tokens: int) -> list[str]:
@@ -116,5 +115,5 @@ def _choose_parsers(derived: Derived, node: Node, engine: str, model_type: str) 
         )
     if reasoning == "auto" and known[1] is None:
         derived.warnings.append(f"if {node.model} thinks before it answers, set REASONING_PARSER; else set it empty")
-    derived.tool_parser = known[0] or SHIPPED_TOOL_PARSER if tools == "auto" else tools
-    derived.reasoning_parser = known[1] or "" if reasoning == "auto" else reasoning
+    derived.tool_parser = (known[0] or SHIPPED_TOOL_PARSER) if tools == "auto" else tools
+    derived.reasoning_parser = (known[1] or "") if reasoning == "auto" else reasoning

@@ -136,7 +136,9 @@ def estimate(model: Model, gpu: Gpu, tp: int, overheads: Overheads = OVERHEADS) 
 
 def _check(model: Model, gpu: Gpu, tp: int) -> None:
     shape, sizes = model.shape, model.tp_sizes(gpu)
-    advice = f"try TP {' or '.join(map(str, sizes))}" if sizes else "try a larger GPU, or fewer bits"
+    advice = (
+        f"try TP {' or '.join(map(str, sizes))}" if sizes else "try a larger GPU, or fewer bits for the weights or KV"
+    )
     if not model.splits(tp):
         kv_heads = shape.attention[0].kv_heads
         heads = f"{shape.heads} attention heads" + f" and {kv_heads} KV heads" * (kv_heads > 1)

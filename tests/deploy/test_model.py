@@ -35,6 +35,7 @@ def test_parsers_follow_from_the_name():
     ("stack", "settings", "parsers"),
     [
         ("vllm-nixl", "", ("openai", "openai_gptoss")),
+        ("vllm-nixl", "ROUTER_PROFILE=mine", ("openai", "openai_gptoss")),
         ("vllm-nixl", "TOOL_PARSER=mine\nREASONING_PARSER=", ("mine", None)),
         ("vllm-nixl", "TOOL_PARSER=\nREASONING_PARSER=Auto", (None, "openai_gptoss")),
         ("sglang-store", "", ("auto", "auto")),
