@@ -68,7 +68,9 @@ def fit_prefill(timings: Sequence[Timing], one_token_s: float, step_base_s: floa
     """Each timing is the time to the first token of a cold prompt, and `one_token_s` is that of the shortest."""
     tokens, seconds, _ = np.array(timings, dtype=float).T
     # The engine pays a step for each chunk. The first is in `one_token_s`, with the trip over HTTP.
-    known_s = min(one_token_s, seconds.min()) + (np.ceil(tokens / step_budget) - 1) * step_base_s
+    later_steps_s = (np.ceil(tokens / step_budget) - 1) * step_base_s
+    (fixed_s, _, _), _ = _solve([1, tokens, tokens**2 / 2], seconds, later_steps_s)
+    known_s = min(one_token_s, fixed_s) + later_steps_s  # noise can make one token seem dearer than the fixed part
     chunks = np.ceil((tokens - 1) / step_budget)  # of more than one token
     (step_s, token_s, pair_s), fitted = _solve([chunks, tokens, tokens**2 / 2], seconds, known_s)
     constants = {"prefill_token_s": max(token_s, _LEAST_S), "prefill_pair_s": pair_s, "prefill_step_s": step_s}

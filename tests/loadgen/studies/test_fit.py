@@ -50,6 +50,12 @@ def test_a_curve_that_bends_the_wrong_way_gets_no_negative_term():
     assert fit.worst_error > 0.05
 
 
+def test_a_hiccup_in_the_shortest_prompt_does_not_bend_the_prefill_curve():
+    timings = [Timing(tokens, 0.01 + H20.prefill_s(tokens)) for tokens in LENGTHS[:4]]
+    constants = fit_prefill(timings, 0.03, H20.step_base_s, H20.step_budget).constants
+    assert constants["prefill_token_s"] == pytest.approx(H20.prefill_token_s, rel=0.01)
+
+
 def test_a_transfer_lost_in_noise_still_gives_a_finite_link():
     fit = fit_transfer([Timing(100, 0.03), Timing(200, 0.02), Timing(400, 0.02)], 1000)
     assert 1e6 < fit.constants["link_bytes_per_s"] < 1e8
