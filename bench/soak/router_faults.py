@@ -13,7 +13,8 @@ import psutil
 from tests.rig import PATHS, body
 from tests.router.proxy.sockets import connected, post
 
-ROUTER_FAULTS = ("router held up", "disk full", "log blocked", "clients read nothing", "gzip bombs")
+# The first raises the allocator's high-water mark once, which must come before memory is first read.
+ROUTER_FAULTS = ("gzip bombs", "router held up", "disk full", "log blocked", "clients read nothing")
 LASTING_S = 3  # longer than the soak's probe timeout and its hang_s
 BOMB = gzip.compress(b" " * 70 * 2**20)
 

@@ -30,6 +30,7 @@ from router.workers import Models
 
 SAMPLE_STEP = 97  # a sample chooses a body's lane: counting all its values would cost as much as a usual parse
 MAX_FIELDS = 1000  # at the top of a body. Each is kept as an object for as long as the body is
+_TRANSFER_FIELDS = ("kv_transfer_", "ec_transfer_", "bootstrap_")
 
 
 @dataclass(slots=True)
@@ -197,7 +198,7 @@ def _values(json: bytes) -> int:
 
 def _without_transfer_fields(body: Body) -> dict[str, object]:
     """A client's own transfer params could crash an engine, or make it dial any address."""
-    edits: dict[str, object] = {key: REMOVE for key in body.fields if key.startswith(("kv_transfer_", "bootstrap_"))}
+    edits: dict[str, object] = {key: REMOVE for key in body.fields if key.startswith(_TRANSFER_FIELDS)}
     extras = body.get("vllm_xargs")
     if isinstance(extras, dict) and "kv_transfer_params" in extras:
         edits["vllm_xargs"] = {key: value for key, value in extras.items() if key != "kv_transfer_params"}

@@ -24,6 +24,7 @@ class Failed(NamedTuple):
     retry_after_s: float = 0.0
     is_refusal: bool = False  # a status that blames the request, such as 400
     is_busy: bool = False  # it has work, and says that it can take no more
+    lacks_route: bool = False
 
 
 @dataclass
@@ -54,12 +55,14 @@ class Outliers:
         """Whether a request that it has refused is worth showing to another worker."""
         return member.history.refusals > DOUBT_AFTER
 
-    def served_elsewhere(self, legs: Collection[Failed]) -> None:
+    def served_elsewhere(self, legs: Collection[Failed], peer: Member) -> None:
         """A peer has begun to answer the very request, so these were the workers' own fault."""
         for leg in legs:
             if leg.retry_after_s:
                 self.scheduler.avoid(leg.member.worker, self._in(leg.retry_after_s), by_all=True)
-            if not leg.is_busy:
+            if leg.lacks_route and _kind(leg.member) != _kind(peer):  # engines and versions differ in their routes
+                self._clear(leg.member)
+            elif not leg.is_busy:
                 self._note(leg.member, object())
                 self.judge(leg.member)
 
@@ -68,8 +71,7 @@ class Outliers:
         members = {leg.member for leg in legs}
         if len(members) > 1 or tried_all:
             for member in members:
-                member.history.in_a_row = member.history.refusals = 0
-                self.scheduler.stop_avoiding(member.worker)
+                self._clear(member)
         elif not all(leg.is_refusal or leg.is_busy for leg in legs):
             self._note(members.pop(), session)
 
@@ -101,6 +103,10 @@ class Outliers:
         history.ejections = min(history.ejections + 1, 10)
         self.pool.set_state(member, State.EJECTED, problem)
 
+    def _clear(self, member: Member) -> None:
+        member.history.in_a_row = member.history.refusals = 0
+        self.scheduler.stop_avoiding(member.worker)
+
     def _note(self, member: Member, failure: Hashable | None) -> None:
         history = member.history
         history.results.append(failure)
@@ -110,6 +116,10 @@ class Outliers:
 
     def _in(self, real_s: float) -> float:
         return self.clock.now() + min(real_s, LONGEST_RETRY_AFTER_S) * self.clock.speed
+
+
+def _kind(member: Member) -> tuple[object, ...]:
+    return member.engine, member.identity and member.identity.version
 
 
 def _can_spare(member: Member, peers: list[Member]) -> bool:

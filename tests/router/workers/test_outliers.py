@@ -134,6 +134,12 @@ async def test_a_broken_adapter_does_not_eject_its_only_worker():
         assert states(r) == ["up", "up"]
 
 
+async def test_an_engine_that_lacks_another_engines_route_is_not_ejected_for_it():
+    async with rig(2, policy="round-robin", fleet={"overrides": {1: {"engine": "sglang"}}}) as r:
+        assert {(await r.ask("/generate", {"text": f"go {number}"})).status for number in range(12)} == {200}
+        assert states(r) == ["up", "up"] and len(r.fleet.workers[0].requests) > 5
+
+
 async def test_at_most_half_of_the_workers_are_ejected():
     async with mocks(PAGE, PAGE, PAGE, GOOD, failures={"max_attempts": 4, "probe_interval_s": 60}) as (r, workers):
         for number in range(40):
