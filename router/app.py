@@ -215,14 +215,14 @@ class Router:
                 raise InputError(in_words(error)) from None
             changes = change_in_place(self.config, wanted)
             self._is_applied = not changes.need_restart
-            self._follow_config(same_tls=bool(self._tls and wanted.tls.cert))
+            self._follow_config(changes, same_tls=bool(self._tls and wanted.tls.cert))
             await self.pool.first_probes()
             self._configured.remove_unlisted()
             log.log(logging.WARNING if changes.need_restart else logging.INFO, "the reload %s", changes)
             self._check_model_names()
             return changes
 
-    def _follow_config(self, same_tls: bool) -> None:
+    def _follow_config(self, changes: Changes, same_tls: bool) -> None:
         """For the parts that keep something worked out from it."""
         config, proxy = self.config, self.proxy
         if same_tls:
@@ -234,7 +234,7 @@ class Router:
         self.limiter.set_keys(config.api_keys, config.trusted_gateways)
         proxy.models.set_names(config.model_aliases, config.default_model)
         proxy.parser.configure(config.session_headers)
-        self.scheduler.reconfigured(self._policy or POLICIES[config.policy])
+        self.scheduler.reconfigured(self._policy or POLICIES[config.policy], "tuner" in changes.applied)
         self._configured.list(config.workers, config.aggregators)
 
     def _check_model_names(self) -> None:
@@ -256,7 +256,7 @@ class Router:
         if config.otlp_endpoint:
             from router.telemetry.tracing import Tracing
 
-            self.proxy.begin_trace = enter(Tracing(str(config.otlp_endpoint))).begin
+            self.proxy.begin_trace = enter(Tracing(str(config.otlp_endpoint), self.tasks.failures)).begin
         watch, failures = self.metrics.watch, self.tasks.failures
         watch("dropped_lines_total", "Lines not written", lambda: {(w.name,): w.dropped for w in writers}, "file")
         watch("waiting_lines", "Lines yet to be written", lambda: {(w.name,): len(w.waiting) for w in writers}, "file")

@@ -72,25 +72,29 @@ class _Process:
 
     async def upgrade_at(self, asked: asyncio.Event) -> None:
         while await asked.wait():
-            if os.getpid() == 1:
-                log.error("no upgrade: a container ends with its first process. Start another replica instead")
-            elif self._predecessor and not self._predecessor.done():
-                log.error("no upgrade yet: the process before this one is still finishing its requests")
-            elif await self._upgrade():
-                self._stop.set()
-                return
-            asked.clear()
+            try:
+                if os.getpid() == 1:
+                    log.error("no upgrade: a container ends with its first process. Start another replica instead")
+                elif self._predecessor and not self._predecessor.done():
+                    log.error("no upgrade yet: the process before this one is still finishing its requests")
+                elif await self._upgrade():
+                    self._stop.set()
+                    return
+            finally:
+                asked.clear()
 
     async def _upgrade(self) -> bool:
-        router, listener = self._router, self._router.listener
+        router, listener, has_taken_over = self._router, self._router.listener, False
         successor = await Successor.start(router.config.host, router.config.port, listener.descriptors)
         log.info("upgrading: started process %d", successor.process.pid)
-        successor.channel.send(router.state.dump())
-        router.state.is_ours, replica, has_taken_over = False, self._replica(successor.channel), False
+        router.state.is_ours, router.pool.is_handed_over, replica = False, True, self._replica(successor.channel)
         try:
+            successor.channel.send(router.state.dump())
             has_taken_over = await successor.takes_over()
         finally:
-            router.state.is_ours = not has_taken_over
+            router.state.is_ours, router.pool.is_handed_over = not has_taken_over, has_taken_over
+            if not has_taken_over:
+                successor.channel.close()
             router.tasks.spawn(self._share(successor.channel, replica))
         if not has_taken_over:
             log.error("no upgrade: the new process did not start, and this one goes on serving")

@@ -52,6 +52,8 @@ class Admin:
         if not handler:
             offered = "; ".join(f"{', '.join(methods)} {path}" for path, methods in self.routes.items())
             raise ApiError(404, "unknown_route", f"The admin routes are: {offered}.")
+        if http.method != "GET" and handler != self._explain:
+            self.pool.check_editable()
         permit = Permit(self.limiter)
         try:
             return await handler(http, await self.parser.receive(http, permit))

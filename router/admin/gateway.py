@@ -61,6 +61,8 @@ class Gateway:
 
         async def handle(http: web.BaseRequest) -> web.Response:
             self._check_access(http)
+            if route in (self._add, self._remove):
+                self.pool.check_editable()
             try:
                 return json_reply(await route(http))
             except InputError as error:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from router.core.cache.index import PrefixIndex
 from router.core.cache.pool import KvPool
-from router.core.cache.tiers import Cache, InFlight, Tier
+from router.core.cache.tiers import OWN_TIERS, Cache, InFlight, Tier
 from router.core.cost.model import CostModel, ModelStatistics
 from router.core.cost.profile import Profile
+from router.core.cost.speed import Slowness, Speed
 from router.core.curve import Curve
 from router.core.lru import LruDict
 from router.core.sessions.idle import IdleSessions
@@ -77,12 +78,20 @@ class Fleet:
     def add_worker(self, worker_id: str, aggregator: bool, node: str | None, profile: Profile | None = None) -> Worker:
         own, profile = profile, profile or self.profile
         tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
-        declared = self._settings.pool_of(node)
-        pools = [pool for pool, its in zip(self.kv_pools, self._settings.kv_pool, strict=True) if its is declared]
+        pools = self._pools_of(node)
         idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
         worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
         worker.profile, self.workers[worker_id] = own, worker
         return worker
+
+    def relabel(self, worker: Worker, aggregator: bool, node: str | None, profile: Profile | None) -> None:
+        pools = self._pools_of(node)
+        worker.aggregator, worker.node, worker.kv_pool = aggregator, node, next(iter(pools), None)
+        worker.cache.tiers[OWN_TIERS:] = pools
+        if profile != worker.profile and worker.models:
+            usual = self.statistics_of(worker).cost.profile
+            worker.speed = Speed(Slowness.of(profile or usual, usual))
+        worker.profile = profile
 
     def observe(self, worker: Worker, seen: Observation) -> None:
         self.add_adapters(seen.base_models)
@@ -150,6 +159,10 @@ class Fleet:
 
     def trim_sessions(self, now: float) -> None:
         self.sessions.trim(now, self._session_tokens)
+
+    def _pools_of(self, node: str | None) -> list[KvPool]:
+        declared = self._settings.pool_of(node)
+        return [pool for pool, its in zip(self.kv_pools, self._settings.kv_pool, strict=True) if its is declared]
 
     def _load_curve(self, bytes_per_s: float) -> Curve:
         return Curve(self.profile.load_base_s, self.profile.kv_token_bytes / bytes_per_s)

@@ -61,12 +61,13 @@ class Scheduler:
         self._displaced: list[Job] = []
         self._alarm_at = self._recheck_at = math.inf
 
-    def reconfigured(self, policy: Policy) -> None:
+    def reconfigured(self, policy: Policy, new_tuner: bool) -> None:
         """`settings` has been changed in place."""
         settings, self.policy, self._admits = self.settings, policy, policy is aggregate
         self.fleet.sessions.set_limits(settings.max_sessions, settings.session_ttl_s)
         for name, statistics in self.fleet.models.items():
-            statistics.settings, statistics.tuner = settings.with_model(name), settings.tuner.build()
+            statistics.settings = settings.with_model(name)
+            statistics.tuner = settings.tuner.build() if new_tuner else statistics.tuner
         for statistics, admission in self.admissions.items():
             admission.settings, admission.enabled = statistics.settings, self._is_admitting(statistics)
         self._changed()
@@ -144,6 +145,11 @@ class Scheduler:
     ) -> Worker:
         """It takes requests once it has been observed and set up. `profile` is its own, where it is not the fleet's."""
         return self.fleet.add_worker(worker_id, aggregator, node, profile)
+
+    def relabel(self, worker: Worker, aggregator: bool, node: str | None, profile: Profile | None) -> None:
+        """It keeps its cache and its open requests."""
+        self.fleet.relabel(worker, aggregator, node, profile)
+        self._changed()
 
     def remove_worker(self, worker: Worker) -> None:
         """Its open requests go on, and settle their own accounts."""

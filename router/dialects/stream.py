@@ -23,7 +23,7 @@ class ReplyReader:
         self.heartbeat: bytes | None = None  # one that fits this stream
         self.started = False  # whether a token, or the end, has been let through, which rules out a retry
         self.ended = self.aborted = False
-        self.is_empty = True  # whether a stream has had nothing but comments and its end
+        self.is_empty = True  # whether a stream has had no token, and no event that finishes it but `[DONE]`
         self.error: ApiError | None = None
         self.generates = dialect.generates
         self._dialect = dialect
@@ -90,7 +90,8 @@ class ReplyReader:
         data = b"\n".join(_DATA.findall(event))
         document = as_dict(try_loads(data)) if data.startswith(b"{") else {}
         if document:
-            kind, self.is_empty = self._dialect.classify(document), False
+            kind = self._dialect.classify(document)
+            self.is_empty &= kind in (Event.OTHER, Event.USAGE_ONLY)
             self.heartbeat = self.heartbeat or self._dialect.heartbeat(document)
             self._note(document)
         else:

@@ -10,7 +10,7 @@ REMEMBERED = 10_000
 class CacheKeys:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._openings: LruDict[str, int] = LruDict(REMEMBERED)
+        self._openings: LruDict[str, set[tuple[float, ...]]] = LruDict(REMEMBERED)
 
     def drop_if_shared(self, parsed: ParsedRequest) -> None:
         """Its prompts then tell its sessions apart."""
@@ -19,7 +19,8 @@ class CacheKeys:
             return
         if body.text("session_id") or not body.text("prompt_cache_key"):
             return
-        opens = request.opening or not self._fleet.sessions.find(request).session.turns
-        self._openings.put(name, openings := self._openings.get(name, 0) + opens)
-        if openings > MOST_OPENINGS:
+        self._openings.put(name, openings := self._openings.get(name, set()))
+        if len(openings) <= MOST_OPENINGS and (request.opening or not self._fleet.sessions.find(request).session.turns):
+            openings.add((*request.blocks[-1:], request.length))  # a retry is no new one
+        if len(openings) > MOST_OPENINGS:
             request.session_name, parsed.named_by = None, "prompt"

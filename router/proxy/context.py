@@ -55,6 +55,7 @@ class Context:
     reader: ReplyReader | None = None  # of the latest leg to a home
     failed: list[Failed] = field(default_factory=list)  # legs of which it is not yet known whose fault they were
     lost_s: float = 0.0  # that the event loop had lost when the latest leg left
+    client_lagged: bool = False  # whether the reply has had to wait for it
     reconnect: bool = False  # whether the next leg must not use a pooled connection
 
     @property

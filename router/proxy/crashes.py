@@ -19,13 +19,15 @@ _SCORED = ("query", "items", "label_token_ids")  # of /v1/score
 class Crashes:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._deaths: LruDict[int, list[float]] = LruDict(REMEMBERED)
+        self._deaths: LruDict[int, dict[str, float]] = LruDict(REMEMBERED)
         self._refused: dict[int, float] = {}  # until when
 
-    def record(self, body: Body) -> None:
-        """An engine has died before it began to answer this. Raises if it is not the first."""
+    def record(self, body: Body, engine_url: str) -> None:
+        """An engine has died before it began to answer this. Raises if another has too."""
         key, now = xxh3_64_intdigest(body.data), self._clock.now()
-        self._deaths.put(key, deaths := [*(at for at in self._deaths.get(key, ()) if now - at < REFUSE_S), now])
+        # By engine, since samples can have equal bodies.
+        earlier = {url: at for url, at in self._deaths.get(key, {}).items() if now - at < REFUSE_S}
+        self._deaths.put(key, deaths := earlier | {engine_url: now})
         if len(deaths) >= MOST_DEATHS:
             self._refused[key] = now + REFUSE_S
             self.check(body)

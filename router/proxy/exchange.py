@@ -211,7 +211,7 @@ class Proxy:
 
     def _check_timing(self, ctx: Context, job: Job) -> None:
         leg_s = (self.clock.now() - job.leg_started_at) / self.clock.speed
-        if self.clock.lag.explains(max(leg_s, SHORT_LEG_S), ctx.lost_s):
+        if ctx.client_lagged or self.clock.lag.explains(max(leg_s, SHORT_LEG_S), ctx.lost_s):
             self.scheduler.mistimed(job)
 
     def _end(self, ctx: Context) -> None:

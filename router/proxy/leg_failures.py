@@ -51,6 +51,8 @@ class LegFailures:
         ctx.failed.clear()
 
     def ended(self, ctx: Context, job: Job) -> None:
+        if ctx.reader and ctx.reader.aborted and ctx.leg and ctx.leg.computes:
+            self.outliers.aborted(ctx.leg.member, job.leg_started_at, job.session.key)
         self.outliers.never_served(ctx.failed, job.session.key, tried_all=job.refusal is Refusal.TRIED_ALL)
 
     async def _is_gone(self, ctx: Context, leg: Leg, failure: LegFailed) -> bool:
@@ -61,7 +63,7 @@ class LegFailures:
         if member.worker.up and (died or unreachable):
             self.pool.set_state(member, State.DOWN, "its engine has died" if died else "it takes no connection")
         if died and leg.computes and ctx.parsed.body:
-            self.crashes.record(ctx.parsed.body)
+            self.crashes.record(ctx.parsed.body, member.endpoint.url)
         return not member.worker.up
 
     async def _takes_no_connection(self, member: Member) -> bool:

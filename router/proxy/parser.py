@@ -104,6 +104,7 @@ class Parser:
             parsed = await read()
         assert parsed  # the last lane takes any body that has been received
         request = parsed.request
+        await self._models.look_for(request.model)
         if features := parsed.prompt.features:
             parsed.estimate = self._fleet.statistics(request.model).tokens.estimate(request.blocks, features)
             request.tokens, request.known = parsed.estimate.tokens, parsed.estimate.known

@@ -15,7 +15,7 @@ from router.workers import Leg
 
 WHOLE_REPLY_BYTES = 4 * 2**20  # an unstreamed reply up to this size is read whole, for its usage and for a retry
 LEAST_READ_BYTES = 2**16
-GENERATED = frozenset(("choices", "content", "output", "text", "output_ids"))  # a generation has one of these
+GENERATED = frozenset(("content", "output", "text", "output_ids"))  # a generation has `choices`, or one of these
 
 Started = Callable[[bool], None]  # called just before the client gets its first bytes, with whether they are a stream
 
@@ -62,12 +62,18 @@ async def relay(
 
 def check_reply(response: ClientResponse, body: bytes, whole: bool, generates: bool) -> None:
     """Raises for a proxy's maintenance page, or an error that comes with 200."""
-    document = try_loads(body) if whole else [] if body.lstrip().startswith((b"{", b"[")) else None
-    if isinstance(document, list) or (isinstance(document, dict) and not GENERATED.isdisjoint(document)):
+    if not whole:
+        document: object = [] if body.lstrip().startswith((b"{", b"[")) else None
+    else:
+        document = try_loads(body.decode(errors="replace").encode())
+    if isinstance(document, list):
         return
-    if not isinstance(document, dict) or document.get("error") or document.get("object") == "error":
+    if not isinstance(document, dict):
         raise _invalid(response)
-    if generates:  # it may be right in a way that we do not know, so the client gets it if no worker does better
+    has_output = bool(document.get("choices")) or not GENERATED.isdisjoint(document)
+    if document.get("error") or document.get("object") == "error":
+        raise _invalid(response, _as_sent(response, body) if has_output else None)
+    if generates and not has_output:  # it may be right in a way that we do not know, if no worker does better
         raise _invalid(response, _as_sent(response, body))
 
 

@@ -58,8 +58,9 @@ def record_usage(ctx: Context, job: Job, usage: Usage) -> None:
     record.session, record.estimated_tokens, record.output_tokens = job.session.key, request.tokens, usage.output_tokens
     record.identified_by = "none" if job.first_turn and not request.session_name else ctx.parsed.named_by
     # After a handoff, engines count transferred tokens, or the aggregator's hits, as cached.
-    if record.worker and not record.prefill_worker and not request.pinned_to:
-        record.predicted_cached_tokens, record.cached_tokens = job.predicted_cached, usage.cached_tokens
+    if record.worker and not record.prefill_worker:
+        record.cached_tokens = usage.cached_tokens
+        record.predicted_cached_tokens = None if request.pinned_to else job.predicted_cached
     record.on_time = is_on_time(record, job)
 
 

@@ -103,6 +103,7 @@ class Upstream:
                 response.close()
         if leg.computes:
             member.progress_at = self.clock.now()
+        if leg.computes and not (ctx.reader and ctx.reader.aborted):
             self.outliers.served(member)
 
 

@@ -68,6 +68,7 @@ class Watchdog:
         if ctx.reply.response is not None:
             ctx.permit.set_unread(ctx.reply.unread_bytes if stalled else 0)
         if stalled:
+            ctx.client_lagged = True
             if (now - ctx.wrote_at) / self.clock.speed > self.limiter.limits.client_stall_s:
                 self._cut_off(ctx, "client_stalled")
         elif ctx.heartbeat and now - ctx.wrote_at >= self.failures.heartbeat_s:

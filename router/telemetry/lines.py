@@ -53,6 +53,8 @@ class AppendedFile(Output):
             self.close()
             self.descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             self.owed = b"\n" * bool(os.fstat(self.descriptor).st_size) + self._header
+        elif not self.owed and self._path.is_file() and not self._path.stat().st_size:  # copied and truncated
+            self.owed = self._header
 
     def close(self) -> None:
         if self.descriptor >= 0:

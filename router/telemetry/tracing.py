@@ -1,19 +1,21 @@
 """OpenTelemetry: a span for each request and for each of its legs. They hold what the access log does, and no more."""
 
 import threading
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import msgspec
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from router.telemetry.observer import Outcome, Record, Trace
 
+TASK = "export of spans"
 LAST_FLUSH_S = 2.0
 _W3C = TraceContextTextMapPropagator()
 _STANDARD_NAMES = {
@@ -25,14 +27,26 @@ _STANDARD_NAMES = {
 }
 
 
+class _CountingExporter(OTLPSpanExporter):
+    def __init__(self, url: str, failures: Counter[str]) -> None:
+        super().__init__(url)
+        self._failures = failures
+        failures[TASK] += 0
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = super().export(spans)
+        self._failures[TASK] += result is not SpanExportResult.SUCCESS
+        return result
+
+
 class Tracing:
     """The SDK exports from a thread of its own, and drops the spans that it cannot send."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, failures: Counter[str]) -> None:
         resource = Resource.create({"service.name": "prefill-router"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         url = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
+        self._provider.add_span_processor(BatchSpanProcessor(_CountingExporter(url, failures)))
         self._tracer = self._provider.get_tracer("router")
 
     def __enter__(self) -> Self:

@@ -21,10 +21,7 @@ class ConfiguredWorkers:
             if before.get(name) == (endpoint, aggregator):
                 continue
             for member in pool.find(name):
-                member.by_admin = False
-                its = member.endpoint.model_copy(update={"rank": endpoint.rank}), member.worker.aggregator
-                if its != (endpoint, aggregator):
-                    pool.remove(member)
+                pool.change(member, endpoint.model_copy(update={"rank": member.endpoint.rank}), aggregator)
             if not pool.find(name):
                 pool.add(endpoint, aggregator)
 

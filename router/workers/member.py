@@ -1,6 +1,7 @@
 """A worker as the fleet's upkeep knows it: its address, what it is, its health, and the legs open on it."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class History:
     in_a_row: int = 0  # failures, whoever's fault they were
     refusals: int = 0  # since a peer last refused the same request
     ejections: int = 0  # since its results were last clean
+    aborted_at: float = -math.inf
     out_until: float = 0.0
 
 

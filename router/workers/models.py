@@ -73,6 +73,12 @@ class Models:
                 self._listed_at = began
         return not self._pool.models.keys() <= known.keys()
 
+    async def look_for(self, model: str) -> None:
+        """If its workers are all out, since it may have been loaded on another."""
+        workers = (member.worker for member in self._pool.members.values())
+        if not any(worker.up and model in worker.models for worker in workers):
+            await self.refresh()
+
     async def has_lost(self, member: Member, model: str, status: int) -> bool:
         """After a refusal. For a model that it lacks vLLM answers 404, and for an adapter SGLang answers 400."""
         if model and (status == 404 or (member.identity and model in member.identity.adapters)):

@@ -13,6 +13,7 @@ from router.workers.settings import Failures
 AVOID_S, AVOID_AFTER = 1.0, 2  # failures in a row. One that fails at once looks idle, and would draw all new sessions
 DOUBT_AFTER = 2  # refusals of a worker's that no peer has confirmed
 LONGEST_RETRY_AFTER_S = 60.0
+ABORTS_APART_S = 30.0  # a later abort is taken for another operator's
 WINDOW = 4  # times `eject_after`: the results that are kept of each worker
 FIRST_EJECTION_PROBES, BACKOFF, LONGEST_EJECTION_S = 5, 4, 300.0
 
@@ -50,6 +51,14 @@ class Outliers:
         history.in_a_row += not leg.is_busy
         if avoid_s := max(leg.retry_after_s, AVOID_S * (leg.is_busy or history.in_a_row >= AVOID_AFTER)):
             self.scheduler.avoid(leg.member.worker, self._in(avoid_s))
+
+    def aborted(self, member: Member, sent_at: float, session: str) -> None:
+        """An operator's abort ends the requests of one moment. A sick engine goes on to abort those that come later."""
+        history = member.history
+        if sent_at - ABORTS_APART_S < history.aborted_at < sent_at:
+            self.failed(Failed(member))
+            self._note(member, session)
+        history.aborted_at = self.clock.now()
 
     def doubts(self, member: Member) -> bool:
         """Whether a request that it has refused is worth showing to another worker."""
@@ -127,6 +136,6 @@ def _can_spare(member: Member, peers: list[Member]) -> bool:
     for model in member.worker.models:
         others = [peer for peer in peers if model in peer.worker.models]
         homes = [m.worker for m in others if m.worker.up and not m.worker.draining and not m.worker.aggregator]
-        if others and (not homes or 2 * (1 + sum(m.state is State.EJECTED for m in others)) > 1 + len(others)):
+        if not homes or 2 * (1 + sum(m.state is State.EJECTED for m in others)) > 1 + len(others):
             return False
     return bool(peers)

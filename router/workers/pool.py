@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from router.core import Scheduler, Worker
+from router.dialects import ApiError
 from router.engines import Endpoint
 from router.profiles import load_profile
 from router.runtime import Clock
@@ -24,6 +25,7 @@ class Pool:
         self.member_of: dict[Worker, Member] = {}  # also of those that were removed with requests open
         self.models: dict[str, dict[str, Any]] = {}  # every model that a member has listed, with its entry
         self.on_added: list[Callable[[Member], None]] = []
+        self.is_handed_over = False  # to a new process, which would not hear of an operator's change
         self.edited = asyncio.Event()  # set when an operator has changed the fleet, until the state file knows
         self._scheduler, self._clock, self._metrics = scheduler, clock, metrics
         self._changed = asyncio.Event()
@@ -45,6 +47,17 @@ class Pool:
         for follow in self.on_added:
             follow(member)
         return member
+
+    def change(self, member: Member, endpoint: Endpoint, aggregator: bool) -> None:
+        """To another entry for the same engine and rank."""
+        member.endpoint, member.by_admin = endpoint, False
+        profile = load_profile(endpoint.profile) if endpoint.profile else None
+        self._scheduler.relabel(member.worker, aggregator, endpoint.node, profile)
+        self.notify()
+
+    def check_editable(self) -> None:
+        if self.is_handed_over:
+            raise ApiError(503, "upgrading", "The router is being upgraded. Send this again in a few seconds.")
 
     def remove(self, member: Member) -> None:
         """Its open requests run to their end. Its health checker goes on until then, so a hang still ends them."""

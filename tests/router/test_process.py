@@ -50,6 +50,12 @@ async def test_a_reload_changes_keys_workers_aliases_limits_and_policy_under_an_
                 assert says in await r.reload() and says in (await r.admin("POST", "reload")).error["message"]
                 assert (await ask(r, "a")).status == 401 and (await ask(r, "b")).worker != old.url
 
+            await r.admin("POST", "drain", url=new[0].url)
+            await r.ask("chat", body("chat", words(3000)), headers={"x-api-key": "b-secret"})
+            await r.reload(workers=[{"url": each.url, "node": "n"} for each in new])
+            assert await r.metric("worker_draining") == 1 and await r.metric("worker_index_fill_ratio")
+            await r.admin("DELETE", "drain", url=new[0].url)
+
             r.write(block_size=512, models={fleet.model: {"policy": "sticky"}})
             assert (await r.admin("POST", "reload")).json == {"changed": ["models"], "need_restart": []}
             assert (

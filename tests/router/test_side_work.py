@@ -111,11 +111,11 @@ async def test_near_the_file_limit_clients_are_refused_in_words_and_idle_connect
 async def test_a_capture_that_is_rotated_starts_again_with_its_header(tmp_path):
     file = tmp_path / "trace.jsonl"
     async with rig(1, capture=file) as r:
-        for _ in range(2):
+        for rotate in file.unlink, lambda: file.write_text(""), file.unlink:
             await r.ask("chat", HELLO)
             await until(lambda: file.exists() and len(file.read_text().splitlines()) == 2)
             assert json.loads(file.read_text().splitlines()[0])["version"] == 1
-            file.unlink()
+            rotate()
 
 
 async def test_a_capture_that_is_blocked_drops_its_lines_and_resumes(tmp_path, monkeypatch):

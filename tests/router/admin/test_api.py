@@ -112,3 +112,11 @@ async def test_explain_tells_the_plan_and_sends_nothing():
         told = (await r.admin("POST", "explain?path=/v1/messages", **later)).json
         assert (told["decision"], told["worker"]) == ("home", answer.worker)
         assert (await r.admin("POST", "explain?path=/sleep")).status == 400
+
+
+async def test_the_fleet_cannot_be_changed_in_a_process_that_has_handed_over():
+    async with rig(1, admin_key=ADMIN_KEY) as r:
+        r.router.pool.is_handed_over = True
+        drain = await r.admin("POST", "drain", url=r.fleet.urls[0])
+        add = await r.send("POST", "/workers", json={"url": r.fleet.control_url}, headers={"x-api-key": ADMIN_KEY})
+        assert (drain.status, add.status, (await r.admin("GET", "workers")).status) == (503, 503, 200)

@@ -19,7 +19,7 @@ def token(text="a"):
     return b'data: {"choices":[{"delta":{"content":"%s"}}]}\n\n' % text.encode()
 
 
-def whole(data=b'{"choices":[]}', status=200, headers=b""):
+def whole(data=b'{"choices":[{}]}', status=200, headers=b""):
     head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n" % (status, len(data))
     return head + headers + b"\r\n" + data
 

@@ -207,15 +207,16 @@ async def test_a_client_that_is_behind_when_its_worker_is_lost_still_gets_the_er
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_reads_nothing_is_dropped(stream, monkeypatch):
-    dropped, abort = asyncio.Event(), Reply.abort
+    dropped, abort, timed = asyncio.Event(), Reply.abort, []
     monkeypatch.setattr(Reply, "abort", lambda reply: (abort(reply), dropped.set()))
     reply = STREAM + token("a" * 60_000) * 300 if stream else whole(b'{"text":"%b"}' % (b"a" * 3 * 2**20))
     async with mocked(limits={"client_stall_s": 0.2}, failures={"heartbeat_s": 0.2}) as (r, worker):
         worker.reply = reply
         # Several whole replies are needed to fill the kernel's buffers.
         async with connected(r.url, post(STREAMED) if stream else post() * 8) as (reader, _):
+            r.on_ended(lambda _, job: timed.append(job.is_timed))
             await until(dropped.is_set)
             await r.settled()
             with suppress(ConnectionError):
                 assert len(await reader.read()) < 17 * 2**20
-        assert r.member(worker).state == "up"
+        assert r.member(worker).state == "up" and (not stream or timed == [False])

@@ -109,3 +109,10 @@ async def test_without_tracing_a_traceparent_is_passed_on_as_it_came():
     async with rig(1) as r:
         await r.ask("chat", body("chat", "hi"), headers=TRACEPARENT)
         assert r.fleet.workers[0].requests[0].headers["traceparent"] == TRACEPARENT["traceparent"]
+
+
+async def test_spans_that_are_refused_are_counted():
+    async with rig(1) as other, rig(1, otlp_endpoint=other.url) as r:
+        assert (await r.ask("chat", body("chat", "hi"))).text
+        await asyncio.to_thread(r.router.proxy.begin_trace.__self__.__exit__)
+        await until(lambda: r.count("task_failures_total", task="export of spans") == 1)

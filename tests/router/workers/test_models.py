@@ -97,3 +97,12 @@ async def test_an_adapters_only_worker_serves_it_through_a_drain_and_cannot_stop
         assert (drained["can_stop"], drained["only_worker_for"]) == (False, ["rare"])
         assert (await r.ask("chat", body("chat", "hi", model="rare"))).worker == only.url
         assert (await r.ask("chat", body("chat", "hi"))).worker == other.url
+
+
+async def test_an_adapter_that_is_loaded_elsewhere_after_its_worker_died_is_found_at_once():
+    async with rig(2, fleet={"overrides": {0: {"loras": "rare"}}}, failures={"probe_interval_s": 60}) as r:
+        first, second = r.fleet.workers
+        first.kill()
+        assert (await r.ask("chat", body("chat", "hi", model="rare"))).status >= 500
+        load(second, "rare")
+        assert (await r.ask("chat", body("chat", "hi", model="rare"))).worker == second.url

@@ -57,6 +57,9 @@ async def until_ejected(r, worker, **fields):
     [
         *(whole(b'{"error":"no"}', status) for status in (200, 401, 403, 404, 405, 429, 500, 503)),
         whole(b"{}"),
+        whole(b'{"choices":[]}'),
+        whole(b'{"choices":[{}],"error":"no"}'),
+        closing(STREAM + b'data: {"choices":[{"delta":{"role":"assistant"}}]}\n\n' + DONE),
         whole(b""),
         whole(b"", 302, b"Location: /login\r\n"),
         PAGE,
@@ -138,6 +141,36 @@ async def test_an_engine_that_lacks_another_engines_route_is_not_ejected_for_it(
     async with rig(2, policy="round-robin", fleet={"overrides": {1: {"engine": "sglang"}}}) as r:
         assert {(await r.ask("/generate", {"text": f"go {number}"})).status for number in range(12)} == {200}
         assert states(r) == ["up", "up"] and len(r.fleet.workers[0].requests) > 5
+
+
+@pytest.mark.parametrize("reason", [b"abort", b"error"])
+async def test_a_worker_that_aborts_every_reply_is_ejected(reason):
+    async with mocks(whole(b'{"choices":[{"finish_reason":"%b"}]}' % reason), GOOD, GOOD, GOOD) as (r, workers):
+        await until_ejected(r, workers[0])
+        assert len(workers[0].received) == 6
+
+
+async def test_an_operators_abort_marks_nobody():
+    async with rig(2, policy="sticky") as r:
+        home, _ = await r.home_of("s"), await ask(r, 0)
+        home.freeze(), home.abort(8)
+        asking = [r.begin("chat", body("chat", "hi", "hello", f"{number}"), "s") for number in range(8)]
+        await until(lambda: home.active == 8)
+        home.thaw()
+        assert all(b"abort" in answer.data for answer in await asyncio.gather(*asking))
+        await r.settled()
+        assert not any(r.member(home).history.results)
+
+
+async def test_equal_samples_that_die_with_one_engine_are_all_served_by_another():
+    async with rig(2, policy="sticky") as r:
+        home = await r.home_of("s")
+        home.freeze()
+        asking = [r.begin("chat", body("chat", "hi", "hello", "again"), "s") for _ in range(4)]
+        await until(lambda: home.active == 4)
+        await asyncio.sleep(0.3)  # or the connections would pass for stale
+        home.kill()
+        assert all(answer.text for answer in await asyncio.gather(*asking))
 
 
 async def test_at_most_half_of_the_workers_are_ejected():
