@@ -32,6 +32,7 @@ class Requests(Format):
     def __init__(self, recording: Recording, columns: Columns) -> None:
         super().__init__(recording, columns)
         self._local_ids = self._has_text = self._is_nested = self._captured = False
+        self._models: set[str] = set()  # of a capture, where each has its own workers
         self._repeats = bodies.Repeats()
         self._plain: dict[int, bool] = {}  # for each layout of requests, whether it has just a row's fields
 
@@ -50,6 +51,8 @@ class Requests(Format):
             for fields in self.requests(record):
                 if (layout := layout_of(fields)).nests:
                     layout, self._is_nested = layout_of(fields := self.columns.flat(fields)), True
+                if self._captured and "model" in fields:
+                    self._models.add(str(fields["model"]))
                 found = read(fields, layout, place, number)
                 is_plain = self._plain.get(id(layout))
                 if is_plain and len(found) == len(layout.keys):  # a trace's row, which needs no more thought
@@ -65,6 +68,8 @@ class Requests(Format):
         self.recording.left_out["line(s) with no request"] += others
 
     def finish(self) -> None:
+        if len(self._models) > 1:
+            self.recording.guesses.append(f"model (its {len(self._models)} are taken for one)")
         for row in (
             self.recording.rows if self._has_text else ()
         ):  # a client may name its session with words of the prompt

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
+from loadgen.traces.workload import open_source
 from router.profiles import load_profile
 from router.proxy.quotas import OverQuota, TokenQuotas
 from router.proxy.settings import ApiKey
@@ -62,6 +63,7 @@ async def test_tokens_are_counted_by_model_and_key_and_the_older_totals_keep_the
         assert await r.metric("tokens_total") == sum(each["total_tokens"] for each in usage)
         assert not await r.metric("model_requests_total", model="ours")
     assert tuple(json.loads(row)["model"] for row in (tmp_path / "trace.jsonl").read_text().splitlines()[1:]) == models
+    assert "model (its 2 are taken for one)" in open_source(str(tmp_path / "trace.jsonl")).trace.guesses
 
 
 async def test_a_handoffs_tokens_are_not_counted_as_cached():
