@@ -1,6 +1,5 @@
 """`loadgen capacity`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +27,7 @@ from loadgen.commands.trace_options import SpanOption, takes_trace
 from loadgen.report.show import show
 from loadgen.report.verdict import ESTIMATED, qualified
 from loadgen.runs import peers
-from loadgen.runs.progress import Progress, time_left
+from loadgen.runs.progress import Countdown, Progress
 from loadgen.runs.results.folder import Need, Search, Setup, save_search
 from loadgen.runs.results.kept import KeptRuns
 from loadgen.runs.results.score import Limits
@@ -154,21 +153,16 @@ def capacity(
 
 def _run(contest: Contest, trials: Trials, present: PresentLoad | None) -> tuple[bool, Need | None]:
     """Whether it ended without Ctrl-C, and what the present load needs."""
-    count, span_s = len(contest.ladders), trials.traffic.span_s
+    count, span_s, left = len(contest.ladders), trials.traffic.span_s, Countdown(contest.time_left_s)
     stderr.print(f"Deployments to compare: {count}, on runs of {span_s:,.0f} s. Ctrl-C keeps what is done.")
     try:
         with trials, Progress() as progress:
-            progress.watch(partial(_progress, contest))
+            progress.watch(lambda: f"Loads tried: {contest.loads_tried}; {left}")
             contest.run()
             choice = advice.recommended(contest.ranked())
             return True, need(choice, present, trials) if present and choice else None
     except KeyboardInterrupt:
         return False, None
-
-
-def _progress(contest: Contest) -> str:
-    tried = sum(len(ladder.scouted) + len(ladder.trials) for ladder in contest.ladders)
-    return f"Loads tried: {tried}; {time_left(contest.time_left_s())}"
 
 
 def _save_configs(folder: Path, choice: Ladder, hardware: Hardware) -> str:

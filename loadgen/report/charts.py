@@ -122,7 +122,8 @@ def new_figure(names: list[str], panels: int, height_in: float, share_y: bool = 
     )
     keys = [Line2D([], [], color=c, linestyle=dashes, lw=2) for _, (c, dashes) in zip(names, itertools.cycle(LINES))]
     # The space keeps a name that starts with an underscore, which matplotlib would hide.
-    figure.legend(keys, [f" {label(name)}" for name in names], loc="upper center", ncols=LEGEND_COLUMNS, borderpad=0)
+    labels = [f" {label(name, 40)}" for name in names]
+    figure.legend(keys, labels, loc="upper center", ncols=LEGEND_COLUMNS, borderpad=0)
     row = list(figure.subplots(1, panels, sharey=share_y, squeeze=False)[0])
     for axes in row:
         axes.grid()

@@ -1,6 +1,7 @@
 """A line on stderr for each run in progress."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -12,12 +13,24 @@ from router.console import stderr
 REDRAW_S, REPRINT_S = 0.5, 10  # on a terminal, and in a log
 
 
-def time_left(seconds: float | None) -> str:
-    if seconds is None:
-        return "timing the first runs"
-    if seconds < 55:
-        return f"about {max(1, round(seconds / 10)) * 10} s left"
-    return f"about {seconds / 60:,.0f} min left"
+class Countdown:
+    """Puts the time left into words, and counts it down until the estimate changes."""
+
+    def __init__(self, estimate_s: Callable[[], float | None]) -> None:
+        self._estimate_s = estimate_s
+        self._last: tuple[float | None, float] = None, 0.0  # with when it was first given
+
+    def __str__(self) -> str:
+        if (seconds := self._estimate_s()) is None:
+            return "timing the first runs"
+        if seconds != self._last[0]:
+            self._last = seconds, time.monotonic()
+        seconds = max(seconds / 2, seconds - (time.monotonic() - self._last[1]))
+        return (
+            f"about {max(1, round(seconds / 10)) * 10} s left"
+            if seconds < 95
+            else f"about {seconds / 60:,.0f} min left"
+        )
 
 
 class Progress:

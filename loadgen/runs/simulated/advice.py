@@ -96,8 +96,8 @@ def _carries(ladder: Ladder, choice: Ladder) -> str:
     if not choice.capacity:
         return "carries more"
     change, roughly = ladder.capacity / choice.capacity - 1, not (ladder.done and choice.done)
-    if roughly:
-        change = round(change / ESTIMATE_STEP) * ESTIMATE_STEP
+    if roughly and not (change := round(change / ESTIMATE_STEP) * ESTIMATE_STEP) and choice.done:
+        return "carries a little less"  # it was tried at the load that would tie, and missed the bar
     if abs(change) <= RESOLUTION - 0.995:
         return "carries about the same"
     return f"carries {'roughly ' * roughly}{abs(change):.0%} {'more' if change > 0 else 'less'}"
@@ -116,5 +116,5 @@ def _name(ladder: Ladder) -> str:
     elif ladder.label:
         host = f" and {deployment.profile.host_kv_tokens:,} tokens of host KV on each"
     workers = f"among {deployment.workers} workers" if deployment.workers > 1 else "on one worker"
-    size = f" at TP {ladder.tp}" if ladder.tp and (ladder.tp > 1 or deployment.profile.estimated) else ""
+    size = f" (TP {ladder.tp})" if ladder.tp and (ladder.tp > 1 or deployment.profile.estimated) else ""
     return f"{deployment.policy} with {_layout(ladder)} {workers}{size}{host}"

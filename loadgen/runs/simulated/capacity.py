@@ -71,12 +71,14 @@ class Ladder:
 
     @property
     def tried(self) -> Rungs:
-        return self.scouted | self.trials
+        """Near a load that was run on every seed, one seed's luck would only blur the picture."""
+        trials, scouted = self.trials.copy(), self.scouted.copy()  # other threads add to them
+        return {rung: each for rung, each in scouted.items() if all(abs(rung - near) > 4 for near in trials)} | trials
 
     @property
     def result(self) -> Trial:
         """Nearest to the capacity, or else at the lowest load."""
-        tried, wanted = self.tried, IDLE_RUNG if self.rung is None else self.rung
+        tried, wanted = self.trials or self.scouted, IDLE_RUNG if self.rung is None else self.rung
         return tried[min(tried, key=lambda rung: (tried[rung].stopped_early, abs(rung - wanted)))]
 
     def contender(self, with_tp: bool = False) -> Contender:

@@ -11,15 +11,16 @@ from loadgen.runs.results.score import ON_TIME_BAR, SLOWDOWN_BAR
 from loadgen.runs.simulated.capacity import IDLE_RUNG, LONGEST_STRIDE, RESOLUTION, Ladder, Rungs, RunTrial
 from loadgen.runs.simulated.trials import Trial
 
-USUAL_POWER, LEAST_POWER, MOST_POWER = 4, 1.5, 10
+USUAL_SLOPE, LEAST_SLOPE = 4 * math.log(RESOLUTION), math.log(RESOLUTION)  # the fourth power of the load, and the first
 LEAST_STRAIN = 0.02
 # In rungs:
 NEAR = 3  # an estimate is good enough this near to a load that was run
+BEATEN = 8  # and this near, for a layout that misses the bar where the first one met it
 CLOSE = 2  # a load that meets the bar is the capacity when the estimate is less than this above it
 OVERSHOOT = 2  # past an estimate, to get a run on its other side
+PRIOR = 8  # of the usual slope that are mixed into a steeper one, since runs close together differ mostly by luck
 
 Slopes = list[float]
-USUAL_SLOPES = [USUAL_POWER * math.log(RESOLUTION)] * 2
 
 
 class Bracket(NamedTuple):
@@ -37,12 +38,12 @@ def scout(ladder: Ladder, run: RunTrial, like: Ladder | None = None) -> None:
     tried, lent = ladder.scouted, _slopes(like.scouted) if like else None
     rung, stride = _aim(like.rung) if like and like.rung is not None else 0, 1
     while True:
-        tried[rung] = ladder.attempt(run, rung)
+        tried[rung] = trial = ladder.attempt(run, rung)
         ladder.rung = estimate = crossing(tried, lent)
-        if estimate is None:
+        if estimate is None or (lent and len(tried) == 1 and 0 < rung - estimate <= BEATEN):
             return
         if not (lent or _slopes(tried)):
-            estimate += OVERSHOOT if tried[rung].passed else -OVERSHOOT
+            estimate += OVERSHOOT if trial.passed else -OVERSHOOT
         elif any(abs(each - estimate) <= NEAR for each in tried):
             return
         rung, stride = _next_rung(tried, _aim(estimate), stride), 2 * stride
@@ -66,6 +67,13 @@ def settle(ladder: Ladder, run: RunTrial, needed: int | None = None) -> None:
         rung, stride = _next_rung(tried, _aim(estimate), stride), 2 * stride
 
 
+def sharpen(ladder: Ladder, run: RunTrial) -> None:
+    """Takes a settled capacity up, rung by rung, until the next one misses the bar."""
+    while (low := Bracket.of(ladder.trials).low) is not None and low + 1 not in ladder.trials:
+        ladder.trials[low + 1] = ladder.attempt(run, low + 1)
+    ladder.rung = low
+
+
 def crossing(tried: Rungs, slopes: Slopes | None = None) -> float | None:
     """The rung at which the first strain reaches 1. None if even an idle fleet misses the bar."""
     low, high = Bracket.of(tried)
@@ -75,7 +83,7 @@ def crossing(tried: Rungs, slopes: Slopes | None = None) -> float | None:
         return low + share * (high - low)
     if (nearest := high if low is None else low) is None or high == IDLE_RUNG:
         return None
-    pairs = zip(_strains(tried[nearest]), slopes or USUAL_SLOPES, strict=True)
+    pairs = zip(_strains(tried[nearest]), slopes or [USUAL_SLOPE] * 2, strict=True)
     return max(IDLE_RUNG if low is None else low, nearest - max(strain / slope for strain, slope in pairs))
 
 
@@ -91,9 +99,9 @@ def _slopes(tried: Rungs) -> Slopes | None:
     low, high = Bracket.of(tried)
     if low is None or high is None:
         return None
-    step = math.log(RESOLUTION)
     rises = (above - below for below, above in zip(_strains(tried[low]), _strains(tried[high]), strict=True))
-    return [min(max(rise / (high - low), LEAST_POWER * step), MOST_POWER * step) for rise in rises]
+    width = high - low
+    return [max(min(rise / width, (rise + PRIOR * USUAL_SLOPE) / (width + PRIOR)), LEAST_SLOPE) for rise in rises]
 
 
 def _aim(estimate: float) -> int:

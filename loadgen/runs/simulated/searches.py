@@ -7,7 +7,7 @@ from itertools import groupby
 from loadgen.runs.peers import PEERS
 from loadgen.runs.simulated.advice import recommended, rival
 from loadgen.runs.simulated.capacity import RESOLUTION, Ladder, at_once, best_first
-from loadgen.runs.simulated.crossing import crossing, scout, settle
+from loadgen.runs.simulated.crossing import CLOSE, crossing, scout, settle, sharpen
 from loadgen.runs.simulated.trials import Trials
 
 
@@ -31,6 +31,10 @@ class Contest(ABC):
             if ladder.rung is None and not ladder.done:
                 ladder.rung = crossing(ladder.tried)
         return best_first(ladders)
+
+    @property
+    def loads_tried(self) -> int:
+        return sum(len(ladder.scouted) + len(ladder.trials) for ladder in self.ladders)
 
     def time_left_s(self) -> float | None:
         """None until a run has ended. A deployment's runs are taken to last as long as its longest so far."""
@@ -90,7 +94,8 @@ class QuickSearch(Contest):
         self._challengers: list[Ladder] = []
         traffic = trials.traffic
         sessions = len(traffic.workload(ladders[0].first_load, traffic.seeds[0], traffic.span_s).conversations())
-        self._doubt = 0.05 + 1.5 / math.sqrt(sessions)  # the share by which one seed's estimate may fall short
+        # The rungs by which one seed's estimate may fall short: 16% with 200 sessions in a run.
+        self._luck = math.log(1.05 + 1.5 / math.sqrt(sessions), RESOLUTION)
 
     def _find_capacities(self) -> None:
         if len(self._sizes) > 1:
@@ -107,22 +112,25 @@ class QuickSearch(Contest):
         for ladder in ladders:
             families.setdefault((ladder.tp, ladder.deployment.policy, ladder.label), []).append(ladder)
         at_once(self._scout, list(families.values()))
-        while not (leader := _leader(best_first(ladders))).done:
-            settle(leader, self._trials.run)
+        while unsettled := [each for each in _named(best_first(ladders)) if not each.done]:
+            at_once(lambda ladder: settle(ladder, self._trials.run), unsettled)
+        leader = _named(best_first(ladders))[0]
         if leader.rung is not None:
             # A tie goes to the simpler deployment, so one rung less than the leader may be enough.
             needed, on_one_seed = round(leader.rung) - 1, crossing(leader.scouted)
-            least = min(needed, needed if on_one_seed is None else on_one_seed) - math.log(1 + self._doubt, RESOLUTION)
-            self._challengers = [each for each in ladders if not each.trials and each.rung is not None]
-            self._challengers = [each for each in self._challengers if (each.rung or 0) >= least]
+            least = min(needed, needed if on_one_seed is None else on_one_seed) - self._luck
+            self._challengers = [each for each in ladders if not each.trials and _rung(each) >= least]
             at_once(lambda ladder: settle(ladder, self._trials.run, needed), self._challengers)
+            most = max(_rung(each) for each in ladders if each.deployment.policy not in PEERS or each is leader)
+            if len(tied := [each for each in ladders if each.done and abs(_rung(each) - most) <= CLOSE]) > 1:
+                at_once(lambda ladder: sharpen(ladder, self._trials.run), tied)
         return recommended(best_first(ladders)) or leader
 
     def _scout(self, family: list[Ladder]) -> None:
-        """The layouts of one policy, each from where the one before it ended."""
-        for like, ladder in zip([None, *family], family, strict=False):
+        """The layouts of one policy: the first, and then the others from where it ended."""
+        for ladder in family:
             if ladder not in self._scouted:
-                scout(ladder, self._trials.scout, like)
+                scout(ladder, self._trials.scout, None if ladder is family[0] else family[0])
                 self._scouted.add(ladder)
 
     def _for_goodput(self, ranked: list[Ladder], most: float) -> list[tuple[Ladder, float, float]]:
@@ -139,15 +147,21 @@ class QuickSearch(Contest):
 
     def _runs_left(self, ladder: Ladder) -> tuple[float, float]:
         scouts = 0 if ladder in self._scouted else max(1, self.USUAL_SCOUTS - len(ladder.scouted))
-        leads = ladder is max(self.ladders, key=lambda each: -math.inf if each.rung is None else each.rung)
+        leads = ladder is max(self.ladders, key=_rung)
         loads = max(1, self.USUAL_LOADS - len(ladder.trials)) if leads and not ladder.done else 0
         loads += ladder in self._challengers and not ladder.trials
         return scouts + loads * len(self._trials.traffic.seeds) + leads, scouts + loads + leads
 
 
-def _leader(ranked: list[Ladder]) -> Ladder:
-    """The best that the router can serve, if any."""
-    return next((ladder for ladder in ranked if ladder.deployment.policy not in PEERS), ranked[0])
+def _named(ranked: list[Ladder]) -> list[Ladder]:
+    """Those that a verdict names: the best that the router can serve, and the best other policy if one can pass."""
+    leader = next((ladder for ladder in ranked if ladder.deployment.policy not in PEERS), ranked[0])
+    other = rival(leader, ranked)
+    return [leader, other] if other and other.capacity else [leader]
+
+
+def _rung(ladder: Ladder) -> float:
+    return -math.inf if ladder.rung is None else ladder.rung
 
 
 def _spokesman(ladders: list[Ladder]) -> Ladder:

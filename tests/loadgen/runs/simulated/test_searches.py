@@ -92,7 +92,7 @@ def test_only_the_best_tp_size_is_searched_throughout():
     contest = searched(QuickSearch, trials, splits)
     assert Counter(each.tp for each in contest.ranked()) == {1: 1, 2: 7, 4: 1, 8: 1} and contest.time_left_s() == 0
     verdict = advice.verdict(contest.ranked(), "sessions/s")
-    assert "among 4 workers at TP 2" in verdict and "At TP 1 it carries roughly 50% less" in verdict
+    assert "among 4 workers (TP 2)" in verdict and "At TP 1 it carries roughly 50% less" in verdict
 
 
 def test_every_tp_size_has_the_same_host_memory_for_each_gpu():
