@@ -11,7 +11,7 @@ from loadgen.runs.simulated.deployment import Deployment
 from router.profiles import load_profile
 
 # For each file in profiles/: the rule to search first, where its search starts, and where ours does.
-STARTS = {"llama-3.1-70b": ("lmetric", 0.502, 0.63), "deepseek-r1": ("lmetric", 1.0, 1.2)}
+STARTS = {"llama-3.1-70b": ("lmetric", 0.502, 0.696), "deepseek-r1": ("lmetric", 0.961, 1.15)}
 
 
 def other_profiles(bench: Bench) -> None:
