@@ -16,6 +16,7 @@ from router.workers.settings import Failures
 from router.workers.transfer_audit import TransferAudit
 
 MISSED_PROBES = 3
+SLOW_PROBES = 5  # before a warning, so that a hiccup gives none
 IDENTIFY_EVERY = 15  # probes between readings of the model list, which changes when a LoRA is loaded
 TRIAL_TIMEOUTS = 4  # a trial generation gets this many probe timeouts
 UNREADABLE = "its answers to probes cannot be read"
@@ -38,7 +39,7 @@ class HealthChecker:
     _checked_at: float = 0.0
     _quiet_s: float = 0.0
     _lost_s: float = 0.0  # by our own loop, when the last probe had ended
-    _is_slow: bool = False
+    _slow_probes: int = 0  # in a row
 
     async def run(self) -> None:
         member = self.member
@@ -145,12 +146,13 @@ class HealthChecker:
 
     def _check_speed(self) -> None:
         name, lag = self.member.endpoint.id, self.member.worker.speed.lag
-        if lag >= SLOW and not self._is_slow:
+        was_warned = self._slow_probes >= SLOW_PROBES
+        self._slow_probes = self._slow_probes + 1 if lag >= SLOW or (was_warned and lag > 1) else 0
+        if self._slow_probes == SLOW_PROBES:
             advice = "If its GPUs are of another kind, give it its own `profile`; if not, look for throttling"
             log.warning("%s is slow: its work takes %.1f times as long as its peers'. %s", name, lag, advice)
-        elif lag <= 1 and self._is_slow:
+        elif was_warned and not self._slow_probes:
             log.info("%s is no longer slow", name)
-        self._is_slow = lag >= SLOW or (self._is_slow and lag > 1)
 
     def _check_for_hang(self) -> None:
         """Quiet time adds up across requests, or clients that give up early would hide a hang for ever."""
