@@ -37,6 +37,7 @@ class Ladder:
     first_stride: int = 8
     label: str = ""  # what sets it apart from a plain deployment of its policy
     tp: int | None = None  # GPUs for each worker, where that is known
+    asked: bool = False  # whether the user chose its layout
     trials: Rungs = field(default_factory=dict)
     scouted: Rungs = field(default_factory=dict)  # on the first seed alone
     rung: float | None = None  # of the capacity; None if it misses the bar at every load

@@ -51,7 +51,7 @@ def contenders(
             # With a pool any worker prefills for another, so fixed aggregators add no capacity.
             pooled = [] if workers == 1 else first if asked else first[:1]
             labelled += [(POOLED, replace(each, pool_tokens=tokens * workers)) for each in pooled]
-        ladders += [Ladder(each, first_load, label=label, tp=tp) for label, each in labelled]
+        ladders += [Ladder(each, first_load, label=label, tp=tp, asked=bool(asked)) for label, each in labelled]
     return ladders
 
 

@@ -112,9 +112,9 @@ class QuickSearch(Contest):
         for ladder in ladders:
             families.setdefault((ladder.tp, ladder.deployment.policy, ladder.label), []).append(ladder)
         at_once(self._scout, list(families.values()))
-        while unsettled := [each for each in _named(best_first(ladders)) if not each.done]:
-            at_once(lambda ladder: settle(ladder, self._trials.run), unsettled)
-        leader = _named(best_first(ladders))[0]
+        ladders = [ladder for ladder in ladders if ladder.scouted]
+        while not (leader := _leader(best_first(ladders))).done:
+            settle(leader, self._trials.run)
         if leader.rung is not None:
             # A tie goes to the simpler deployment, so one rung less than the leader may be enough.
             needed, on_one_seed = round(leader.rung) - 1, crossing(leader.scouted)
@@ -127,11 +127,12 @@ class QuickSearch(Contest):
         return recommended(best_first(ladders)) or leader
 
     def _scout(self, family: list[Ladder]) -> None:
-        """The layouts of one policy: the first, and then the others from where it ended."""
-        for ladder in family:
-            if ladder not in self._scouted:
-                scout(ladder, self._trials.scout, None if ladder is family[0] else family[0])
-                self._scouted.add(ladder)
+        """The layouts of one policy: the first, and from where it ended the others, while aggregators pay."""
+        for index, ladder in enumerate(family):
+            beaten = index > 1 and not ladder.asked and _rung(family[index - 1]) < _rung(family[0])
+            if ladder not in self._scouted and not beaten:
+                scout(ladder, self._trials.scout, family[0] if index else None)
+            self._scouted.add(ladder)
 
     def _for_goodput(self, ranked: list[Ladder], most: float) -> list[tuple[Ladder, float, float]]:
         """The search's own runs give the lower loads. An overload fills the fleet sooner, so its span is shorter."""
@@ -153,11 +154,9 @@ class QuickSearch(Contest):
         return scouts + loads * len(self._trials.traffic.seeds) + leads, scouts + loads + leads
 
 
-def _named(ranked: list[Ladder]) -> list[Ladder]:
-    """Those that a verdict names: the best that the router can serve, and the best other policy if one can pass."""
-    leader = next((ladder for ladder in ranked if ladder.deployment.policy not in PEERS), ranked[0])
-    other = rival(leader, ranked)
-    return [leader, other] if other and other.capacity else [leader]
+def _leader(ranked: list[Ladder]) -> Ladder:
+    """The best that the router can serve, if any."""
+    return next((ladder for ladder in ranked if ladder.deployment.policy not in PEERS), ranked[0])
 
 
 def _rung(ladder: Ladder) -> float:

@@ -47,8 +47,10 @@ class MadeUp:
         return Trial(Score(100, 0, 1 - late, 1.2, None, None, None, None, 0), False, load, Counter(), load, 1)
 
 
-def searched(kind, trials, splits=NODE):
-    contest = kind(contenders(splits, ["aggregate", "sticky", "lmetric"], [], None, SchedulerSettings(), 1), trials)
+def searched(kind, trials, splits=NODE, aggregators=()):
+    contest = kind(
+        contenders(splits, ["aggregate", "sticky", "lmetric"], aggregators, None, SchedulerSettings(), 1), trials
+    )
     contest.run()
     return contest
 
@@ -67,7 +69,10 @@ def drawn(seed, low, high):
 def test_the_quick_search_agrees_with_the_full_one_in_far_fewer_runs(seed):
     capacity_of = drawn(seed, 0.5, 2)
     full, quick = (MadeUp(capacity_of, 2 + seed % 7, drawn(-seed, 0.94, 1.06)) for _ in range(2))
-    wanted, ranked = advice.recommended(searched(FullSearch, full).ranked()), searched(QuickSearch, quick).ranked()
+    wanted, ranked = (
+        advice.recommended(searched(FullSearch, full, NODE, [0, 1, 2]).ranked()),
+        searched(QuickSearch, quick, NODE, [0, 1, 2]).ranked(),
+    )
     choice = advice.recommended(ranked)
     assert choice.done and choice.result.passed and len(quick.runs) < len(full.runs) / 2.5
     assert capacity_of(choice.deployment) / 1.045 <= choice.capacity <= capacity_of(choice.deployment)
@@ -79,6 +84,12 @@ def test_the_quick_search_agrees_with_the_full_one_in_far_fewer_runs(seed):
 def test_the_best_wins_though_its_first_seed_was_unlucky():
     trials = MadeUp(lambda each: 1.1 if each.pool_tokens else 1, luck=lambda each: 0.85 if each.pool_tokens else 1)
     assert advice.recommended(searched(QuickSearch, trials).ranked()).label == advice.POOLED
+
+
+@pytest.mark.parametrize(("gain", "tried"), [(-0.1, {0, 1}), (0.1, {0, 1, 2})])
+def test_more_aggregators_are_tried_only_where_the_first_pays(gain, tried):
+    ranked = searched(QuickSearch, MadeUp(lambda each: 1 + gain * each.aggregators)).ranked()
+    assert {each.deployment.aggregators for each in ranked} == tried
 
 
 def test_a_share_that_stays_just_short_of_the_bar_is_no_capacity():
