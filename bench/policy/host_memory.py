@@ -17,7 +17,7 @@ from loadgen.runs.simulated.deployment import Deployment, Faults
 HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 SPEEDS = (10, 3, 1)  # GB/s
 # Where each search starts, for each of COLUMNS. A poor start only makes it longer.
-POOLED = {10: (0.697, 0.077, 0.96, 0.0172), 3: (0.671, 0.048, 0.95, 0.0099), 1: (0.61, 0.035, 0.91, 0.0066)}
+POOLED = {10: (0.697, 0.077, 0.96, 0.0172), 3: (0.671, 0.048, 0.95, 0.00971), 1: (0.586, 0.0343, 0.928, 0.00647)}
 PRIVATE = (0.575, 0.047, 0.91, 0.0113)
 LMETRIC = (0.625, 0.069, 0.83, 0.0168)
 TOLD = ("lmetric", "kv-cost", "warm-first", "disaggregated", "threshold")  # the others look at no index of the router's
@@ -99,7 +99,11 @@ def slow_pool(bench: Bench) -> None:
                 load = with_pool(runner, workload, speed).capacity or 0
                 rivals = {name: (rule, _variant(rule, speed)) for name, rule in _rules(speed).items()}
                 rivals["private tiers"] = private(speed), f"private-{speed}"
-                level = [name for name, (rival, tag) in rivals.items() if runner.carries(rival, load, tag)]
+                level = [
+                    f"{name}, up to {runner.capacity(rival, load, tag, 1).capacity:.3g}"
+                    for name, (rival, tag) in rivals.items()
+                    if runner.carries(rival, load, tag)
+                ]
                 column[f"Pool at {speed} GB/s"] = f"{load:.3g}"
                 column[f"What else carries that at {speed} GB/s"] = ", ".join(level) or "nothing"
         columns.append(column)

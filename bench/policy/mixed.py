@@ -16,13 +16,13 @@ MIXED = Deployment("aggregate", PROFILE, mixed=(Hardware(slowdown=SLOWDOWN),) * 
 def mixed(bench: Bench) -> None:
     """The slow half on its own is scored against its own profile, which allows it later first tokens."""
     with bench.on("agentic") as runner:
-        quick = runner.capacity(Deployment("aggregate", PROFILE, 4), 0.25, first_stride=1).capacity or 0
-        slow = runner.capacity(Deployment("aggregate", SLOW_PROFILE, 4), 0.065, "slow", 1).capacity or 0
-        ours = runner.capacity(MIXED, 0.31, "mixed", 1).capacity or 0
+        quick = runner.capacity(Deployment("aggregate", PROFILE, 4), 0.287, first_stride=1).capacity or 0
+        slow = runner.capacity(Deployment("aggregate", SLOW_PROFILE, 4), 0.0663, "slow", 1).capacity or 0
+        ours = runner.capacity(MIXED, 0.342, "mixed", 1).capacity or 0
         rules = [
             replace(MIXED, policy=name, aggregators=usual_aggregators(name, 8)) for name in (*RULES, "round-robin")
         ]
-        best = runner.capacity(rules[0], 0.12, "mixed")
+        best = runner.capacity(rules[0], 0.24, "mixed", 1)
         for rule in rules[1:]:
             if runner.carries(rule, above := float(f"{1.02 * (best.capacity or 0):.3g}"), "mixed"):
                 best = runner.capacity(rule, above, "mixed")
