@@ -16,7 +16,7 @@ from loadgen.commands.model_options import (
     WeightsOption,
     open_served,
 )
-from loadgen.profiles.estimate import GIB
+from loadgen.profiles.estimate import GIB, TP_SIZES
 from loadgen.report.text import Grid, say, seconds
 from loadgen.runs.results.folder import make_folder, new_folder, save_profile
 from router.console import JsonFlag, print_json, stderr, stdout
@@ -82,4 +82,6 @@ def _show(served: Served, tp: int, estimate: Profile) -> None:
         say(f"The model's context of {shape.context:,} tokens does not fit. A larger --tp or --kv-dtype fp8 adds room.")
     if context > shape.context:
         say(f"The model's own context is {shape.context:,} tokens. An engine needs RoPE scaling to take more.")
+    if tp > max(TP_SIZES):
+        say(f"All {tp} GPUs are taken to be linked as on one node. Across nodes, a worker is slower.")
     say("This is an estimate, and nothing was measured. `loadgen calibrate` replaces it with your worker's own times.")

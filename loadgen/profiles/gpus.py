@@ -45,7 +45,14 @@ def find_gpu(name: str) -> Gpu:
         raise EstimateError("an A100 has 40 or 80 GB: name A100-40GB or A100-80GB")
     if not matches:
         raise EstimateError(f"no figures for the GPU {name!r}; choose from {GPU_NAMES}, or use `loadgen calibrate`")
-    return max(matches, key=lambda gpu: len(gpu.name))
+    found = max(matches, key=lambda gpu: len(gpu.name))
+    if not (sizes := [int(word[:-2]) for word in words if re.fullmatch(r"\d+gb", word)]):
+        return found
+    kin = [gpu for gpu in GPUS if gpu.name.split("-")[0] == found.name.split("-")[0]]
+    for gpu in found, *kin:  # the H20 of 141 GB is the H20-3e
+        if abs(gpu.memory_gib / max(*sizes, 1) - 1) < 0.1:
+            return gpu
+    raise EstimateError(f"no figures for a {found.name} of {max(sizes)} GB; choose from {GPU_NAMES}")
 
 
 def _words(name: str) -> set[str]:

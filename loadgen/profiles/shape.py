@@ -91,7 +91,7 @@ def _grouped(config: Config, counts: Counter[str]) -> tuple[list[Attention], int
     for kind, prefix in (FULL, "global_"), (SLIDING, "swa_"):
         kv_heads = config.size(f"num_{prefix}key_value_heads", f"{prefix}num_key_value_heads", "num_key_value_heads")
         kv_heads = kv_heads or (1 if config.get("multi_query") else heads)
-        key = config.size(f"{prefix}head_dim", "head_dim") or hidden // heads
+        key = config.size(f"{prefix}head_dim", "head_dim") or hidden // heads or config.need("head_dim")
         value = config.size("v_head_dim") or key
         window = config.need("sliding_window") if kind == SLIDING and counts[kind] else 0
         flops = 2 * heads * (key + value)

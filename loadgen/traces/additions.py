@@ -33,9 +33,14 @@ def make_prompts_whole(rows: list[Row], names: Sequence[str], recording: Recordi
 
 def _are_additions(pairs: list[tuple[Row, Row]], recording: Recording) -> bool:
     scripted = any(row.timestamp is None for _, row in pairs)
-    if any(row.cached_tokens for _, row in pairs) or not (scripted or pairs[0][1].hash_ids):
+    if any(row.cached_tokens for _, row in pairs):
         return False
     grow = fmean(row.input_length > before.input_length for before, row in pairs) > 0.8
+    if not (scripted or pairs[0][1].hash_ids):
+        if not (grow or pairs[0][1].pieces):
+            note = "Many turns are no longer than the one before, but each row is taken as a whole prompt."
+            recording.guess("prompt lengths", f'{note} A "context_mode": "deltas" in a row says otherwise.')
+        return False
     begin_alike = [_first_block(row) == _first_block(before) for before, row in pairs if _first_block(row) is not None]
     if begin_alike and fmean(begin_alike) > 0.1:
         return False

@@ -11,14 +11,21 @@ from loadgen.traces.rows import Row
 from loadgen.traces.text import Text, reply_tokens
 
 USUAL_REPLY_TOKENS, LONGEST_LIKELY_REPLY = 250, 1_000  # about the median and 90th percentile of agent traces
+NOT_FOR_TEXT = "request(s) for embeddings or other things than text"
 _CLAUDE_SESSION = re.compile(r'(?:"session_id":\s*"|_session_)([\w-]+)')  # inside its `user_id`
 _REPLY_IDS = "chatcmpl", "cmpl-", "msg_", "resp_"
 
 
 def has_failed(found: Fields) -> bool:
-    has_error = found.get("error") not in (None, False, "false", "null", "None", "0")
+    has_error = found.get("error") not in (None, False, "false", "False", "0", *values.NOTHING)
+    has_error |= found.get("success") in (False, "false", "False")
     bad_status = re.match(r"(?i)[45]\d\d$|fail|error", str(found.get("status")))
     return bool(has_error or bad_status) and not found.get("output_length")
+
+
+def is_embedding(found: Fields) -> bool:
+    """Its usage has no count for a reply, and a total that leaves no room for one."""
+    return "total_tokens" in found and str(found["total_tokens"]) == str(found.get("input_length"))
 
 
 def complete(found: Fields, layout: Layout) -> None:
@@ -66,14 +73,32 @@ class Repeats:
 
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}
+        self._failed: list[Row] = []
+
+    def fail(self, found: Fields) -> bool:
+        """Whether an earlier line has the body of the request that this one says has failed."""
+        row = self._rows.get(str(found.get("request_id")))
+        if row is None or not row.input_estimated:
+            return False
+        self._failed.append(row)
+        return True
+
+    def without_failed(self, rows: list[Row]) -> list[Row]:
+        """A request that got its counts after all was tried again."""
+        failed = {id(row) for row in self._failed if row.input_estimated}
+        return [row for row in rows if id(row) not in failed] if failed else rows
 
     def merge(self, row: Row, found: Fields, layout: Layout) -> bool:
         """Whether an earlier row is of the same request. That one then takes from this one what it lacked."""
-        name = found.get("request_id")
-        if not isinstance(name, str) or name.isdigit() or not re.search(r"\d", name):  # a counter, or a placeholder
+        if not re.search(r"\d", name := str(found.get("request_id"))):  # none, or a placeholder
             return False
-        if plain(layout.keys["request_id"].rpartition(".")[2]) == "id" and not name.startswith(_REPLY_IDS):
-            return False
+        is_bare = plain(layout.keys["request_id"].rpartition(".")[2]) == "id" and not name.startswith(_REPLY_IDS)
+        if is_bare or name.isdigit() or not isinstance(found["request_id"], str):
+            # Other requests may have such a name too, so it joins only a body to the usage that follows it.
+            if row.input_estimated:
+                self._rows[name] = row
+            if row.input_estimated or row.pieces or name not in self._rows or not self._rows[name].input_estimated:
+                return False
         first = self._rows.setdefault(name, row)
         alike = first.input_length == row.input_length or first.input_estimated != row.input_estimated
         if first is row or not alike or row.session_id not in (None, first.session_id or row.session_id):

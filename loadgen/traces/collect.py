@@ -130,6 +130,8 @@ def _fields(fields: Fields) -> str:
     """A file with no header has text in their place."""
     names = [name.strip() for name in _paths(fields) if name.strip()]
     shown = [name for name in names if not is_prose(name)][:LISTED_FIELDS]
+    if 3 * len(shown) <= 2 * min(len(names), LISTED_FIELDS):  # then the short ones are scraps of that text
+        return "Its first line is text, and no header."
     return f"Its fields: {', '.join(shown + [f'{len(names) - len(shown):,} more'] * (len(shown) < len(names)))}."
 
 

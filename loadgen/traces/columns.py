@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from loadgen.traces import values
 from loadgen.traces.fields import EXTRAS, FIELDS
 from loadgen.traces.values import UNIT_S, UNITS
-from router.dialects.json_text import loads
 from router.inputs import InputError, nearest
 
 Fields = dict[str, Any]
@@ -21,14 +19,16 @@ _USUAL_UNITS = {"thinktime": "s", "delay": "ms", "elapsedtime": "s"}  # ours, AI
 _UNIT = re.compile(
     rf"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(?:(?:unix|epoch)[\W_]?)?({'|'.join(UNITS)}|unix|epoch|utc))\W*$"
 )
+_SHORT_TIME = re.compile(r"\d{1,7}([.,]\d+)?")
+_TIME_OF_A_DATE = re.compile(r"\d:\d\d|^\d{10}")
 _CACHE_COUNTS = "cache_read_input_tokens", "cache_creation_input_tokens"
 _MAY_BE_TEXT = "input", "output", "response"  # which can look like JSON
 _ASKING = {"prompt", "system", "tools"}  # a reply has fields of these names too
-_ANSWERS = {"response", "responsebody", "resp", "output", "out", "metadata"}
+_ANSWERS = {"response", "responsebody", "resp", "respbody", "output", "out", "metadata"}
 _NESTS = _ANSWERS | set(
-    "request requestbody req body payload input proxyserverrequest modelparameters headers requestheaders usage "
-    "usageobject usagemetadata prompttokensdetails inputtokensdetails attributes event agentcontext replay obj "
-    "metainfo".split()
+    "request requestbody req reqbody body payload input proxyserverrequest modelparameters headers requestheaders "
+    "usage usageobject usagemetadata prompttokensdetails inputtokensdetails attributes event agentcontext replay obj "
+    "metainfo additionalusagevalues".split()
 )
 
 
@@ -54,6 +54,16 @@ class Columns:
         if (layout := self._layouts.get(keys := tuple(keys))) is None:
             layout = self._layouts[keys] = self._match(keys)
         return layout
+
+    def check_start(self, fields: Fields, layout: Layout, where: str) -> None:
+        """nginx's `request_time`, and many a `time`, is how long the request took. Then another column has the date."""
+        key = layout.keys.get("timestamp", "")
+        if "timestamp" in self._given or _leaf(_UNIT.sub("", key)) not in ("time", "requesttime"):
+            return
+        other = self.layout(name for name in fields if name != key).keys.get("timestamp")
+        if other and _SHORT_TIME.fullmatch(str(fields[key])) and _TIME_OF_A_DATE.search(str(fields[other])):
+            advice = f"say which is its start: --column timestamp={other} or --column timestamp={key}"
+            raise InputError(f"{where}, field {key}: this may be how long the request took; {advice}")
 
     def flat(self, fields: Fields) -> Fields:
         """With the fields of a nested request, reply or usage brought up as `response.usage.prompt_tokens`."""
@@ -83,7 +93,7 @@ class Columns:
                 try:
                     found[name] = read(value)
                 except (ValueError, TypeError, OverflowError):
-                    if name not in ("duration", "end_time") and value not in ("NULL", "null", r"\N"):
+                    if name not in ("duration", "end_time") and value not in values.NOTHING:
                         problem = f"expected {_ALL[name].expected}, not {values.shown(value)}"
                         way_out = f"; --column {name}= leaves it out" if name in ("session_id", "cached_tokens") else ""
                         raise InputError(f"{place} {number}, field {key.strip()}: {problem}{way_out}") from None
@@ -117,7 +127,8 @@ class Columns:
         if "duration" not in units and "duration" not in self._given:
             found.pop("duration", None)  # in seconds or in milliseconds
         readers = [(name, key, _reader(name, units.get(name, "s"))) for name, key in found.items()]
-        has_cache_counts = not found.keys().isdisjoint(_CACHE_COUNTS)
+        # OpenAI has a count of writes too, which is a part of its `input_tokens`.
+        has_cache_counts = any("write" not in _leaf(found[name]) for name in _CACHE_COUNTS if name in found)
         adds_cached = has_cache_counts and _leaf(found.get("input_length", "")) == "inputtokens"
         nests = [key for key in keys if _leaf(key) in self._opened]
         return Layout(found, units.get("timestamp"), nests, adds_cached, readers)
@@ -146,10 +157,9 @@ def plain(key: str) -> str:
 
 
 def as_object(value: Any) -> Fields:
-    """A table, and some programs, hold an object as JSON. Anything else is an empty one."""
+    """A table, and some programs, hold an object as text. Anything else is an empty one."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        with suppress(ValueError, RecursionError):
-            value = loads(value.strip().encode(errors="replace"))
+        value = values.nested(value)
     return value if isinstance(value, dict) else {}
 
 
@@ -158,11 +168,18 @@ def as_objects(value: Any) -> list[Fields]:
 
 
 def _last_event(stream: Any) -> Fields:
-    """Of a reply that was logged as it was streamed, the event that has the usage."""
+    """Of a reply that was logged as it was streamed, the event that has the usage. Anthropic's first has a part."""
     if isinstance(stream, str) and stream.startswith(("data:", "event:")):
         stream = [line[5:].strip() for line in stream.split("\n") if line.startswith("data:") and '"usage"' in line]
-    events = reversed(as_objects(stream))
-    return next((event for event in events if event.get("usage") or as_object(event.get("response")).get("usage")), {})
+    if not (events := as_objects(stream)):
+        return {}
+    counted = (
+        event for event in reversed(events) if event.get("usage") or as_object(event.get("response")).get("usage")
+    )
+    last = next(counted, {})
+    if first := as_object(as_object(events[0].get("message")).get("usage")):
+        return last | {"usage": first | {key: count for key, count in as_object(last.get("usage")).items() if count}}
+    return last
 
 
 def _reader(name: str, unit: str) -> Callable[[Any], Any]:

@@ -16,11 +16,12 @@ class Field(NamedTuple):
 COUNT = values.tokens, f"a whole number of tokens from 0 to {MAX_TOKENS:,}"
 MOMENT = values.moment, "a number or a date and time"
 NAME = values.name, "a number or a name"
+SESSION = values.session, "a number or a name"
 PAUSE = values.amount, "a time, 0 or more"
 FIELDS = {
     "timestamp": Field(
         "starttime startedat arrivaltime arrivedat arrival requesttime requestreceived receivedat notbefore "
-        "requestcreatedat createdtime ts datetime createdat time t created date",
+        "requestcreatedat createdtime ts timeiso8601 datetime createdat time t created date",
         *MOMENT,
     ),
     "input_length": Field(
@@ -40,9 +41,10 @@ FIELDS = {
     ),
     "hash_ids": Field("inputsequencehashes blockhashes", values.block_ids, "a list of block ids"),
     "session_id": Field(
-        "xsessionid xclaudecodesessionid conversationid threadid trajectoryid programid session promptcachekey", *NAME
+        "xsessionid xclaudecodesessionid conversationid threadid trajectoryid programid session promptcachekey",
+        *SESSION,
     ),
-    "parent_session_id": Field("parenttrajectoryid parentprogramid", *NAME),
+    "parent_session_id": Field("parenttrajectoryid parentprogramid", *SESSION),
     "chat_id": Field("", *NAME),
     "parent_chat_id": Field("", *NAME),
     "named": Field("", values.flag, "true or false"),
@@ -59,17 +61,18 @@ EXTRAS = {
     "time_unit": Field("timestampunit", values.time_unit, " or ".join(UNIT_S)),
     "hash_id_scope": Field("", values.is_local, "local or global"),
     "cache_read_input_tokens": Field("cachereadtokens", *COUNT),
-    "cache_creation_input_tokens": Field("cachecreationtokens", *COUNT),
+    "cache_creation_input_tokens": Field("cachecreationtokens cachewriteinputtokens cachewritetokens", *COUNT),
     "total_tokens": Field(),
     "request_count": Field("requests numrequests nummodelrequests nrequests apirequests totalrequests"),
     "system": Field("instructions"),
     "tools": Field(),
     "max_tokens": Field("maxcompletiontokens maxoutputtokens"),
-    "request_id": Field("responseid rid id"),
+    "request_id": Field("xrequestid reqid correlationid responseid rid id"),
     "previous_response_id": Field(),
     "user_id": Field("enduser"),
-    "status": Field("statuscode"),
-    "error": Field(),
+    "status": Field("statuscode httpstatus httpstatuscode responsestatus responsecode code"),
+    "error": Field("errormessage exception"),
+    "success": Field(),
     "context_mode": Field("assistantresponses"),
 }
 """What else a header or a log can say, to work those out from."""

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import lzma
+import re
 import sys
 import tarfile
 import zipfile
@@ -30,6 +31,7 @@ OPENERS: dict[str, Callable[..., Any]] = {
 # In a folder or an archive, other files (a README, a licence) are passed over.
 TRACE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
 AGENT_FOLDERS = {".claude", ".codex"}  # hidden, and wanted all the same
+_ROTATION = re.compile(r"(?<=.)[.-]\d[\d_-]*(?=(\.\w+)?$)")  # a.jsonl.2.gz, a.jsonl-20250131
 DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
@@ -45,7 +47,8 @@ def trace_files(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _is_trace(path: PurePath) -> bool:
     hidden = any(part.startswith(".") and part not in AGENT_FOLDERS for part in path.parts)
-    return not hidden and any(suffix.lower() in TRACE_SUFFIXES for suffix in path.suffixes[-2:])
+    suffixes = PurePath(_ROTATION.sub("", path.name)).suffixes[-2:]
+    return not hidden and any(suffix.lower() in TRACE_SUFFIXES for suffix in suffixes)
 
 
 def _unpack(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:

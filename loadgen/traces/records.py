@@ -19,6 +19,7 @@ VERSION = 1
 HEADER = re.compile(rb'\{\s*"format"\s*:\s*"' + FORMAT.encode())
 HEAD_BYTES = 4_096
 _JSON = re.compile(rb"(?m)(?:^|\r)[ \t]*(\[\s*)?\{")
+_LOGGERS_WORDS = re.compile(rb'(?m)^[^{"\t\r\n]{0,200}[^{"\s,;] \{(?=")')  # a time and a level, before the JSON
 _PAGES = "data", "logs", "results", "items", "records", "rows", "requests"  # where an API's reply has its list
 
 
@@ -44,11 +45,20 @@ def records(name: str, data: bytes, columns: Columns) -> Lines:
     if re.fullmatch(rb"\s*(\[\s*\]\s*)?", data):
         return iter(())
     start = _JSON.search(data, 0, HEAD_BYTES)
+    logged = None if start else _LOGGERS_WORDS.search(data, 0, HEAD_BYTES)
+    if logged and not (logged.start() and table.has_header(data[: logged.start()], columns)):
+        return _lines(name, _LOGGERS_WORDS.sub(_with_its_time, data))
     if not start or (start.start() and table.has_header(data[: start.start()], columns)):
         return table.records(name, data, columns)
     if start[1] or re.match(rb"[ \t]*[\r\n]", data[start.end() : start.end() + 80]):
         return _documents(name, data[start.start() :])
     return _lines(name, data)
+
+
+def _with_its_time(words: re.Match[bytes]) -> bytes:
+    """As `date`, which any time in the record itself overrules."""
+    time = re.search(rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d([.,]\d+)?(Z|[-+]\d\d:?\d\d)?", words[0])
+    return b'{"date":"%s",' % time[0] if time else b"{"
 
 
 def _documents(name: str, data: bytes) -> Iterator[Record]:
@@ -100,6 +110,8 @@ def _lines(name: str, data: bytes) -> Lines:
 def _page(item: Any) -> list[Any] | None:
     for key in _PAGES if isinstance(item, dict) else ():
         is_list = isinstance(page := item.get(key), list) and page and isinstance(page[0], dict)
+        if key == "requests" and not {"id", "sessionid", "conversationid"}.isdisjoint(map(plain, item)):
+            return None  # a session's own
         if is_list and "t" not in map(plain, page[0]) and "usage" not in item:  # nor a conversation, nor embeddings
             return list(page)
     return None

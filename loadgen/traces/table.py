@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from io import BytesIO, TextIOWrapper
 from itertools import islice
 
-from loadgen.traces.columns import Columns, Fields
+from loadgen.traces.columns import Columns, Fields, plain
 from loadgen.traces.fields import FIELDS
 from router.inputs import InputError
 
@@ -14,6 +14,7 @@ SEPARATORS = ",;\t|"
 TITLE_LINES = 50
 # A spreadsheet's sums, or the rule and the count that psql prints.
 NOT_A_REQUEST = re.compile(r"(?i)total:?\s*$|-{3}[-+]*$|\(\d+ rows?\)$")
+TIME_OF_DAY = re.compile(r"\d\d?:\d\d.*")
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$)")  # and not a spreadsheet's error
 
 csv.field_size_limit(2**31 - 1)  # a cell can hold a whole prompt
@@ -30,6 +31,8 @@ def records(name: str, data: bytes, columns: Columns) -> Iterator[tuple[Fields, 
     try:
         header = next(reader, None) or [""]
         opens_with_text = header[0] in map(columns.layout(header).keys.get, ("prompt", "reply"))
+        names = list(map(plain, header))
+        day, hour = (names.index("date"), names.index("time")) if {"date", "time"} <= set(names) else (0, 0)
         if not known:
             yield dict.fromkeys(header), place, top + 1  # for the message that lists them
         for cells in reader:
@@ -41,6 +44,8 @@ def records(name: str, data: bytes, columns: Columns) -> Iterator[tuple[Fields, 
             if known and "".join(cells[len(header) :]).strip():
                 raise InputError(f"{place} {number}: more cells than the header; quote values that hold {separator!r}")
             cells += [""] * (len(header) - len(cells))
+            if day != hour and TIME_OF_DAY.fullmatch(cells[hour]) and ":" not in cells[day]:
+                cells[hour] = f"{cells[day]} {cells[hour]}"
             yield dict(zip(header, cells, strict=False)), place, number
     except csv.Error as error:
         raise InputError(f"{place} {top + reader.line_num}: not valid CSV ({error})") from None

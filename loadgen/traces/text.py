@@ -4,15 +4,14 @@ import re
 import sys
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
+from loadgen.traces.values import nested
 from router.core import TEXT_BYTES_PER_TOKEN, chain
 from router.core.cost.tokens import TokenEstimator
 from router.dialects import canonical
-from router.dialects.json_text import loads
 from router.dialects.prompt import Render
 
 PIECE_BYTES = 256
@@ -73,11 +72,7 @@ def _rendered(render: Render, item: Any) -> bytes:
 
 
 def _parsed(value: Any) -> Any:
-    """A table holds a list as JSON."""
-    if isinstance(value, str) and re.match(r"\s*\[\s*[\d{]", value):
-        with suppress(ValueError):
-            return loads(value.encode(errors="replace"))
-    return value
+    return nested(value) if isinstance(value, str) and re.match(r"\s*\[\s*[\d{]", value) else value
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,11 +1,15 @@
 """Reads one value, as people and programs write it. Each function raises `ValueError` or `TypeError` otherwise."""
 
+import ast
 import math
 import re
 from array import array
+from contextlib import suppress
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
+
+from router.dialects.json_text import loads
 
 MAX_TOKENS = 20_000_000  # past any model's context; a larger number is some other column
 UNITS = {
@@ -15,6 +19,7 @@ UNITS = {
     **dict.fromkeys(("ns", "nanos", "nanosecond", "nanoseconds"), "ns"),
 }
 UNIT_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400.0}
+NOTHING = "NULL", "null", "(null)", r"\N", "None", "NaN", "nan", "-"  # as programs write an empty cell
 
 
 def tokens(value: Any) -> int:
@@ -73,6 +78,18 @@ def name(value: Any) -> str:
         raise TypeError
     text = str(value).strip()
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
+
+
+def session(value: Any) -> str | None:
+    return None if (text := name(value)) in NOTHING or text.lower() in ("n/a", "undefined") else text
+
+
+def nested(cell: str) -> Any:
+    """A table holds an object or a list as JSON or, if Python wrote it, as Python prints it. Other text stays."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        cell = cell.strip()
+        return ast.literal_eval(cell) if cell.startswith(("{'", "[{'")) else loads(cell.encode(errors="replace"))
+    return cell
 
 
 def block_ids(value: Any) -> "array[int]":

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from loadgen.traces.columns import Columns, Fields, plain
+from loadgen.traces.columns import Columns, Fields, as_objects, plain
 from loadgen.traces.formats.base import Format
 from loadgen.traces.formats.requests import new_row
 from loadgen.traces.records import Record
@@ -24,7 +24,8 @@ class Conversations(Format):
 
     @staticmethod
     def recognises(fields: Fields) -> bool:
-        return any(isinstance(value, list) and plain(key) == "requests" for key, value in fields.items())
+        lists = (value for key, value in fields.items() if isinstance(value, list) and plain(key) == "requests")
+        return any(all({"t", "in"} & set(map(plain, first)) for first in as_objects(each[:1])) for each in lists)
 
     def read(self, records: Iterator[Record]) -> None:
         for fields, place, number in records:

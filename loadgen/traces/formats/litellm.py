@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from loadgen.traces.bodies import NOT_FOR_TEXT
 from loadgen.traces.columns import Fields, plain
 from loadgen.traces.formats.requests import Requests
 
@@ -16,7 +17,8 @@ class LiteLLM(Requests):
     @staticmethod
     def recognises(fields: Fields) -> bool:
         keys = set(map(plain, fields))
-        return "starttime" in keys and not keys.isdisjoint({"spend", "calltype"})
+        has_its_spellings = fields.keys() >= {"startTime", "request_id", "prompt_tokens"}  # in a choice of its columns
+        return has_its_spellings or ("starttime" in keys and not keys.isdisjoint({"spend", "calltype"}))
 
     def requests(self, fields: Fields) -> Iterator[Fields]:
         own = {plain(key): value for key, value in fields.items()}
@@ -26,7 +28,7 @@ class LiteLLM(Requests):
         elif str(own.get("cachehit")).strip().lower() in ("true", "t"):
             self.recording.left_out["request(s) that LiteLLM answered from its own cache"] += 1
         elif not generates:
-            self.recording.left_out["request(s) for embeddings or other things than text"] += 1
+            self.recording.left_out[NOT_FOR_TEXT] += 1
         else:
             texts = {"messages", "proxyserverrequest"}
             kept = {key: value for key, value in fields.items() if not (plain(key) in texts and REDACTED in str(value))}

@@ -12,6 +12,7 @@ from loadgen.traces.times import NUMBER
 from router.inputs import InputError
 
 MOST_OPENING_LINES = 2_000  # of a server's start, before its log's first request
+TELLING_HITS = 5
 _OF_A_ROW = frozenset(Row.__struct_fields__)
 _REQUIRED = frozenset({"timestamp", "input_length", "output_length"})
 _OF_A_REQUEST = frozenset({"input_length", "output_length", "hash_ids", "prompt"})
@@ -33,6 +34,7 @@ class Requests(Format):
         super().__init__(recording, columns)
         self._local_ids = self._has_text = self._is_nested = self._captured = False
         self._models: set[str] = set()  # of a capture, where each has its own workers
+        self._hits_within: list[bool] = []  # for hits that were added to `input_tokens`: whether it could hold them
         self._repeats = bodies.Repeats()
         self._plain: dict[int, bool] = {}  # for each layout of requests, whether it has just a row's fields
 
@@ -59,6 +61,8 @@ class Requests(Format):
                     rows.append(Row(place, number, **found))
                 elif is_plain is not None or self._is_request(fields, found, layout, place, number):
                     self._add(found, layout, place, number)
+                elif bodies.has_failed(found) and self._repeats.fail(found):
+                    pass
                 elif not self._read_header(fields, found, f"{place} {number}"):
                     other, others = other or (fields, layout, place), others + 1
                     if others == MOST_OPENING_LINES and self._progress() == before:
@@ -68,6 +72,15 @@ class Requests(Format):
         self.recording.left_out["line(s) with no request"] += others
 
     def finish(self) -> None:
+        answered = self._repeats.without_failed(self.recording.rows)
+        self.recording.left_out["failed request(s)"] += len(self.recording.rows) - len(answered)
+        self.recording.rows = answered
+        if len(self._hits_within) >= TELLING_HITS and all(self._hits_within):
+            self.recording.guess(
+                "prompt lengths",
+                "Cache reads are added to the input tokens, as Anthropic counts them. If the log's input has them "
+                "already, rename that column to prompt_tokens.",
+            )
         if len(self._models) > 1:
             self.recording.guesses.append(f"model (its {len(self._models)} are taken for one)")
         for row in (
@@ -93,6 +106,7 @@ class Requests(Format):
             unused = (key for key in fields if key not in keys.values())
             if _ORDERED.isdisjoint(keys) or any(map(_LIKE_A_TIME.search, unused)):
                 raise _not_understood(fields, layout, place)
+        self.columns.check_start(fields, layout, f"{place} {number}")
         if unit := layout.time_unit:
             self.recording.state_time_unit(unit, f"{place} {number}")
         for key in keys.values():
@@ -123,7 +137,10 @@ class Requests(Format):
 
     def _add(self, found: Fields, layout: Layout, place: str, number: int) -> None:
         if bodies.has_failed(found):
-            self.recording.left_out["failed request(s)"] += 1
+            self.recording.left_out["failed request(s)"] += not self._repeats.fail(found)
+            return
+        if bodies.is_embedding(found):
+            self.recording.left_out[bodies.NOT_FOR_TEXT] += 1
             return
         if _is_number(found.get("request_count")) and str(found["request_count"]) not in ("0", "1"):
             field = layout.keys["request_count"]
@@ -134,6 +151,8 @@ class Requests(Format):
         if row.timestamp is None and "timestamp" in layout.keys and row.delay is None:
             raise row.error(layout.keys["timestamp"].strip(), "it is missing or empty")
         self._state(found, f"{place} {number}")
+        if layout.adds_cached and row.cached_tokens:
+            self._hits_within.append(row.input_length >= 2 * row.cached_tokens)
         if self._local_ids:
             row.scope = row.parent_session_id or row.session_id
         if self._repeats.merge(row, found, layout):

@@ -94,6 +94,9 @@ def test_the_default_profiles_model_comes_out_near_what_was_reported():
         ("H100 PCIe", "H100-PCIe"),
         ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
         ("a100 40g", "A100-40GB"),
+        ("H20 141GB", "H20-3e"),
+        ("H20-96G", "H20"),
+        ("H100 94GB", "H100-NVL"),
         *((gpu.name, gpu.name) for gpu in GPUS),
     ],
 )
@@ -110,6 +113,8 @@ def test_a_gpu_is_found_as_people_write_it(typed, name):
         (LARGE, "--gpu H100 --tp 3", "TP 3 does not divide the 64 attention heads and 8 KV heads"),
         (DENSE, "--gpu H2000", "no figures for the GPU 'H2000'; choose from .*H20,"),
         (DENSE, "--gpu A100", "A100-40GB or A100-80GB"),
+        (DENSE, "--gpu H20-48GB", "no figures for a H20 of 48 GB"),
+        (DENSE | {"hidden_size": 1, "head_dim": None}, "--gpu H20", "has no head_dim"),
         (DENSE, "", "needs --gpu"),
         (DENSE, "--gpu H20 --weights fp9", "--weights: no format 'fp9'; did you mean"),
         (DENSE | {"hidden_size": "1024"}, "--gpu H20", "hidden_size .* is not a whole number"),
@@ -159,3 +164,8 @@ def test_nvidias_checkpoints_keep_their_formats_in_a_second_file(tmp_path):
     (tmp_path / "model/hf_quant_config.json").write_text(json.dumps(formats))
     assert open_served(folder, "H20").model[2:4] == ("fp8", "fp8")
     assert open_served(folder, "H20", "BFloat16", "auto").model[2:4] == ("bf16", "fp8")
+
+
+def test_more_gpus_than_a_node_has_are_said_to_be_taken_for_one(tmp_path):
+    text = run("profile", saved(tmp_path, LARGE), "--gpu", "h100", "--tp", "16", "--out", tmp_path / "p.yaml")
+    assert "All 16 GPUs are taken to be linked as on one node" in " ".join(text.split())

@@ -1,9 +1,11 @@
 """Logs of gateways and servers, with bodies or with usage alone. tests/suites/clients reads the real LiteLLM's."""
 
+import gzip
 import json
 
 import pytest
 
+from loadgen.traces.read import read_trace
 from router.inputs import InputError
 from tests.loadgen.cli import document, invoke
 from tests.loadgen.traces.samples import at, hits, lengths, lines, outline, save, table
@@ -73,6 +75,20 @@ SHAPES = {
         "request": {"system": m[0]["content"], "messages": m[1:]},
         "response": {"usage": {"input_tokens": n - c, "cache_read_input_tokens": c, "output_tokens": 50}},
     },
+    "anthropic streamed": lambda t, m, n, c: {
+        "timestamp": at(t),
+        "request": {"system": m[0]["content"], "messages": m[1:]},
+        "response": f'data: {{"message": {{"usage": {{"input_tokens": {n - c}, "cache_read_input_tokens": {c}}}}}}}\n\n'
+        'data: {"usage": {"output_tokens": 50}}',
+    },
+    "bedrock's usage alone": lambda t, m, n, c: {
+        "timestamp": at(t),
+        "usage": {"inputTokens": 3, "cacheReadInputTokens": c, "cacheWriteInputTokens": n - c - 3, "outputTokens": 50},
+    },
+    "openai's writes in usage alone": lambda t, m, n, c: {
+        "timestamp": at(t),
+        "usage": {"input_tokens": n, "cached_input_tokens": c, "cache_write_input_tokens": 9, "output_tokens": 50},
+    },
     "responses": lambda t, m, n, c: {
         "request_body": {"instructions": m[0]["content"], "input": m[1:]},
         "response_body": {
@@ -89,6 +105,12 @@ SHAPES = {
     "usage alone": lambda t, m, n, c: {"created": 1.7e9 + t, "usage": openai_usage(n, c)},
     "litellm": spend_row,
     "litellm with no text": lambda t, m, n, c: spend_row(t, None, n, c),
+    "older litellm with no text": lambda t, m, n, c: spend_row(
+        t, None, n, c, metadata={"additional_usage_values": {"prompt_tokens_details": {"cached_tokens": c}}}
+    ),
+    "some of litellm's columns": lambda t, m, n, c: {
+        key: value for key, value in spend_row(t, m, n, c).items() if key not in ("spend", "call_type")
+    },
     "litellm with cut text": lambda t, m, n, c: spend_row(t, list(map(cut_as_litellm_does, m)), n, c),
     "litellm with redacted text": lambda t, m, n, c: spend_row(t, redacted(m), n, c),
 }
@@ -97,6 +119,8 @@ SAVED = {
     "array": lambda *rows: json.dumps(rows, indent=1),
     "page": lambda *rows: json.dumps({"data": rows, "total": len(rows)}),
     "table": table,
+    "table from Python": lambda *rows: table(*({key: str(value) for key, value in row.items()} for row in rows)),
+    "by a logger": lambda *rows: "".join(f"2026-01-05 00:00:00,123 INFO proxy: {lines(row)}" for row in rows),
 }
 
 
@@ -194,3 +218,85 @@ def test_a_log_whose_messages_end_with_the_reply_has_one_request_a_line(read):
 def test_a_prompt_in_the_first_column_is_no_comment(read):
     rows = ({"prompt": text, "time": t} for t, text in enumerate(["# Task, in full\n{\n}", "Hello"]))
     assert read(table(*rows)).requests == 2
+
+
+@pytest.mark.parametrize(("key", "name"), [("request_id", int), ("id", "7f3a-{}".format), ("req_id", "r{}".format)])
+def test_a_body_is_joined_to_its_usage_or_its_failure_under_any_kind_of_id(read, key, name):
+    log = []
+    for t, messages, tokens, cached in CALLS:
+        for number, end in (t + 100, {"status": 429}), (t, {"usage": openai_usage(tokens, cached)}):
+            line = {"timestamp": at(t), key: name(number)}
+            log += line | {"body": {"messages": messages}}, line | end
+    trace = read(lines(*log))
+    assert lengths(trace) == [[2400, 4000], [3200]] and "Left out 3 failed requests." in trace.notes
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        {"http_status": 503},
+        {"success": False},
+        {"error_message": "timeout"},
+        {"response": {"object": "error", "code": 400}},
+        {"response": {"usage": {"prompt_tokens": 20, "total_tokens": 20}}},
+    ],
+)
+def test_failures_and_embeddings_are_no_requests(read, end):
+    other = {"ts": at(1), "request": {"input": "Hello"}} | end
+    assert lengths(read(lines(other, *(SHAPES["nested"](*call) for call in CALLS)))) == [[2400, 4000], [3200]]
+
+
+@pytest.mark.parametrize("nothing", ["-", "NULL", "None", "n/a"])
+def test_a_word_for_nothing_is_no_session(read, nothing):
+    trace = read(table(*({"time": at(t), "session": nothing, "in": 900 + t, "out": 1} for t in range(2))))
+    assert lengths(trace) == [[900], [901]] and hits(trace) == [0, 0]
+
+
+@pytest.mark.parametrize(("took", "began"), [("request_time", "time"), ("time_ms", "created"), ("time", "date")])
+def test_how_long_a_request_took_is_not_taken_for_its_start(read, took, began):
+    content = table(*({began: at(60 * t), took: 2.5 - t, "in": 900, "out": 1} for t in range(2)))
+    with pytest.raises(InputError, match=f"may be how long the request took.*--column timestamp={began} "):
+        read(content)
+    assert read(content, columns={"timestamp": began}).duration_s == 60
+
+
+def test_a_date_and_a_time_in_two_columns_are_one(read):
+    assert read("Date;Time;In;Out\n30.01.2026;23:59:50;9;1\n31.01.2026;0:00:10;9;1\n").duration_s == 20
+
+
+def test_a_folder_s_rotated_logs_are_read(tmp_path):
+    for name, call in zip(("a.jsonl.2.gz", "a.jsonl-20260105.gz", "a.jsonl.gz"), CALLS, strict=True):
+        save(tmp_path, gzip.compress(lines(SHAPES["flat"](*call)).encode()), name)
+    assert lengths(read_trace(tmp_path)) == [[2400, 4000], [3200]]
+
+
+def test_conversations_with_a_date_are_a_request_for_each_answer(read):
+    trace = read(lines(*({"created_at": at(t), "messages": chat(t, 4)[:-1]} for t in (0, 9))))
+    assert [(session.start_s, len(session.turns)) for session in trace.sessions] == [(0, 3), (9, 3)]
+
+
+def test_a_session_s_requests_may_have_the_usual_names(read):
+    turns = [{"timestamp": at(t), "input_tokens": 320 * t, "output_tokens": 1} for t in (1, 2)]
+    assert lengths(read(lines(*({"session_id": name, "requests": turns} for name in "ab")))) == [[320, 640]] * 2
+
+
+def test_timed_turns_that_do_not_grow_are_a_guess(read):
+    trace = read(table(*({"time": at(t), "session": "a", "in": 900 - t, "out": 1} for t in range(3))))
+    assert "prompt lengths" in trace.guesses
+
+
+def test_scraps_of_a_text_are_not_listed_as_fields(read):
+    with pytest.raises(InputError, match="no header") as refusal:
+        read(f"Dear {SECRET}, here is what you asked me for, and what I think of it!\n" * 2)
+    assert SECRET not in str(refusal.value)
+
+
+def test_a_logger_s_time_serves_a_record_that_has_none(read):
+    content = "".join(f"[2026-01-05 00:00:0{t},500] INFO " + lines({"usage": openai_usage(9, 0)}) for t in (1, 8))
+    assert read(content).duration_s == 7
+
+
+@pytest.mark.parametrize(("tokens", "is_guess"), [(3, False), (900, True)])
+def test_an_input_that_may_hold_its_cache_reads_already_is_a_guess(read, tokens, is_guess):
+    rows = ({"time": at(t), "input_tokens": tokens, "cache_read_tokens": 800, "out": 1} for t in range(5))
+    assert ("prompt lengths" in read(table(*rows)).guesses) == is_guess
