@@ -154,7 +154,7 @@ def capacity(
 def _run(contest: Contest, trials: Trials, present: PresentLoad | None) -> tuple[bool, Need | None]:
     """Whether it ended without Ctrl-C, and what the present load needs."""
     count, span_s, left = len(contest.ladders), trials.traffic.span_s, Countdown(contest.time_left_s)
-    stderr.print(f"Deployments to compare: {count}, on runs of {span_s:,.0f} s. Ctrl-C keeps what is done.")
+    stderr.print(f"Comparing up to {count} deployments, on runs of {span_s:,.0f} s. Ctrl-C keeps what is done.")
     try:
         with trials, Progress() as progress:
             progress.watch(lambda: f"Loads tried: {contest.loads_tried}; {left}")

@@ -67,4 +67,5 @@ def in_words(present: PresentLoad, found: Need, choice: Ladder) -> str:
     room = (
         f"{found.headroom:.0%} headroom" if growth < 3 else f"headroom for {growth:,.{int(growth < 10)}f} times as much"
     )
-    return f"{present.name} needs {fleet(found.workers)}. On {searched} it has {room}."
+    least = ", which is one worker at this TP size" * (found.workers == 1 and (choice.tp or 1) > 1)
+    return f"{present.name} needs {fleet(found.workers)}{least}. On {searched} it has {room}."

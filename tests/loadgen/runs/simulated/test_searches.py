@@ -120,7 +120,11 @@ def test_every_tp_size_has_the_same_host_memory_for_each_gpu():
     [
         (0.5, 1, "It needs 5 GPUs. On 8 GPUs it has 100% headroom."),  # four workers carry under half of what eight do
         (0.95, None, "It needs 8 workers. On 8 workers it has 5% headroom."),
-        (0.001, 2, "It needs 2 GPUs. On 16 GPUs it has headroom for 1,000 times as much."),
+        (
+            0.001,
+            2,
+            "It needs 2 GPUs, which is one worker at this TP size. On 16 GPUs it has headroom for 1,000 times as much.",
+        ),
         (2.5, 2, "It needs about 40 GPUs: on 16 GPUs, only 40% of it fits."),
     ],
 )
