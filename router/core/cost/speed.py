@@ -13,6 +13,7 @@ from router.core.curve import Curve
 # A worker's speed is the median of its last timings. A slow one has a vote more for each second of its work.
 VOTES, LEAST_VOTES = 7, 4
 ALIKE = 1.5  # equal workers' timings differ by less, so a smaller difference is taken for none
+NOISE_S = 0.15  # so is one that costs its usual request less than this, as a busy network can
 SLOW = 1.8  # against its peers, and worth a warning
 SICK = 4.0  # against the quickest: waiting for another worker is then better than using it
 TRIAL_S = 40.0  # a slow worker that has been idle for this long is priced as a healthy one, for one request
@@ -90,7 +91,8 @@ class Speed:
 
     def set_lag(self, kind: Kind, lag: float) -> None:
         """A kind of work that has not been timed is presumed to lag as the other does."""
-        self._lags[kind] = lag = _settled(lag)
+        is_felt = self._typical[kind].seconds * abs(1 - 1 / lag) >= NOISE_S
+        self._lags[kind] = lag = _settled(lag) if is_felt else 1.0
         prefill, decode = self.expected
         self.slowness = Slowness(prefill * self._lags.get("prefill", lag), decode * self._lags.get("decode", lag))
 

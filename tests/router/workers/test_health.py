@@ -6,6 +6,7 @@ import json
 import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
+from router.core.cost.speed import Timing
 from tests.rig import ADMIN_KEY, HEAVY, body, rig, until, words
 from tests.router.proxy.sockets import mocked, whole
 
@@ -48,6 +49,9 @@ async def test_a_hung_aggregator_is_ejected_and_its_requests_go_home():
 async def test_a_slow_worker_is_warned_of_and_shown(caplog):
     async with rig(2, admin_key=ADMIN_KEY) as r:
         slow = r.member(r.fleet.workers[0]).worker
+        curve = r.router.scheduler.fleet.statistics_of(slow).cost.decode
+        for _ in range(4):
+            slow.speed.timed("decode", Timing((100, 0, 0), 1, 0), curve)
         slow.speed.set_lag("decode", 3)
         await until(lambda: f"{slow.id} is slow: its work takes 3.0 times" in caplog.text)
         assert await r.metric("worker_slow") == r.count("worker_slow", worker=slow.id, role="combined") == 1

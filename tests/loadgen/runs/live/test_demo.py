@@ -15,7 +15,8 @@ def test_the_demo_compares_three_policies_through_the_router_from_any_folder(tmp
     runs = {run.setup.name: run for run in load_results(page.parent)[0]}
     assert set(runs) == {"aggregate", "threshold", "cache-aware"}
     assert len({run.score.requests for run in runs.values()}) == 1
-    assert all(record.worker and record.reason for run in runs.values() for record in run.records)
+    served = [record for run in runs.values() for record in run.records if not record.error]  # a surge may refuse some
+    assert len(served) > runs["aggregate"].score.requests and all(record.worker and record.reason for record in served)
     assert runs["aggregate"].score.handoffs > 0
     assert runs["cache-aware"].score.handoffs == 0
     assert "not GPUs" in page.read_text()

@@ -56,6 +56,12 @@ def test_a_fleet_that_is_all_unlike_its_profile_has_no_slow_worker(factor):
     assert {worker.speed.slowness for worker in desk.made.fleet.workers.values()} == {(1, 1)}
 
 
+def test_a_difference_of_milliseconds_makes_no_worker_slow():
+    desk = Desk(a=0.03, b=0.01, c=0.01)
+    desk.time_all()
+    assert set(desk.lags().values()) == {1}
+
+
 def test_a_slow_worker_gets_one_trial_at_a_time_and_its_traffic_back_when_it_mends():
     desk = Desk(a=10)
     desk.time_all()
