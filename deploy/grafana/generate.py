@@ -284,7 +284,7 @@ MODELS: Rows = {
               quantiles("model_ttft", "model", percents=(50, 99))),
         chart("Time for each later token", "s", "Of interactive streams. Over the model's target is bad.",
               quantiles("model_tpot", "model", percents=(50, 99))),
-        chart("Workers up", "none", "Fewer than were deployed is bad.",
+        chart("Workers that serve it", "none", "Fewer than were deployed is bad.",
               {"{{model}}": "sum by (model) (max by (worker, model) (router_worker_model) "
                             "* on (worker) group_left max by (worker) (router_worker_up))"}),
     ],

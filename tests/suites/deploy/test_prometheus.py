@@ -97,7 +97,9 @@ async def rehearse(engine, folder, scraped):
         fleet = await stack.enter_async_context(Fleet(WORKERS, engine=engine, speed=SPEED, lease_s=1e6))
         aggregator, *homes = fleet.workers
         layout = {"aggregators": fleet.urls[:1], "workers": fleet.urls[1:], "handoff": fleet.settings.connector}
-        config = Config(**layout, speed=SPEED, port=0, access_log=False, failures=FAILURES)
+        config = Config(
+            **layout, speed=SPEED, port=0, access_log=False, capture=folder / "trace.jsonl", failures=FAILURES
+        )
         routers = [(await stack.enter_async_context(serve(config))).url for _ in range(2)]
         list_targets(folder, routers=routers, workers=fleet.urls)
         await scraped.until(f"sum(router_worker_up) == {2 * WORKERS} and sum(up) == {2 + WORKERS}")
