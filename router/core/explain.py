@@ -4,29 +4,26 @@ from dataclasses import replace
 from typing import Any
 
 from router.core.admission.eligibility import Eligible
-from router.core.job import Decision, Job, Plan, Wait
+from router.core.job import Decision, Plan, Wait
+from router.core.ledger import Ledger
 from router.core.policies.scorer import Candidate, Scorer
 from router.core.request import Request
 from router.core.scheduler import Scheduler
-from router.core.sessions.session import Turn
 from router.core.view import View
 
 
 def explain(scheduler: Scheduler, request: Request, now: float) -> dict[str, Any]:
     """Changes nothing."""
     fleet = scheduler.fleet
-    session, first_turn, _ = fleet.sessions.find(request)
-    turn = Turn(session.turns + 1, request.blocks, request.tokens, request.length)
-    idle_s = now - session.last_seen if session.turns and not session.active else 0.0
-    session = replace(session, pending=[*session.pending, turn], active=session.active + 1)
-    session.refresh()
-    job = Job(request, session, first_turn, now, turn, fleet.statistics(request.model), idle_s, now)
+    job = Ledger(fleet, scheduler.settings).arrived(request, now)
+    job.session = replace(job.session, pending=[*job.session.pending, job.turn], active=job.session.active + 1)
+    job.session.refresh()
     steps = scheduler.decide(job, now)
     plan = steps.decision if isinstance(steps.decision, Plan) else None
     priced = Scorer(job, steps.admission).candidates() if isinstance(steps.admission, View) else []
     return {
         "tokens": request.tokens,
-        "first_turn": first_turn,
+        "first_turn": job.first_turn,
         "decision": plan.reason if plan else "wait" if isinstance(steps.decision, Wait) else steps.decision,
         "worker": plan and plan.home.id,
         "prefill_worker": plan and plan.aggregator and plan.aggregator.id,

@@ -51,31 +51,11 @@ class Ledger:
         fleet.trim_sessions(now)
 
     def dispatched(self, job: Job, plan: Plan, now: float) -> None:
-        request, session, (home, aggregator, _) = job.request, job.session, plan
-        if first := job.first_plan:
-            sender = first.aggregator if first.aggregator and home.can_load_from(first.aggregator) else None
-            job.plan, aggregator = Plan(home, sender, first.reason if sender else Reason.FALLBACK), None
-            job.through_pool = sender is not None
+        if job.first_plan:
+            self._dispatch_to_late_home(job, job.first_plan, plan.home, now)
         else:
-            job.plan, job.through_pool = plan, bool(aggregator and through_pool(aggregator, home, self._settings))
-            job.statistics.plans += request.generates
-        for worker in (aggregator, home) if aggregator and not job.through_pool else (aggregator or home,):
-            worker.take(job)
-        self._start_prefill(job, aggregator or home, now)
-        if first and job.leg_load and job.leg_load.tier is home.kv_pool:
-            job.predicted_cached -= job.leg_load.tokens
-        if aggregator and not job.through_pool:
-            job.held_blocks[home] = home.index.match(request.blocks)
-            job.predicted_cached = home.cache.lookup(request, now).queued_tokens
-            _expect(job, home, now + job.predicted_prefill_s + _transfer_s(job, aggregator, home))
-
-        old_home = self._fleet.workers.get(session.home or "")
-        if old_home and old_home.draining and old_home is not home:
-            old_home.next_move_at = now + 1 / self._settings.drain_moves_per_s
-        # One failed request does not show that the home is lost, and its cache is worth coming back to.
-        stays = job.failed_on and session.served.number and old_home and old_home.up
-        job.turn.home = session.home if stays else home.id
-        self._fleet.sessions.touch(session, now, job.turn.home)
+            self._dispatch_first_leg(job, plan, now)
+        self._move_session(job, plan.home, now)
 
     def prefilled(self, job: Job, now: float, usage: Usage | None) -> None:
         """The aggregator's leg is done."""
@@ -177,6 +157,37 @@ class Ledger:
         if not session.active and session.turns:
             job.statistics.pauses(session).replied()
             self._fleet.enter_idle(session)
+
+    def _dispatch_first_leg(self, job: Job, plan: Plan, now: float) -> None:
+        request, (home, aggregator, _) = job.request, plan
+        job.plan, job.through_pool = plan, bool(aggregator and through_pool(aggregator, home, self._settings))
+        job.statistics.plans += request.generates
+        (aggregator or home).take(job)
+        self._start_prefill(job, aggregator or home, now)
+        if aggregator and not job.through_pool:
+            home.take(job)
+            job.held_blocks[home] = home.index.match(request.blocks)
+            job.predicted_cached = home.cache.lookup(request, now).queued_tokens
+            _expect(job, home, now + job.predicted_prefill_s + _transfer_s(job, aggregator, home))
+
+    def _dispatch_to_late_home(self, job: Job, first: Plan, home: Worker, now: float) -> None:
+        """The second leg of a handoff through a pool, whether or not the first has left anything there."""
+        sender = first.aggregator if first.aggregator and home.can_load_from(first.aggregator) else None
+        job.plan, job.through_pool = Plan(home, sender, first.reason if sender else Reason.FALLBACK), sender is not None
+        home.take(job)
+        self._start_prefill(job, home, now)
+        if job.leg_load and job.leg_load.tier is home.kv_pool:
+            job.predicted_cached -= job.leg_load.tokens
+
+    def _move_session(self, job: Job, home: Worker, now: float) -> None:
+        session = job.session
+        old_home = self._fleet.workers.get(session.home or "")
+        if old_home and old_home.draining and old_home is not home:
+            old_home.next_move_at = now + 1 / self._settings.drain_moves_per_s
+        # One failed request does not show that the home is lost, and its cache is worth coming back to.
+        stays = job.failed_on and session.served.number and old_home and old_home.up
+        job.turn.home = session.home if stays else home.id
+        self._fleet.sessions.touch(session, now, job.turn.home)
 
     def _start_prefill(self, job: Job, worker: Worker, now: float) -> None:
         assert job.plan

@@ -61,19 +61,7 @@ class Memory:
                 if isinstance(job, Job) and job.request.generates and job.session not in table.at(home.id):
                     self._add(job.request.batch, job.added_tokens)
                     self.sessions += 1
-            prefixes: dict[int, float] = {}  # a shared one is held once on each worker, for the likeliest to need it
-            for session in islice(reversed(table.at(home.id)), MOST_SESSIONS):
-                if weight := self._weight(session, now):
-                    shared = min(session.shared, len(session.blocks))
-                    prefix = shared and session.blocks[shared - 1]
-                    prefix_tokens, counted = (
-                        shared and session.tokens * shared / session.length,
-                        prefixes.get(prefix, 0),
-                    )
-                    prefixes[prefix] = max(counted, weight)
-                    own_tokens = session.tokens - prefix_tokens + self._growth(session) * bool(session.blocks)
-                    self._add(session.batch, weight * own_tokens + (prefixes[prefix] - counted) * prefix_tokens)
-                    self.sessions += weight
+            self._add_sessions(islice(reversed(table.at(home.id)), MOST_SESSIONS), now)
         for job in held:
             if job.session.home is None:
                 self.admit(job)
@@ -100,6 +88,19 @@ class Memory:
             self.limit *= 1 + step
         elif self.limit < fill:
             self.limit *= 1 + step * PAST_FIRST
+
+    def _add_sessions(self, at_one_home: Iterable[Session], now: float) -> None:
+        prefixes: dict[int, float] = {}  # a shared one is held once on each worker, for the likeliest to need it
+        for session in at_one_home:
+            if weight := self._weight(session, now):
+                shared = min(session.shared, len(session.blocks))
+                prefix = shared and session.blocks[shared - 1]
+                prefix_tokens = shared and session.tokens * shared / session.length
+                counted = prefixes.get(prefix, 0)
+                prefixes[prefix] = max(counted, weight)
+                own_tokens = session.tokens - prefix_tokens + self._growth(session) * bool(session.blocks)
+                self._add(session.batch, weight * own_tokens + (prefixes[prefix] - counted) * prefix_tokens)
+                self.sessions += weight
 
     def _add(self, batch: bool, tokens: float) -> float:
         share = tokens / self._capacity_tokens

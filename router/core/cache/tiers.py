@@ -60,7 +60,7 @@ class Cache:
 
     @property
     def capacity_tokens(self) -> int:
-        return max([tier.index.capacity_tokens for tier in self.tiers if tier.usable])
+        return self.largest.index.capacity_tokens
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many leading blocks are known to be in some tier."""

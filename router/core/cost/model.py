@@ -48,7 +48,7 @@ class CostModel:
         return self._think_times[turns > 1]
 
     def outlook(self, turns: int, idle_s: float) -> Outlook:
-        return self._think_times[turns > 1].outlook(idle_s)
+        return self.pauses(turns).outlook(idle_s)
 
     def saw_reply(self, tokens: int) -> None:
         self.reply_tokens += (tokens - self.reply_tokens) / REPLY_MEMORY

@@ -4,7 +4,7 @@ from operator import attrgetter
 
 from router.core.cost.speed import SICK
 from router.core.job import Job, Plan, Wait
-from router.core.policies.scorer import Candidate, Scorer
+from router.core.policies.scorer import Candidate, Scorer, takes_long
 from router.core.policies.weights import Weights, weights_for
 from router.core.view import View
 from router.core.worker import Worker
@@ -48,9 +48,9 @@ def _is_still_busy(job: Job, view: View, weights: Weights) -> bool:
     """Spares pricing a held job that no worker could take, since that is asked after every event."""
     request, cost, pools = job.request, view.cost, {home.kv_pool for home in view.homes}
     cached = max([request.reusable(pool.index.match(request.blocks)) for pool in pools if pool])
-    if (own_s := cost.prefill_s(request.tokens - cached, cached)) < cost.prefill_s(view.settings.heavy_threshold, 0):
+    if not takes_long(own_s := cost.prefill_s(request.tokens - cached, cached), view):
         return False
-    harm_s = weights.ageing * (view.now - job.queued_at) + weights.on_time_s * (own_s <= view.slack_s(job, own_s))
+    harm_s = _allowed_harm_s(job, view, weights, on_time=own_s <= view.slack_s(job, own_s))
     return None not in pools and not any(
         weights.stall * own_s * (each.decoding - each.batch_jobs) <= harm_s
         and each.backlog_s(view.now) <= weights.next_up_s
@@ -67,9 +67,7 @@ def _choose(job: Job, view: View, scorer: Scorer, weights: Weights) -> Candidate
     if job.first_turn and handoffs and not scorer.is_pooled:
         plans = handoffs
     elif cold and view.may_wait:
-        harm_s = weights.ageing * (view.now - job.queued_at)
-        on_time_s = harm_s + weights.on_time_s
-        plans = [plan for plan in plans if plan.harm_s <= (on_time_s if plan.ttft_s <= scorer.slack_s else harm_s)]
+        plans = [p for p in plans if p.harm_s <= _allowed_harm_s(job, view, weights, p.ttft_s <= scorer.slack_s)]
     best = min(plans, key=attrgetter("price_s"), default=None)
     if best and job.first_turn and _sessions(best) >= weights.crowd > 0:
         # The price charges a shared prefix to one session, though all that follow would gain from a second copy.
@@ -78,6 +76,10 @@ def _choose(job: Job, view: View, scorer: Scorer, weights: Weights) -> Candidate
         if extra_s > 0 and _sessions(best) >= 2 * _sessions(quietest) + weights.crowd + extra_s - 1:
             return quietest
     return best
+
+
+def _allowed_harm_s(job: Job, view: View, weights: Weights, on_time: bool) -> float:
+    return weights.ageing * (view.now - job.queued_at) + weights.on_time_s * on_time
 
 
 def _sessions(plan: Candidate) -> int:

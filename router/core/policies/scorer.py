@@ -53,6 +53,11 @@ class _Place(NamedTuple):
     fill: float
 
 
+def takes_long(prefill_s: float, view: View) -> bool:
+    """What is heavy with a pool: any turn can be handed off, and a few new tokens after a long context cost as many."""
+    return prefill_s >= view.cost.prefill_s(view.settings.heavy_threshold, 0)
+
+
 class Scorer:
     """For one job at one moment."""
 
@@ -66,9 +71,8 @@ class Scorer:
         self.least_s = view.cost.prefill_s(self.least_new, self._tokens - self.least_new)
         self.slack_s = view.slack_s(job, self.least_s)
         self.is_pooled = view.has_pool()
-        # With a pool any turn can be handed off, and a few new tokens after a long context take as long as many.
         heavy = view.settings.heavy_threshold
-        self.is_heavy = self.least_s >= view.cost.prefill_s(heavy, 0) if self.is_pooled else self.least_new >= heavy
+        self.is_heavy = takes_long(self.least_s, view) if self.is_pooled else self.least_new >= heavy
 
     def is_worth_following(self) -> bool:
         """Whether a prefix in flight saves enough to wait for. One that is long overdue is given up."""
