@@ -12,6 +12,8 @@ import aiohttp
 
 from tests.rig import Rig, until
 
+RELOADED = r"the reload (.*)\n"
+
 
 class RouterProcess(Rig):
     def __init__(self, folder, client, config):
@@ -45,7 +47,14 @@ class RouterProcess(Rig):
     async def reload(self, **changes):
         if changes:
             self.write(**changes)
-        return await self.signal(signal.SIGHUP, r"the reload (.*)\n")
+        return await self.signal(signal.SIGHUP, RELOADED)
+
+    async def reload_by_admin(self):
+        """The log is written on the side, so its line can come after the reply, and pass for the next reload's."""
+        before = len(self.log)
+        answer = await self.admin("POST", "reload")
+        await self.logged(RELOADED, before)
+        return answer
 
     async def upgrade(self):
         """Returns whether it worked."""

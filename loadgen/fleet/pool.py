@@ -23,7 +23,8 @@ class Pool:
         self.tier = Tier(tokens // profile.block_size)
         self.listeners: list[Listener] = []  # told of every worker's writes
         self._profile, self._clock = profile, clock
-        self._started, self._readings = time.time_ns(), 0
+        self._started = time.time_ns()
+        self._pings = 1000  # it has been up while the engines loaded, so a restart always shows as a fall
 
     @property
     def tokens(self) -> int:
@@ -41,7 +42,7 @@ class Pool:
     def restart(self) -> None:
         self.kill()
         self.tier.alive, self.tier.loads_to_fail = True, 0
-        self._started, self._readings = time.time_ns(), 0
+        self._started, self._pings = time.time_ns(), 0
 
     def fail_loads(self, count: Annotated[int, Field(ge=0, le=1_000_000)] = 1) -> None:
         """The next loads find their blocks, and fail to fetch them."""
@@ -52,10 +53,10 @@ class Pool:
             listener(job, start, stop, evicted)
 
     def mooncake_metrics(self) -> str:
-        self._readings += 1  # stands in for its clients' pings
+        self._pings += 1  # a real master's clients ping it every second
         total, used = self._bytes(MOONCAKE_FILL)
         values = {"total_capacity_bytes": total, "allocated_bytes": used, "key_count": len(self.tier.blocks)}
-        return "".join(f"master_{name} {n}\n" for name, n in (values | {"ping_requests_total": self._readings}).items())
+        return "".join(f"master_{name} {n}\n" for name, n in (values | {"ping_requests_total": self._pings}).items())
 
     def lmcache_status(self) -> Json:
         total, used = self._bytes(LMCACHE_FILL)

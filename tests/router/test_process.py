@@ -47,7 +47,7 @@ async def test_a_reload_changes_keys_workers_aliases_limits_and_policy_under_an_
                 ({"workers": [{"url": old.url, "profile": "none.yaml"}]}, "no profile"),
             ):
                 (tmp_path / "router.yaml").write_text(json.dumps(r.config | {"api_keys": []} | broken))
-                assert says in await r.reload() and says in (await r.admin("POST", "reload")).error["message"]
+                assert says in await r.reload() and says in (await r.reload_by_admin()).error["message"]
                 assert (await ask(r, "a")).status == 401 and (await ask(r, "b")).worker != old.url
 
             await r.admin("POST", "drain", url=new[0].url)
@@ -57,7 +57,7 @@ async def test_a_reload_changes_keys_workers_aliases_limits_and_policy_under_an_
             await r.admin("DELETE", "drain", url=new[0].url)
 
             r.write(block_size=512, models={fleet.model: {"policy": "sticky"}})
-            assert (await r.admin("POST", "reload")).json == {"changed": ["models"], "need_restart": []}
+            assert (await r.reload_by_admin()).json == {"changed": ["models"], "need_restart": []}
             assert (
                 len(
                     {

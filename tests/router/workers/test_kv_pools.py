@@ -102,6 +102,18 @@ async def test_death_is_logged_once_and_a_restart_empties_the_index_even_if_no_p
         assert not pool.index.tokens
 
 
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_restart_shows_even_if_no_probe_saw_the_pool_hold_anything(kind):
+    async with rig(1, fleet={"kv_pool": 512_000, "pool": kind}, failures={"probe_interval_s": 60}) as r:
+        (pool,), (watcher,) = r.router.scheduler.fleet.kv_pools, r.router.kv_pools
+        await r.ask("chat", body("chat", words(2000)))
+        pool.advance(float("inf"))
+        assert pool.index.tokens
+        r.fleet.pool.restart()
+        await watcher.probe()
+        assert not pool.index.tokens
+
+
 async def test_a_state_files_sessions_are_indexed_in_a_pool_whose_size_must_be_read(tmp_path):
     async with Fleet(1, speed=100, kv_pool=512_000) as fleet:
         config = {"workers": fleet.urls, "kv_pool": fleet.pool_url, "state_file": tmp_path / "state.json"}
