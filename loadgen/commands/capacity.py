@@ -38,12 +38,14 @@ from loadgen.runs.simulated.contenders import contenders
 from loadgen.runs.simulated.present_load import PresentLoad, in_words, need, present_load
 from loadgen.runs.simulated.searches import Contest, FullSearch, QuickSearch
 from loadgen.runs.simulated.trials import Traffic, Trials
+from loadgen.traces.caveats import TRUSTED_DURATION_S
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, stderr
 
 USUAL_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
 SEEDS = 3
 STILL_FILLING = "sessions outlast the span, so the rate is too high"
+BRIEF_RUNS = f"the span is under {TRUSTED_DURATION_S:g} s"
 NO_CLOCK = "The trace has no clock, so give your rate as --load to learn how many GPUs it needs."
 
 
@@ -95,10 +97,11 @@ def capacity(
     # Every TP size is held to the ideal times of the smallest, or a quicker worker would face a stricter bar.
     ideal, seeds = splits[0].profile, list(range(seed, seed + SEEDS))
     first_load, usual_span_s = size_up(source, ideal, splits[0].workers)
-    span_s, present = usual_span_s if span is None else span, present_load(source, load)
+    span_s, shortness = usual_span_s if span is None else span, source.shortness
+    present = None if shortness else present_load(source, load)
     ladders = contenders(splits, policies, aggregators or [], host_kv, settings, first_load)
     filling = _span_warnings(source, first_load, span_s)
-    notes += [*cut_notes, *source.warnings, *filling]
+    notes += [*cut_notes, *filling]
 
     kept = KeptRuns(out, source.recording, source.cuts, span_s, limits, seeds, [each.deployment for each in ladders])
     if len(kept):
@@ -112,12 +115,15 @@ def capacity(
 
     choice = advice.recommended(ranked)
     best = choice or ranked[0]
-    if finished:
+    if not finished:
+        verdict = advice.so_far(ranked, len(contest.ladders), source.load_unit)
+    elif shortness:
+        verdict = advice.too_short(shortness)
+    else:
         words = in_words(present, needed, best) if present and needed else NO_CLOCK
         caveats = source.caveats() + [STILL_FILLING] * len(filling) + [ESTIMATED] * ideal.estimated
+        caveats += [BRIEF_RUNS] * (span_s < min(usual_span_s, TRUSTED_DURATION_S))
         verdict = qualified(advice.verdict(ranked, source.load_unit, words), caveats)
-    else:
-        verdict = advice.so_far(ranked, len(contest.ladders), source.load_unit)
     shown = {
         "workers": str(best.deployment.workers),
         "search": "full" if full else "quick",
@@ -140,7 +146,7 @@ def capacity(
         load_unit=source.load_unit,
         contenders=[ladder.contender(with_tp=len(splits) > 1) for ladder in ranked],
         verdict=verdict,
-        config=_save_configs(kept.folder, choice, hardware) if finished and choice else "",
+        config=_save_configs(kept.folder, choice, hardware, bool(shortness)) if finished and choice else "",
         need=needed,
     )
     save_search(kept.folder, search)
@@ -165,8 +171,8 @@ def _run(contest: Contest, trials: Trials, present: PresentLoad | None) -> tuple
         return False, None
 
 
-def _save_configs(folder: Path, choice: Ladder, hardware: Hardware) -> str:
-    config = save_configs(folder, choice, hardware.profile, hardware.node_lines(choice.tp))
+def _save_configs(folder: Path, choice: Ladder, hardware: Hardware, guess: bool) -> str:
+    config = save_configs(folder, choice, hardware.profile, hardware.node_lines(choice.tp), guess)
     stderr.print(f"Wrote {folder / 'router.yaml'}, for `router serve --config`.", soft_wrap=True)
     stderr.print(f"Wrote {folder / 'node.env'}, for `deploy/up.py --settings`.", soft_wrap=True)
     return config

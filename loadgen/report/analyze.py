@@ -2,12 +2,13 @@
 
 from loadgen.report.text import Grid, percent, seconds, whole
 from loadgen.studies.analyze import Analysis, Tally, WhatIf
+from loadgen.words import duration
 from router.console import stdout
 
 
 def print_analysis(analysis: Analysis) -> None:
     shape, rule = analysis.shape, analysis.rule
-    lasting = "" if shape.duration_s is None else f" over {seconds(shape.duration_s)}"
+    lasting = "" if shape.duration_s is None else f" over {duration(shape.duration_s)}"
     stdout.print(f"{analysis.trace}: {shape.requests:,} requests in {shape.sessions:,} sessions{lasting}", style="bold")
     stdout.print(
         _tallies({"Input tokens": shape.input_tokens, "Output tokens": shape.output_tokens, "Turns": shape.turns})

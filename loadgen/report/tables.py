@@ -8,6 +8,7 @@ from loadgen.report.text import MISSING, Grid, number, percent, seconds, whole
 from loadgen.runs.results.folder import Run, Search, Setup
 from loadgen.runs.results.records import Record
 from loadgen.runs.results.score import ON_TIME_BAR, SLOWDOWN_BAR, Score, sample, score
+from loadgen.words import rounded
 
 MOST_WORKERS = 128
 BAR = f"{ON_TIME_BAR:.0%} on time and a slowdown of at most {SLOWDOWN_BAR:g}×"
@@ -55,7 +56,7 @@ def capacities(search: Search) -> Grid:
             contender.policy,
             *[str(contender.tp)] * with_tp,
             str(contender.aggregators),
-            number(contender.capacity, "~{:.3g}" if contender.approximate else "{:.3g}"),
+            MISSING if contender.capacity is None else "~" * contender.approximate + rounded(contender.capacity),
             whole(contender.concurrent_sessions),
             *(FIGURES[name](contender.score) if contender.score else MISSING for name in tails),
         ]

@@ -8,6 +8,7 @@ from loadgen.report.tables import BAR, FIGURES
 from loadgen.report.text import percent, seconds
 from loadgen.runs.results.folder import Run, Search
 from loadgen.runs.results.score import per_second
+from loadgen.traces.caveats import SHORT, no_verdict
 
 LAG_S = 0.25  # an eighth of the default TTFT limit
 LAG_SHARE, SPOILT_SHARE = 0.02, 0.25  # of requests sent later than that: worth a warning, and past judging
@@ -27,6 +28,8 @@ def verdict(runs: Sequence[Run], searches: Sequence[Search] = ()) -> str:
     if any(len(_lags_s(run)) > SPOILT_SHARE * len(run.records) for run in runs):
         return "No verdict: this machine fell too far behind the schedule. Lower --speed, or run it when idle."
     caveats = [caveat for run in runs for caveat in run.setup.caveats]
+    if shortness := next((caveat for caveat in caveats if caveat.startswith(SHORT)), None):
+        return no_verdict(shortness)
     return qualified(_outcome(runs), caveats + [ESTIMATED for run in runs if run.setup.profile.estimated])
 
 

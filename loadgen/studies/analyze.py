@@ -10,6 +10,7 @@ from loadgen.runs.results.score import percentiles
 from loadgen.traces.blocks import BlockSet
 from loadgen.traces.trace import Session, Trace, Turn
 from loadgen.traces.workload import Source
+from loadgen.words import rounded
 from router.core.cost.profile import Profile
 from router.core.policies.plain import rendezvous
 
@@ -197,7 +198,7 @@ def _warnings(requests: Requests, rule: WhatIf, profile: Profile, load: float) -
         if busy and busy >= 1:
             found.append(
                 f"{part} cannot keep up: it would be busy {busy:.0%} of the time, and is full at a load of "
-                f"{load / busy:.3g}. Raise the threshold, add aggregators, or use `aggregate`, which overflows."
+                f"{rounded(load / busy)}. Raise the threshold, add aggregators, or use `aggregate`, which overflows."
             )
         elif busy and busy >= LONG_QUEUE_BUSY:
             found.append(f"{part} would be busy {busy:.0%} of the time, so expect long queues.")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from loadgen.traces import agentic
 from loadgen.traces.blocks import BlockSet
-from loadgen.traces.caveats import TRUSTED_DURATION_S, TRUSTED_SESSIONS, cut_much, guessed, short
+from loadgen.traces.caveats import cut_much, guessed, short
 from loadgen.traces.cuts import Cuts, cut
 from loadgen.traces.read import read_trace
 from loadgen.traces.trace import Session, Trace, Turn
@@ -88,16 +88,9 @@ class Source:
         return "× the recorded rate" if self.has_clock else "sessions/s"
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        """Why a capacity found by resampling may not hold."""
-        found = []
-        if self.recording and (sessions := len(self._conversations)) < TRUSTED_SESSIONS:
-            found.append(f"it has {sessions:,} sessions, and under {TRUSTED_SESSIONS} the same few repeat")
-        if self.has_clock and self.trace.duration_s < TRUSTED_DURATION_S:
-            found.append(
-                f"it lasts {self.trace.duration_s:,.0f} s, so its rate is uncertain and its sessions are cut off"
-            )
-        return tuple(f"The trace is too short to trust: {why}." for why in found)
+    def shortness(self) -> str | None:
+        """In words, if it is too short to find a capacity by resampling it."""
+        return next(short(self.trace, self.has_clock), None)
 
     def caveats(self, workload: Trace | None = None) -> list[str]:
         """What a verdict must admit. A run gives its workload, which `--span` may have made less than the trace."""

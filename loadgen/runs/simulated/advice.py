@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from loadgen.runs.peers import PEERS
 from loadgen.runs.simulated.capacity import RESOLUTION, Ladder
+from loadgen.traces.caveats import no_verdict
+from loadgen.words import rounded
 
 PRIVATE, POOLED = " + host KV", " + KV pool"  # labels
 _MEMORY = {"": "GPU memory alone", PRIVATE: "private host memory", POOLED: "one pool"}  # simplest first
@@ -34,12 +36,12 @@ def verdict(ranked: Sequence[Ladder], load_unit: str, need: str = "") -> str:
     lines = []
     if choice and choice.capacity:
         sessions = f"about {choice.result.concurrent_sessions:,.0f} sessions at once"
-        lines.append(f"Run {_name(choice)}. It carries {choice.capacity:.3g} {load_unit}, {sessions}.")
+        lines.append(f"Run {_name(choice)}. It carries {rounded(choice.capacity)} {load_unit}, {sessions}.")
         lines += filter(None, [need, *_comparisons(choice, ranked)])
     if best.deployment.policy in PEERS and (not choice or best.capacity > (choice.capacity or 0)):
         lines.append(
-            f"{best.deployment.policy} carries the most, {best.capacity:.3g} {load_unit}. It is another router's rule, "
-            "which `router serve` does not offer: try that router on this traffic with `loadgen replay`."
+            f"{best.deployment.policy} carries the most, {rounded(best.capacity)} {load_unit}. It is another router's "
+            "rule, which `router serve` does not offer: try that router on this traffic with `loadgen replay`."
         )
     if not choice:
         lines.append("Add `--policy aggregate` to get a config for this router.")
@@ -50,8 +52,15 @@ def so_far(ranked: Sequence[Ladder], planned: int, load_unit: str) -> str:
     """For a search that was stopped."""
     lines = [f"No verdict yet: the search was stopped after trying {len(ranked)} of {planned} deployments."]
     if best := next((ladder for ladder in ranked if any(trial.passed for trial in ladder.tried.values())), None):
-        lines.append(f"The best so far is {_name(best)}, at roughly {best.capacity:.2g} {load_unit}.")
+        lines.append(f"The best so far is {_name(best)}, at roughly {rounded(best.capacity or 0, 2)} {load_unit}.")
     return " ".join([*lines, RESUME])
+
+
+def too_short(shortness: str) -> str:
+    return (
+        f"{no_verdict(shortness)} The figures and the settings are a first guess, from this trace repeated. "
+        "Until you have more, `loadgen capacity agentic` sizes a fleet for synthetic agent traffic."
+    )
 
 
 def _comparisons(choice: Ladder, ranked: Sequence[Ladder]) -> list[str]:

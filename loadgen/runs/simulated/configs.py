@@ -13,9 +13,10 @@ from loadgen.runs.simulated.capacity import Ladder
 from router.profiles import load_profile
 
 FIRST_PORT = 8100  # where `loadgen fleet` starts
+FIRST_GUESS = "# A first guess: the trace was too short for a verdict.\n"
 
 
-def save_configs(folder: Path, choice: Ladder, profile: str | None, node_lines: list[str]) -> str:
+def save_configs(folder: Path, choice: Ladder, profile: str | None, node_lines: list[str], guess: bool) -> str:
     """Returns the router's. `profile` is the name or file that the user gave."""
     if profile is None or load_profile(profile) != choice.deployment.profile:
         profile = str(folder / "profile.yaml")
@@ -23,9 +24,10 @@ def save_configs(folder: Path, choice: Ladder, profile: str | None, node_lines: 
     if Path(profile).is_file():
         profile = str(Path(profile).resolve())
         node_lines = [*node_lines, setting("ROUTER_PROFILE", profile)]
-    text = _router_config(choice, profile)
+    head = FIRST_GUESS if guess else ""
+    text = head + _router_config(choice, profile)
     (folder / "router.yaml").write_text(text, encoding="utf-8")
-    (folder / "node.env").write_text(_node_settings(choice, node_lines), encoding="utf-8")
+    (folder / "node.env").write_text(head + _node_settings(choice, node_lines), encoding="utf-8")
     return text
 
 

@@ -10,6 +10,7 @@ from loadgen.runs.simulated.capacity import Ladder
 from loadgen.runs.simulated.trials import Trials
 from loadgen.traces.caveats import TRUSTED_SESSIONS
 from loadgen.traces.workload import Source
+from loadgen.words import rounded
 
 HOUR_S = 3600.0
 
@@ -22,11 +23,11 @@ class PresentLoad(NamedTuple):
 
 def present_load(source: Source, given: float | None) -> PresentLoad | None:
     if given is not None:
-        load, name = given, f"Your load of {given:.3g} {source.load_unit}"
+        load, name = given, f"Your load of {rounded(given)} {source.load_unit}"
     elif not source.has_clock:
         return None
     elif (load := _busiest_hour(source)) > 1:
-        name = f"The trace's busiest hour, at {load:,.1f} {source.load_unit},"
+        name = f"The trace's busiest hour, at {rounded(load)} {source.load_unit},"
     else:
         load, name = 1, "The recorded load"
     return PresentLoad(load, name, TRUSTED_SESSIONS / source.sessions_per_s(load))

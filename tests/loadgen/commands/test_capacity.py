@@ -13,6 +13,7 @@ from router.inputs import InputError
 from router.profiles import load_profile
 from tests.loadgen.cli import document, invoke
 from tests.loadgen.profiles.configs import DEFAULT_MODEL, LARGE, saved
+from tests.loadgen.traces.samples import HEADER, lines, row
 
 TINY = ["--policy", "sticky", "--span", 100, "--max-turns", 1]
 SEARCH = ["capacity", "agentic", *TINY, "--workers", 2]
@@ -92,6 +93,27 @@ def test_a_trace_that_has_changed_never_resumes_it(runs):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+@pytest.mark.parametrize(
+    ("sessions", "gap_s", "opening"),
+    [
+        (99, 4, "No verdict: the trace is short (99 sessions)."),
+        (100, 3, "No verdict: the trace is short (297 s)."),
+        (100, 4, "Run sticky"),
+    ],
+)
+def test_a_short_trace_gets_no_verdict(sessions, gap_s, opening):
+    rows = (row(gap_s * n, 20_000, [], session_id=n) for n in range(sessions))
+    Path("log.jsonl").write_text(lines(HEADER, *rows))
+    options = ["--workers", 1, "--host-kv", 0, "--out", "out"]
+    [search] = document("capacity", "log.jsonl", *TINY, *options)["searches"]
+    short = opening.startswith("No verdict")
+    assert search["verdict"].startswith(opening) and (search["need"] is None) == short
+    assert ("the span is under 300 s" in search["verdict"]) != short
+    assert [Path("out", name).read_text().startswith("# A first guess") for name in ("router.yaml", "node.env")] == [
+        short
+    ] * 2
+
+
 def test_tp_sizes_are_compared_on_the_same_gpus(tmp_path):
     model = ["--model", saved(tmp_path, DEFAULT_MODEL, "my #1"), "--gpu", "h20", "--gpus", 2, "--kv-dtype", "fp8"]
     options = ["--host-kv", 0, "--load", 0.001, "--out", "out"]
@@ -101,9 +123,9 @@ def test_tp_sizes_are_compared_on_the_same_gpus(tmp_path):
     config = load_config(Path("out/router.yaml"))
     tp = 2 // len(config.workers)
     assert f"-tp{tp}-" in load_profile(config.profile).name and search["need"]["gpus"] == tp
-    lines = Path("out/node.env").read_text().splitlines()
-    assert {"GPUS=2", f"GPUS_PER_WORKER={tp}", f'MODEL="{model[1]}"', f'ROUTER_PROFILE="{config.profile}"'} < set(lines)
-    assert any("fp8 KV" in line for line in lines)
+    written = set(Path("out/node.env").read_text().splitlines())
+    assert {"GPUS=2", f"GPUS_PER_WORKER={tp}", f'MODEL="{model[1]}"', f'ROUTER_PROFILE="{config.profile}"'} < written
+    assert any("fp8 KV" in line for line in written)
 
 
 @pytest.mark.parametrize(

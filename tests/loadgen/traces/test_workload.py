@@ -122,7 +122,7 @@ def test_resampling_keeps_shared_prefixes_and_renews_the_rest(chat):
     assert len({block for prompt in hashes(workload) for block in prompt}) == 1 + sum(
         5 if len(session.turns) == 3 else 1 for session in workload.sessions
     )
-    assert len(source.warnings) == 2 and not open_source("agentic").warnings
+    assert source.shortness and not open_source("agentic").shortness
 
 
 @pytest.mark.parametrize(
