@@ -15,6 +15,7 @@ PARTS = {
     "latency": "capacity",
     "wrong-profile": "capacity",
     "chart": "capacity",
+    "seeds": "seeds",
     "other-profiles": "other_profiles",
     "pool": "host_memory",
     "slow-pool": "host_memory",
@@ -37,6 +38,7 @@ PARTS = {
     "decision": "decision",
     "live": "live",
     "live-surge": "live",
+    "smg-tuning": "live",
 }
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

@@ -17,8 +17,8 @@ from bench.proxy.workers import MODEL
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 PEERS = {
-    "smg": ("1.13.0", "launch --policy cache_aware --log-level warn --disable-tokenizer-autoload"),
-    "vllm-router": ("0.1.17", "--policy consistent_hash --log-level error"),
+    "smg": ("1.13.0", "launch --log-level warn --disable-tokenizer-autoload", "--policy cache_aware"),
+    "vllm-router": ("0.1.17", "--log-level error", "--policy consistent_hash"),
 }
 OURS = "prefill-router"
 MALLOC = {"MALLOC_TRIM_THRESHOLD_": "16777216", "MALLOC_MMAP_THRESHOLD_": "2097152"}  # as in our image and unit
@@ -60,16 +60,17 @@ def workers(count, kv_tokens):
         yield json.loads(process.stdout.readline())
 
 
-def command(name, port, urls):
+def command(name, port, urls, flags=None):
     if name == OURS:
         return [sys.executable, "-m", "router.cli", "serve", "--port", port, *(f"--worker={url}" for url in urls)]
-    version, arguments = PEERS[name]
+    version, arguments, policy = PEERS[name]
     program = TOOLS / f"{name}-{version}" / "bin" / name
     if not program.exists():
         subprocess.run([sys.executable, "-m", "venv", program.parents[1]], check=True)
         subprocess.run([program.with_name("pip"), "install", "-q", f"{name}=={version}"], check=True)
     common = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-    return [program, *f"{arguments} {common} --worker-startup-check-interval 1 --worker-urls".split(), *urls]
+    words = f"{arguments} {flags or policy} {common} --worker-startup-check-interval 1 --worker-urls"
+    return [program, *words.split(), *urls]
 
 
 @asynccontextmanager
