@@ -96,7 +96,7 @@ def _vllm(deployment: Deployment, number: int) -> Process:
     command += ["--enable-auto-tool-choice", "--tool-call-parser", derived.tool_parser] if derived.tool_parser else []
     if derived.reasoning_parser:
         command += ["--reasoning-parser", derived.reasoning_parser]
-    else:
+    else:  # accepts Claude Code's thinking budget, and parses nothing
         command += ["--reasoning-config", json.dumps(THINKING_MARKS)]
     connectors, env = _vllm_handoff(deployment, number)
     if not node.kv_pool and (size := deployment.memory.cache_gb * node.gpus_per_worker * GB):

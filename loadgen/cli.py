@@ -54,7 +54,8 @@ class _Command(TyperCommand):
 def build_cli(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = new_cli("Shows what the router will do for your own traffic.")
     for name in names:
-        app.command(cls=_Command)(getattr(importlib.import_module(f"loadgen.commands.{name}"), name))
+        module = importlib.import_module(f"loadgen.commands.{name}")
+        app.command(cls=_Command, epilog=getattr(module, "EPILOG", None))(getattr(module, name))
     return app
 
 

@@ -51,7 +51,7 @@ def test_the_config_reference_has_every_key_with_its_default_and_meaning():
 
 
 def test_the_profile_reference_has_every_key_too():
-    page = (ROOT / "docs" / "studies.md").read_text()
+    page = (ROOT / "docs" / "workbench.md").read_text()
     assert [key for key, field in Profile.model_fields.items() if config_row(key, field) not in page] == []
 
 

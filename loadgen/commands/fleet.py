@@ -10,13 +10,22 @@ from rich.table import Table
 
 from loadgen.commands.options import ProfileOption, SpeedOption
 from loadgen.fleet import DEFAULT_MODEL, Fleet
-from loadgen.fleet.control import describe
+from loadgen.fleet.control import describe, faults_in_words
 from loadgen.fleet.settings import Settings
 from router.console import JsonFlag, print_json, run_async, stderr, stdout
 from router.inputs import InputError
 from router.profiles import DEFAULT_PROFILE, load_profile
 
-_SET_HELP = f"A setting for all workers, or for worker N; repeat it. Keys: {', '.join(Settings.model_fields)}."
+_SET_HELP = "A setting for all workers, or for worker N; repeat it. The keys are below."
+EPILOG = "\n\n".join(
+    [
+        "[bold]Settings[/bold]",
+        *(f"{key}: {field.description}." for key, field in Settings.model_fields.items()),
+        "[bold]Faults[/bold], as a POST to the control port, which is one below --port. count=0 undoes a counted one.",
+        *faults_in_words(),
+        "GET /workers and /pool describe them. /pool/metrics and /pool/status are Mooncake's and LMCache's pages.",
+    ]
+)
 
 
 def fleet(

@@ -4,7 +4,7 @@ It also serves the pool's own pages, `/pool/metrics` and `/pool/status`.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +20,15 @@ FAULTS = (
     *("lose_transfers", "drop_events", "sleep", "wake", "reset_cache"),
 )
 POOL_FAULTS = ("kill", "restart", "fail_loads")
+
+
+def faults_in_words() -> Iterator[str]:
+    for path, kind, names in ("/workers/N", Worker, FAULTS), ("/pool", Pool, POOL_FAULTS):
+        for name in names:
+            fault = getattr(kind, name)
+            options = [each for each in inspect.signature(fault).parameters.values() if each.default is not each.empty]
+            query = "&".join(f"{each.name}={each.default}".lower() for each in options)
+            yield f"{path}/{name}{'?' * bool(query)}{query}: {inspect.getdoc(fault)}"
 
 
 def describe(worker: Worker) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class Pool:
             self.tier.kill()
 
     def restart(self) -> None:
+        """It comes up empty."""
         self.kill()
         self.tier.alive, self.tier.loads_to_fail = True, 0
         self._started, self._pings = time.time_ns(), 0

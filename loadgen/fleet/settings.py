@@ -13,27 +13,27 @@ VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1", "plain": ""}
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    engine: Literal["vllm", "sglang", "plain"] = "vllm"
-    version: str | None = None
-    model: str = Field(DEFAULT_MODEL, min_length=1)
-    loras: tuple[str, ...] = ()
-    context: int | None = Field(None, gt=1)  # the profile's, unless given
-    profile: str | None = None  # its own, where it is not the fleet's
-    slowdown: float = Field(1, gt=0, le=1e6)
-    ranks: int = Field(1, ge=1, le=64)
-    node: str = ""
-    api_key: str | None = None
-    handoff: Literal["nixl", "mooncake", "store", "none"] | None = None
-    pool: Literal["mooncake", "lmcache"] | None = None  # what kind the fleet's is, if the worker uses it
-    load_failure: Literal["recompute", "fail"] = "recompute"
-    lease_s: float | None = Field(None, gt=0)
-    prefix_caching: bool = True
-    usage_details: bool = True
-    reasoning_parser: bool = True
-    hoist_system: bool = False
-    priority_scheduling: bool = False
-    response_store: bool = False
-    kv_events: Literal["map", "array"] | None = None
+    engine: Literal["vllm", "sglang", "plain"] = Field("vllm", description="`plain` has only the OpenAI routes")
+    version: str | None = Field(None, description="Workers whose versions differ cannot transfer KV")
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="The name that it serves")
+    loras: tuple[str, ...] = Field((), description="More names, with commas between them, each with its own blocks")
+    context: int | None = Field(None, gt=1, description="Most tokens in a prompt and its reply; default: the profile's")
+    profile: str | None = Field(None, description="Its own, where it is not the fleet's")
+    slowdown: float = Field(1, gt=0, le=1e6, description="How many times as long its steps take")
+    ranks: int = Field(1, ge=1, le=64, description="Data-parallel ranks behind the port, each with a cache")
+    node: str = Field("", description="Transfers between nodes have the profile's `cross_node_bytes_per_s`")
+    api_key: str | None = Field(None, description="The Bearer key that clients need")
+    handoff: Literal["nixl", "mooncake", "store", "none"] | None = Field(None, description="As `--handoff`")
+    pool: Literal["mooncake", "lmcache"] | None = Field(None, description="`mooncake` or `lmcache`: the pool's kind")
+    load_failure: Literal["recompute", "fail"] = Field("recompute", description="`recompute` or `fail` for lost KV")
+    lease_s: float | None = Field(None, gt=0, description="How long a prefill leg pins its blocks; default: 30 or 480")
+    prefix_caching: bool = Field(True, description="Whether it caches prompts")
+    usage_details: bool = Field(True, description="Whether `usage` has `cached_tokens`")
+    reasoning_parser: bool = Field(True, description="Without one, it refuses `thinking` as the engine does")
+    hoist_system: bool = Field(False, description="Late system messages move to the front, which defeats the cache")
+    priority_scheduling: bool = Field(False, description="Waiting requests start by their priority")
+    response_store: bool = Field(False, description="It stores responses, for `previous_response_id` and `background`")
+    kv_events: Literal["map", "array"] | None = Field(None, description="`map`, or `array` as old engines send them")
 
     @field_validator("loras", mode="before")
     @classmethod

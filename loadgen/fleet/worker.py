@@ -136,6 +136,7 @@ class Worker:
         self._stop_or_go()
 
     def thaw(self) -> None:
+        """Undoes `freeze`."""
         self.frozen = False
         self._stop_or_go()
 
@@ -179,10 +180,12 @@ class Worker:
         self.reset_cache()
 
     def wake(self) -> None:
+        """Undoes `sleep`."""
         self.asleep = False
         self._stop_or_go()
 
     def reset_cache(self) -> bool:
+        """The cache is dropped, unless it is in use."""
         with self.clock:
             cleared = [rank.engine.reset_cache() for rank in self.ranks]
         for publisher, done in zip(self.publishers, cleared, strict=False):

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 
 class Wait(StrEnum):
-    """Why a job is held. docs/routing.md explains each."""
+    """Why a job is held. docs/debugging.md explains each."""
 
     ADMISSION = auto()
     PREFIX = auto()
