@@ -15,5 +15,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.0f} s"
 
 
+def counted(count: int, what: str) -> str:
+    """`what` has "(s)" where its plural differs."""
+    return f"{count:,} {what.replace('(s)', 's' * (count != 1))}"
+
+
 def listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))

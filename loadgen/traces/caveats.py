@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loadgen.traces.trace import Extent, Trace
-from loadgen.words import listed
+from loadgen.words import counted, listed
 
 TRUSTED_SESSIONS = 100
 TRUSTED_DURATION_S = 300.0
@@ -19,7 +19,7 @@ def guessed(trace: Trace) -> Iterator[str]:
 def short(trace: Trace, has_clock: bool) -> Iterator[str]:
     sizes = []
     if (sessions := len(trace.conversations())) < TRUSTED_SESSIONS:
-        sizes.append(f"{sessions:,} session{'s' * (sessions != 1)}")
+        sizes.append(counted(sessions, "session(s)"))
     if has_clock and trace.duration_s < TRUSTED_DURATION_S:
         sizes.append(f"{trace.duration_s:,.0f} s")
     if sizes:

@@ -68,8 +68,3 @@ class Recording:
         self.notes.append(note)
         if share >= 0.1:
             self.guesses.append(what)
-
-
-def counted(count: int, what: str) -> str:
-    """`what` has "(s)" where its plural differs."""
-    return f"{count:,} {what.replace('(s)', 's' * (count != 1))}"

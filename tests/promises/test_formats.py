@@ -43,6 +43,14 @@ def test_a_run_and_a_capacity_search():
     assert (best.policy, best.capacity, len(best.curve)) == ("sticky", 0.0932, 7)
 
 
+def test_a_run_with_refusals_and_a_search_that_sizes_a_fleet():
+    (run,), _ = load_results(V1 / "refused-run")
+    assert (len(run.records), sum(each.refused for each in run.records)) == (97, 77)
+    assert sum(each.unsent for each in run.records) == 29 and max(each.retries for each in run.records) == 2
+    _, (search,) = load_results(V1 / "sized-search")
+    assert (search.need.load, search.need.gpus, search.contenders[0].policy) == (0.05, 2, "sticky + KV pool")
+
+
 @pytest.mark.parametrize("version", [1, 2])
 async def test_a_state_file_whose_session_goes_on_at_home(tmp_path, version):
     """This holds the prompt hashes and session names too, since the file is made of them."""

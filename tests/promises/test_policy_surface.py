@@ -82,7 +82,9 @@ async def test_every_attribute_is_still_there():
         return number == 2 and {line for each in reachable(job, view).items() for line in attributes(*each)}
 
     declared = set(Path(__file__).with_name("policy.txt").read_text().splitlines())
-    assert sorted(declared - (await seen_by_a_policy(look))[2]) == [], "these were promised to keep working"
+    found = (await seen_by_a_policy(look))[2]
+    assert sorted(declared - found) == [], "these were promised to keep working"
+    assert sorted(found - declared) == [], "add these to policy.txt, or begin their names with an underscore"
 
 
 async def test_they_still_mean_the_same():

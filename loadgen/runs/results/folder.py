@@ -19,6 +19,7 @@ import yaml
 
 from loadgen.runs.results.records import Record
 from loadgen.runs.results.score import Limits, Sample, Score, sample, score
+from loadgen.words import counted
 from router.core.cost.profile import Profile
 from router.inputs import InputError
 
@@ -91,7 +92,7 @@ class Contender(msgspec.Struct, kw_only=True):
 
     @property
     def name(self) -> str:
-        layout = f", {self.aggregators} aggregator{'s' * (self.aggregators > 1)}" if self.aggregators else ""
+        layout = f", {counted(self.aggregators, 'aggregator(s)')}" if self.aggregators else ""
         return self.policy + layout + (f", TP {self.tp}" if self.tp else "")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from loadgen.runs.peers import PEERS
 from loadgen.runs.simulated.capacity import RESOLUTION, Ladder
 from loadgen.traces.caveats import no_verdict
-from loadgen.words import rounded
+from loadgen.words import counted, rounded
 
 PRIVATE, POOLED = " + host KV", " + KV pool"  # labels
 _MEMORY = {"": "GPU memory alone", PRIVATE: "private host memory", POOLED: "one pool"}  # simplest first
@@ -35,7 +35,7 @@ def verdict(ranked: Sequence[Ladder], load_unit: str, need: str = "") -> str:
         return _nothing_meets_the_bar(best, choice)
     lines = []
     if choice and choice.capacity:
-        sessions = f"about {choice.result.concurrent_sessions:,.0f} sessions at once"
+        sessions = f"about {counted(round(choice.result.concurrent_sessions or 0), 'session(s)')} at once"
         lines.append(f"Run {_name(choice)}. It carries {rounded(choice.capacity)} {load_unit}, {sessions}.")
         lines += filter(None, [need, *_comparisons(choice, ranked)])
     if best.deployment.policy in PEERS and (not choice or best.capacity > (choice.capacity or 0)):

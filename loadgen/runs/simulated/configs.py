@@ -10,6 +10,7 @@ import yaml
 from loadgen.fleet.pool import MOONCAKE_FILL
 from loadgen.runs.results.folder import save_profile
 from loadgen.runs.simulated.capacity import Ladder
+from loadgen.words import counted
 from router.profiles import load_profile
 
 FIRST_PORT = 8100  # where `loadgen fleet` starts
@@ -61,7 +62,7 @@ def _node_settings(choice: Ladder, more: list[str]) -> str:
     router = {"policy": deployment.policy} | settings.model_dump(exclude_defaults=True)
     note = f" at TP {choice.tp}." if choice.tp else ". With several GPUs in each, divide HOST_CACHE_GB by their number."
     lines = [
-        f"# For {deployment.workers} worker{'s' * (deployment.workers > 1)}{note}",
+        f"# For {counted(deployment.workers, 'worker(s)')}{note}",
         f"AGGREGATORS={deployment.aggregators}",
         f"HOST_CACHE_GB={math.ceil(tokens * profile.kv_token_bytes / (choice.tp or 1) / 1e9)}",
         f"KV_POOL={'mooncake' if deployment.pool_tokens else ''}",

@@ -10,7 +10,7 @@ from loadgen.runs.simulated.capacity import Ladder
 from loadgen.runs.simulated.trials import Trials
 from loadgen.traces.caveats import TRUSTED_SESSIONS
 from loadgen.traces.workload import Source
-from loadgen.words import rounded
+from loadgen.words import counted, rounded
 
 HOUR_S = 3600.0
 
@@ -59,8 +59,7 @@ def need(choice: Ladder, present: PresentLoad, trials: Trials) -> Need | None:
 
 def in_words(present: PresentLoad, found: Need, choice: Ladder) -> str:
     def fleet(workers: int) -> str:
-        count, unit = (workers * choice.tp, "GPU") if choice.tp else (workers, "worker")
-        return f"{count:,} {unit}{'s' * (count > 1)}"
+        return counted(workers * choice.tp, "GPU(s)") if choice.tp else counted(workers, "worker(s)")
 
     searched, growth = fleet(choice.deployment.workers), found.headroom + 1
     if found.headroom < 0:

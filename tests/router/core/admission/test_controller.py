@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from router.core.admission.arrivals import Arrivals
 from router.core.job import Refusal, Wait
 from router.core.request import Request, Usage
 from tests.accounts import check_fleet
@@ -152,6 +153,25 @@ def test_a_retry_keeps_its_place_and_so_does_a_client_that_gave_up():
         made.finish(running, now)
         assert made.poll(now) == [job]
         running = job
+
+
+@pytest.mark.parametrize(("away_s", "kept"), [(290, True), (320, False)])
+def test_a_place_is_kept_for_five_minutes(away_s, kept):
+    made, running = full()
+    refused(made, prompt(2, 80), 0)
+    newcomer = made.arrive(prompt(3, 80), away_s)
+    returning = made.arrive(prompt(2, 80), away_s + 1)
+    made.finish(running, away_s + 2)
+    assert made.poll(away_s + 2) == [returning if kept else newcomer]
+
+
+@pytest.mark.parametrize(("one_in", "allowed"), [(1, 2.1), (2, 1)])
+def test_a_peak_may_pass_the_limit_only_while_demand_is_near_what_fits(one_in, allowed):
+    arrivals = Arrivals()
+    for number in range(200):
+        arrivals.add(0.9, 5 * number)
+        arrivals.admitted += number % one_in == 0
+    assert arrivals.allowed_load(1000, retrying=False) == pytest.approx(allowed)
 
 
 def test_retry_after_is_spread_and_grows_with_the_line():

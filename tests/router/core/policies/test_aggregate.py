@@ -178,6 +178,8 @@ def test_a_handoff_stays_inside_its_node():
     for name, node in {"x": "one", "a": "two", "b": "one"}.items():
         made.fleet.workers[name].node = node
     decoding(made, "b", 5)
+    offered = explain(made, prompt(1, 60), 0)["workers"]
+    assert {each["worker"] for each in offered for plan in each["plans"] if plan["prefill_worker"]} == {"b"}
     assert where(served(made, prompt(1, 60)))[:2] == ("b", "x")
     made.fleet.workers["b"].up = False
     assert where(served(made, prompt(2, 60)))[:2] == ("a", "x")
