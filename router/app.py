@@ -158,7 +158,7 @@ class Router:
             tasks=self.tasks,
             quotas=TokenQuotas(clock),
             failures=failures,
-            worker_auth=client.auth if config.worker_api_key or config.api_keys else None,
+            worker_auth=self._worker_auth(),
         )
         self.admin = Admin(config.admin_key, scheduler, pool, self.kv_pools, limiter, parser, clock, self.reload)
         watchdog = Watchdog(proxy.open, failures, limiter, metrics, clock, self.tasks)
@@ -229,13 +229,17 @@ class Router:
             config.tls.for_clients(self._tls)
         self.client.set_key(_worker_key(config))
         self._probes.set_key(_worker_key(config))
-        proxy.worker_auth = self.client.auth if config.worker_api_key or config.api_keys else None
+        proxy.worker_auth = self._worker_auth()
         self.admin.key, self.audit.bar_s = config.admin_key, config.failures.bar_s
         self.limiter.set_keys(config.api_keys, config.trusted_gateways)
         proxy.models.set_names(config.model_aliases, config.default_model)
         proxy.parser.configure(config.session_headers)
         self.scheduler.reconfigured(self._policy or POLICIES[config.policy], "tuner" in changes.applied)
         self._configured.list(config.workers, config.aggregators)
+
+    def _worker_auth(self) -> dict[str, str] | None:
+        """With no key of either kind, a client's own is passed on."""
+        return self.client.auth if self.config.worker_api_key or self.config.api_keys else None
 
     def _check_model_names(self) -> None:
         bases = [model for model, entry in self.pool.models.items() if not entry.get("parent")]

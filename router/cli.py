@@ -77,7 +77,7 @@ def status(
     watch: Annotated[bool, Option("--watch", help="Keep the table live, until Ctrl-C.")] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Show a running router's fleet and traffic. Exits with 1 if a worker is down or a pair gets no handoffs."""
+    """Show a running router's fleet and traffic. Exits with 1 if a worker or pool is down, or a pair is barred."""
     from router.admin.status import show_status, watch_status  # not loaded for `serve`
 
     if watch and json:

@@ -1,8 +1,4 @@
-"""The options that name a model and a GPU, for every command that estimates a profile.
-
-served = open_served(model, gpu, weights, kv_dtype, max_model_len)
-profiles = [served.profile(tp) for tp in tps or served.tp_sizes(8)]
-"""
+"""The options that name a model and a GPU, for every command that estimates a profile."""
 
 import os
 from collections.abc import Iterable, Iterator

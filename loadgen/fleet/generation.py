@@ -64,9 +64,8 @@ async def generate(worker: Worker, request: web.Request) -> web.StreamResponse:
     handoff = Handoff(worker, options.kv_transfer_params or _params_in_xargs(options))
     try:
         if worker.statuses and worker.statuses[0] < 400:
-            return web.Response(
-                status=worker.statuses.popleft(), text="<html>Back soon</html>", content_type="text/html"
-            )
+            status = worker.statuses.popleft()
+            return web.Response(status=status, text="<html>Back soon</html>", content_type="text/html")
         if worker.statuses:
             raise Refusal(worker.statuses.popleft(), "The engine was told to fail this request.")
         if UNREACHABLE_HOST.encode() in await request.read():
@@ -94,9 +93,8 @@ class Generation:
             self.ask = replace(
                 self.ask, pieces=self.ask.pieces[: worker.aborts.popleft()], by_length=True, aborted=True
             )
-        deaf = path == "/generate"  # it ignores the header
         in_body = options.routed_dp_rank if settings.engine == "sglang" else None
-        in_header = None if deaf else headers.get("x-data-parallel-rank")
+        in_header = None if path == "/generate" else headers.get("x-data-parallel-rank")  # that route ignores it
         self.rank = _pick_rank(worker, in_header or (None if in_body is None else str(in_body)))
         session = options.session_id or (headers.get("x-session-id") if settings.engine == "vllm" else None)
         self.job = LiveJob(self.ask, settings, worker.profile.block_size, session)

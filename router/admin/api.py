@@ -17,7 +17,7 @@ from router.proxy.limiter import PRIORITY_HEADER, Limiter, Permit, fingerprint, 
 from router.proxy.parser import Parser
 from router.proxy.reply import json_reply
 from router.runtime import Clock
-from router.workers import KvPoolWatcher, Member, Pool
+from router.workers import KvPoolWatcher, Member, WorkerPool
 
 Handler = Callable[[web.BaseRequest, bytes], Awaitable[web.Response]]
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Admin:
     key: SecretStr | None
     scheduler: Scheduler
-    pool: Pool
+    pool: WorkerPool
     kv_pools: Sequence[KvPoolWatcher]
     limiter: Limiter
     parser: Parser

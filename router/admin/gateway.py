@@ -18,7 +18,7 @@ from router.proxy.limiter import Limiter, Permit, fingerprint, offered_keys
 from router.proxy.parser import Parser
 from router.proxy.reply import json_reply
 from router.proxy.routes import Handler
-from router.workers import Failures, Member, Pool
+from router.workers import Failures, Member, WorkerPool
 
 ONE_WORKER = "/workers/ID"
 MOST_BYTES = 2**16
@@ -37,7 +37,7 @@ class Settings(Protocol):
 @dataclass
 class Gateway:
     config: Settings
-    pool: Pool
+    pool: WorkerPool
     limiter: Limiter
     parser: Parser
     client: EngineClient

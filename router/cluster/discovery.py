@@ -11,7 +11,7 @@ from router.cluster.settings import KubernetesSettings
 from router.core import Scheduler
 from router.engines import Endpoint
 from router.telemetry import Metrics
-from router.workers import Pool
+from router.workers import WorkerPool
 
 ROLES = ("combined", "aggregator")
 
@@ -27,7 +27,7 @@ class _Engine(NamedTuple):
 
 
 class Discovery:
-    def __init__(self, settings: KubernetesSettings, scheduler: Scheduler, pool: Pool, metrics: Metrics) -> None:
+    def __init__(self, settings: KubernetesSettings, scheduler: Scheduler, pool: WorkerPool, metrics: Metrics) -> None:
         self.watch = watch = PodWatch(settings, self.apply)
         metrics.watch("kubernetes_up", "Whether the engines' pods are being watched", lambda: watch.up)
         metrics.watch("kubernetes_lists_total", "Times that the pods were listed afresh", lambda: watch.lists)

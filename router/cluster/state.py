@@ -11,7 +11,7 @@ from router.core import Scheduler, TextFeatures
 from router.engines import Endpoint, EngineMetrics, Identity
 from router.inputs import InputError
 from router.runtime import Clock
-from router.workers import Member, Pool, StoredResponses
+from router.workers import Member, StoredResponses, WorkerPool
 
 Weights = Annotated[
     list[Annotated[float, msgspec.Meta(gt=0, lt=1e9)]],
@@ -58,7 +58,7 @@ class _State(msgspec.Struct):
 
 
 class State:
-    def __init__(self, scheduler: Scheduler, pool: Pool, responses: StoredResponses, clock: Clock) -> None:
+    def __init__(self, scheduler: Scheduler, pool: WorkerPool, responses: StoredResponses, clock: Clock) -> None:
         self.is_ours = False  # to save: from when this process listens until it hands over
         self._scheduler, self._pool, self._clock = scheduler, pool, clock
         self._owners = responses.owners

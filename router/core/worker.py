@@ -112,7 +112,7 @@ class Worker:
         return self.own_tokens + self.replicas.tokens + self.foreign.tokens
 
     @property
-    def own_decoding(self) -> int:
+    def own_decoding(self) -> int:  # only policies read it
         return len(self.replying)
 
     @property

@@ -13,7 +13,7 @@ from router.engines import EngineClient, TransportError, is_out_of_sockets
 from router.proxy.context import Context
 from router.proxy.crashes import Crashes
 from router.proxy.upstream import LegFailed
-from router.workers import Failed, Leg, Member, Models, Outliers, Pool, State
+from router.workers import Failed, Leg, Member, Models, Outliers, State, WorkerPool
 
 LIFE_CHECK_S = 0.5
 ENGINE_DEAD = "EngineCore encountered an issue"  # vLLM's front end says so before it exits
@@ -22,7 +22,7 @@ ENGINE_DEAD = "EngineCore encountered an issue"  # vLLM's front end says so befo
 @dataclass
 class LegFailures:
     client: EngineClient
-    pool: Pool
+    pool: WorkerPool
     outliers: Outliers
     models: Models
     crashes: Crashes

@@ -126,9 +126,8 @@ class Permit:
         limiter = self.limiter
         limiter.unread_bytes += count - self._unread_bytes
         self._unread_bytes = count
-        return limiter.unread_bytes < min(
-            limiter.most_unread_bytes, limiter.limits.max_held_bytes - limiter.buffered_bytes
-        )
+        free_bytes = limiter.limits.max_held_bytes - limiter.buffered_bytes
+        return limiter.unread_bytes < min(limiter.most_unread_bytes, free_bytes)
 
     def check_room(self, count: int) -> None:
         held = self.limiter.buffered_bytes + min(self.limiter.unread_bytes, self.limiter.most_unread_bytes)

@@ -95,12 +95,8 @@ class Parser:
             if error.code != "model_not_found" or not await self._models.refresh():
                 raise
             parsed = await read()
-        if (
-            parsed
-            and parsed.body
-            and self._models.may_be_new(parsed.body.text("model"))
-            and await self._models.refresh()
-        ):
+        asked = parsed.body.text("model") if parsed and parsed.body else None
+        if self._models.may_be_new(asked) and await self._models.refresh():
             parsed = await read()
         assert parsed  # the last lane takes any body that has been received
         request = parsed.request

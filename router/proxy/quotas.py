@@ -37,6 +37,9 @@ class _Bucket:
     used: float = 0.0
     as_of: float = 0.0
 
+    def drain(self, per_minute: int, now: float) -> None:
+        self.used, self.as_of = max(0.0, self.used - (now - self.as_of) * per_minute / 60), now
+
 
 class TokenQuotas:
     """A bucket for each key's name, which holds a minute's tokens. A reply's length is known only afterwards."""
@@ -49,8 +52,8 @@ class TokenQuotas:
         """Returns what it has charged. A prompt of over a minute's tokens passes when the bucket is full."""
         if not (key and (most := key.tokens_per_minute)):
             return 0
-        bucket, now = self._buckets.setdefault(key.name, _Bucket()), self._clock.now()
-        bucket.used, bucket.as_of = max(0.0, bucket.used - (now - bucket.as_of) * most / 60), now
+        bucket = self._buckets.setdefault(key.name, _Bucket())
+        bucket.drain(most, self._clock.now())
         if (excess := bucket.used + min(max(1, tokens), most) - most) > 0:
             raise OverQuota(key, 60 * excess / most)
         bucket.used += tokens
@@ -58,6 +61,5 @@ class TokenQuotas:
 
     def settle(self, key: ApiKey | None, charged: int, used: int) -> None:
         if key and key.tokens_per_minute and (bucket := self._buckets.get(key.name)):
-            now = self._clock.now()
-            left = max(0.0, bucket.used - (now - bucket.as_of) * key.tokens_per_minute / 60)
-            bucket.used, bucket.as_of = max(0.0, left + used - charged), now
+            bucket.drain(key.tokens_per_minute, self._clock.now())
+            bucket.used = max(0.0, bucket.used + used - charged)

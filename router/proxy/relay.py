@@ -26,9 +26,8 @@ async def relay(
     if response.status >= 400:
         error = engine_error(response.status, body := await _read_some(response, permit))
         failure = LegFailed(Cause.STATUS, error)
-        if not (
-            failure.is_too_long or error.status == 429 or error.status >= 500
-        ):  # else reworded, so clients act on it
+        is_reworded = failure.is_too_long or error.status == 429 or error.status >= 500  # so that clients act on it
+        if not is_reworded:
             failure.as_sent = _as_sent(response, body)
         raise failure
     if response.status >= 300:

@@ -16,7 +16,7 @@ from router.proxy.quotas import may_use
 from router.proxy.reply import error_reply, json_reply
 from router.proxy.watchdog import Watchdog
 from router.runtime import logs
-from router.workers import RESPONSE_ID, Models, Pool
+from router.workers import RESPONSE_ID, Models, WorkerPool
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.Response]]
 
@@ -29,7 +29,7 @@ class Routes:
     proxy: Proxy
     admin: Handler
     gateway: Callable[[str, str], Handler | None]  # by method and path
-    pool: Pool
+    pool: WorkerPool
     models: Models
     watchdog: Watchdog
     registry: CollectorRegistry

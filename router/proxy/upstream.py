@@ -25,7 +25,7 @@ from router.engines import (
 from router.proxy.context import Context
 from router.proxy.crashes import check_token_ids, token_id_lists
 from router.runtime import Clock
-from router.workers import Leg, Member, Outliers, Pool
+from router.workers import Leg, Member, Outliers, WorkerPool
 
 Read = Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
 _ERRORS = {
@@ -51,7 +51,7 @@ class LegFailed(Exception):
 @dataclass
 class Upstream:
     client: EngineClient
-    pool: Pool
+    pool: WorkerPool
     outliers: Outliers
     clock: Clock
     _has_batch: bool = False  # until there is batch work, no request needs marking
@@ -116,20 +116,14 @@ def _for_worker(ctx: Context, member: Member, edits: Edits, marks: bool) -> tupl
             edits = {**edits, "thinking": REMOVE}
         if rank is not None and ctx.http.path == "/generate":  # which ignores the rank's header
             edits = {**edits, "routed_dp_rank": rank}
-    if body and member.tags_sessions and ctx.job and ctx.job.request.generates:
-        tag, tagged = events.tagging(member.engine, ctx.job.session.id, body.fields)
-        added, edits = added | tag, {**edits, **tagged}
-    if (
-        marks
-        and body
-        and ctx.job
-        and ctx.job.request.generates
-        and (ctx.job.request.batch or member.interactive_priority)
-    ):
-        header, fields = priorities.marked(
-            member.engine, ctx.job.request.batch, member.interactive_priority, body.fields
-        )
-        added, edits = added | header, {**edits, **({} if ctx.dialect.name == "messages" else fields)}
+    if body and (job := ctx.job) and job.request.generates:
+        if member.tags_sessions:
+            tag, tagged = events.tagging(member.engine, job.session.id, body.fields)
+            added, edits = added | tag, {**edits, **tagged}
+        ahead = member.interactive_priority
+        if marks and (job.request.batch or ahead):
+            header, fields = priorities.marked(member.engine, job.request.batch, ahead, body.fields)
+            added, edits = added | header, {**edits, **({} if ctx.dialect.name == "messages" else fields)}
     if added:
         headers = headers.copy()
         headers.update(added)

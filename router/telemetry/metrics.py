@@ -67,11 +67,9 @@ class Metrics(Observer, Collector):
         # A series that starts at zero shows its first event in `rate`; one that starts at one does not.
         for path in PATHS:
             self.ttft(path, "interactive"), self.tpot(path, "interactive"), self.latency(path, "interactive")
-        (
-            self.first_tokens("interactive", "on_time"),
-            self.first_tokens("interactive", "late"),
-            self.queue_time("interactive"),
-        )
+        for timing in "on_time", "late":
+            self.first_tokens("interactive", timing)
+        self.queue_time("interactive")
         self._watch_scheduler(scheduler, now)
 
     def counter(self, name: str, help: str, *labels: str, **known: str) -> Callable[..., Counter]:

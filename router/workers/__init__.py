@@ -6,7 +6,7 @@ from router.workers.kv_pools import KvPoolWatcher, export_pools
 from router.workers.member import Leg, Member, State
 from router.workers.models import Models
 from router.workers.outliers import Failed, Outliers
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 from router.workers.responses import RESPONSE_ID, StoredResponses
 from router.workers.settings import Failures
 from router.workers.transfer_audit import Audited, TransferAudit

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from router.engines import Endpoint
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 
 
 class ConfiguredWorkers:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._listed: dict[str, tuple[Endpoint, bool]] = {}
         self._unlisted: set[str] = set()

@@ -11,7 +11,7 @@ from router.engines import EngineClient, EngineMetrics, TransportError, is_out_o
 from router.runtime import Clock, logs
 from router.workers.member import History, Member, State
 from router.workers.outliers import FIRST_EJECTION_PROBES, Outliers
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 from router.workers.settings import Failures
 from router.workers.transfer_audit import TransferAudit
 
@@ -28,7 +28,7 @@ log = logs.guarded(__name__)
 class HealthChecker:
     member: Member
     scheduler: Scheduler
-    pool: Pool
+    pool: WorkerPool
     audit: TransferAudit
     outliers: Outliers
     client: EngineClient
@@ -130,10 +130,8 @@ class HealthChecker:
 
     def _miss(self, error: Exception, began: float) -> None:
         member = self.member
-        is_ours = isinstance(error, TimeoutError) and self.clock.lag.explains(
-            self.failures.probe_timeout_s, self._lost_s
-        )
-        if is_ours or is_out_of_sockets(error):
+        we_lagged = self.clock.lag.explains(self.failures.probe_timeout_s, self._lost_s)
+        if (we_lagged and isinstance(error, TimeoutError)) or is_out_of_sockets(error):
             return
         self._missed += 1
         gone = isinstance(error, aiohttp.ClientConnectorError)

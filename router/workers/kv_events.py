@@ -12,7 +12,7 @@ from router.engines.event_stream import EventStream
 from router.runtime import Clock, Tasks, logs
 from router.telemetry import Metrics, Observer, Record
 from router.workers.member import Member
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 
 NUDGE_EVERY_S = 0.25
 TIMEOUT_S = 30  # for an engine to name its ports, which SGLang does only between steps; also the pause after a no
@@ -25,7 +25,7 @@ log = logs.guarded(__name__)
 @dataclass
 class KvEvents(Observer):
     scheduler: Scheduler
-    pool: Pool
+    pool: WorkerPool
     client: EngineClient
     clock: Clock
     tasks: Tasks

@@ -12,7 +12,7 @@ from router.core import LruDict, Scheduler
 from router.dialects import ApiError
 from router.engines import EngineClient, TransportError, probe
 from router.workers.member import Member
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 
 LIST_S = 1.0  # for a worker to list its models while a request waits
 LIST_GAP_S = 0.1  # between two rounds of that, however many requests name unknown models
@@ -21,7 +21,12 @@ KNOWN_NAMES = 1000
 
 class Models:
     def __init__(
-        self, pool: Pool, scheduler: Scheduler, client: EngineClient, aliases: Mapping[str, str], default: str | None
+        self,
+        pool: WorkerPool,
+        scheduler: Scheduler,
+        client: EngineClient,
+        aliases: Mapping[str, str],
+        default: str | None,
     ) -> None:
         self._pool, self._scheduler, self._client = pool, scheduler, client
         self._listing, self._listed_at = asyncio.Lock(), -math.inf

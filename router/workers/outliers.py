@@ -7,7 +7,7 @@ from typing import NamedTuple
 from router.core import Scheduler
 from router.runtime import Clock
 from router.workers.member import Member, State
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 from router.workers.settings import Failures
 
 AVOID_S, AVOID_AFTER = 1.0, 2  # failures in a row. One that fails at once looks idle, and would draw all new sessions
@@ -30,7 +30,7 @@ class Failed(NamedTuple):
 
 @dataclass
 class Outliers:
-    pool: Pool
+    pool: WorkerPool
     scheduler: Scheduler
     failures: Failures
     clock: Clock

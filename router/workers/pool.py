@@ -19,7 +19,7 @@ FIRST_PROBES_S = 3
 log = logging.getLogger(__name__)
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, scheduler: Scheduler, clock: Clock, metrics: Metrics) -> None:
         self.members: dict[str, Member] = {}
         self.member_of: dict[Worker, Member] = {}  # also of those that were removed with requests open

@@ -10,14 +10,14 @@ from router.dialects import ApiError
 from router.engines import EngineClient, TransportError
 from router.telemetry import Observer
 from router.workers.member import Member
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 
 RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 MAX_OWNERS = 20_000
 
 
 class StoredResponses(Observer):
-    def __init__(self, pool: Pool, client: EngineClient, timeout_s: float) -> None:
+    def __init__(self, pool: WorkerPool, client: EngineClient, timeout_s: float) -> None:
         self.owners: LruDict[str, str] = LruDict(MAX_OWNERS)
         self._pool, self._client, self._timeout_s = pool, client, timeout_s
 

@@ -10,7 +10,7 @@ from router.engines import Engine, EngineMetrics, WriteTime
 from router.runtime import Clock
 from router.telemetry import Metrics
 from router.workers.member import Member
-from router.workers.pool import Pool
+from router.workers.pool import WorkerPool
 from router.workers.transfer_evidence import Evidence, Result, rises
 
 FAILURES_TO_BAR = 3
@@ -47,7 +47,7 @@ class _Account:
 @dataclass
 class TransferAudit:
     scheduler: Scheduler
-    pool: Pool
+    pool: WorkerPool
     engines: tuple[Engine, ...]  # that the configured handoff works on
     bar_s: float
     clock: Clock

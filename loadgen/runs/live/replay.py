@@ -62,7 +62,7 @@ class _Player:
         self.url = self.target.root / ("v1/chat/completions" if self.target.chat else "v1/completions")
         self.prompts = Prompts(self.workload.block_size, self.salt)
         self.ideal = IdealWorker(self.writer.run.setup.profile, self.workload.block_size)
-        self.open = self.failed = self.short = 0
+        self.open = self.failed = self.refused = self.short = 0
         self.total = "" if self.clients.crowd else f" of {self.workload.requests:,}"
         self.left: set[str] = set()
         self.random = random.Random(self.salt)
@@ -106,7 +106,8 @@ class _Player:
             self.open += 1
             record = await self.request(session, index, due_s)
             self.open -= 1
-            self.failed += record.error is not None
+            self.failed += record.error is not None and not record.refused
+            self.refused += record.refused
             self.writer.add(record)
             end_s = record.end_s
             if record.refused:
@@ -179,7 +180,8 @@ class _Player:
     def status(self) -> str:
         run = self.writer.run
         ended = f"{len(run.records):,}{self.total} requests ended"
-        return f"{run.setup.name}: {ended}, {self.failed:,} failed, {self.open:,} open"
+        refused = f"{self.refused:,} sessions refused, " if self.refused else ""
+        return f"{run.setup.name}: {ended}, {self.failed:,} failed, {refused}{self.open:,} open"
 
 
 def _output_tokens(reply: Reply, asked: int) -> int:

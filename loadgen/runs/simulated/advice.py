@@ -75,7 +75,7 @@ def _comparisons(choice: Ladder, ranked: Sequence[Ladder]) -> list[str]:
         lines.append(f"{alone} best other policy, {other.deployment.policy}, {_carries(other, own)}.")
     layouts = [ladder for ladder in same if ladder.label == choice.label]
     if other := next((other for other in layouts if bool(other.deployment.aggregators) != bool(aggregators)), None):
-        opening = "Aggregators pay here" if aggregators else "No aggregator is best here"
+        opening = "Aggregators pay here" if aggregators else "Aggregators do not pay here"
         lines.append(f"{opening}: with {_layout(other)} it {_carries(other, choice)}.")
     for label, memory in _MEMORY.items():
         if label != choice.label and (best := next((ladder for ladder in same if ladder.label == label), None)):

@@ -44,7 +44,7 @@ def test_capacity_is_found_to_two_percent_from_any_start(limit):
             [(2, "aggregate", 1), (1.5, "aggregate", 0), (1, "sticky")],
             ["1 aggregator among", "Aggregators pay", "sticky"],
         ),
-        ([(2, "aggregate", 0), (1.5, "aggregate", 1)], ["No aggregator is best here"]),
+        ([(2, "aggregate", 0), (1.5, "aggregate", 1)], ["Aggregators do not pay here"]),
         ([(1.02, "aggregate", 1), (1, "aggregate", 0)], ["with no aggregator among", "about the same"]),
         ([(2, "lmetric"), (1, "aggregate")], ["Run aggregate", "lmetric carries the most", "does not offer"]),
         ([(2, "lmetric")], ["--policy aggregate"]),
