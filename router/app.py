@@ -54,9 +54,9 @@ from router.workers import (
     Member,
     Models,
     Outliers,
-    Pool,
     StoredResponses,
     TransferAudit,
+    WorkerPool,
     export_pools,
 )
 
@@ -116,7 +116,7 @@ class Router:
         own_profiles = {model: load_profile(own.profile) for model, own in config.models.items() if own.profile}
         self.scheduler = scheduler = Scheduler(config, profile, policy or POLICIES[config.policy], own_profiles)
         self.metrics = metrics = Metrics(scheduler, clock.now, self.tasks.failed)
-        self.pool = pool = Pool(scheduler, clock, metrics)
+        self.pool = pool = WorkerPool(scheduler, clock, metrics)
         self.outliers = outliers = Outliers(pool, scheduler, failures, clock)
         self.audit = audit = TransferAudit(scheduler, pool, handoff.engines, failures.bar_s, clock, metrics)
         keyless = stack.push_async_exit(EngineClient(None, config.tls.for_workers(), failures.probe_timeout_s))

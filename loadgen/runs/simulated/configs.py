@@ -50,9 +50,8 @@ def _router_config(choice: Ladder, profile: str) -> str:
         "workers": urls[deployment.aggregators :],
         "aggregators": urls[: deployment.aggregators],
     }
-    return "# The addresses are those of `loadgen fleet`: put your own in.\n" + yaml.safe_dump(
-        document, sort_keys=False
-    )
+    text = yaml.safe_dump(document, sort_keys=False)
+    return f"# The addresses are those of `loadgen fleet`: put your own in.\n{text}"
 
 
 def _node_settings(choice: Ladder, more: list[str]) -> str:

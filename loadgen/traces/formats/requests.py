@@ -83,9 +83,7 @@ class Requests(Format):
             )
         if len(self._models) > 1:
             self.recording.guesses.append(f"model (its {len(self._models)} are taken for one)")
-        for row in (
-            self.recording.rows if self._has_text else ()
-        ):  # a client may name its session with words of the prompt
+        for row in answered if self._has_text else ():  # a client may name its session with words of the prompt
             row.session_id, row.parent_session_id = bodies.hashed(row.session_id), bodies.hashed(row.parent_session_id)
 
     def _progress(self) -> int:

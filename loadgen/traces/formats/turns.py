@@ -51,9 +51,8 @@ class Turns(Requests):
             yield fields
             return
         turns, keys = as_objects(fields.get(key)), self.columns.layout(fields).keys
-        if key == "messages" and (
-            ("timestamp" in keys and self._is_log) or not _is_answer(turns[-1])
-        ):  # one request of a log
+        is_one_request = ("timestamp" in keys and self._is_log) or not _is_answer(turns[-1])
+        if key == "messages" and is_one_request:
             yield fields | ({"messages": turns[:-1], "reply": turns[-1]} if _is_answer(turns[-1]) else {})
             return
         if key in TRANSCRIPTS:
