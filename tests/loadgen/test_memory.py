@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -42,11 +43,17 @@ def test_a_container_s_limit_counts(tmp_path, group, file, limit, free):
     assert memory.free_bytes(tmp_path) == free
 
 
+def is_working(child):
+    with suppress(psutil.NoSuchProcess):
+        return child.cpu_times().user > 0.03 and "resource_tracker" not in "".join(child.cmdline())
+    return False
+
+
 @linux
 @pytest.mark.parametrize("command", [["demo"], ["capacity", "agentic"]], ids=lambda command: command[0])
-def test_a_worker_process_that_is_killed_gets_a_message(tmp_path, command):
+def test_a_worker_process_that_is_killed_as_it_starts_gets_a_message(tmp_path, command):
     process = psutil.Popen([sys.executable, "-m", "loadgen.cli", *command], cwd=tmp_path, stderr=subprocess.PIPE)
-    while not (workers := [child for child in process.children(recursive=True) if child.cpu_times().user > 0.2]):
+    while not (workers := list(filter(is_working, process.children()))):
         assert process.poll() is None
         time.sleep(0.02)
     workers[0].kill()

@@ -4,6 +4,7 @@ import gc
 import math
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
 
 from loadgen.runs.results.kept import KeptRuns, keep, recall
@@ -71,7 +73,10 @@ class Trials:
 
     def __init__(self, traffic: Traffic, processes: int | None = None, kept: KeptRuns | None = None) -> None:
         self.traffic, self.processes, self._kept = traffic, processes or _cores(), kept
-        self._pool = ProcessPoolExecutor(self.processes, multiprocessing.get_context("spawn"), _start, (traffic,))
+        # As an argument it would fill a pipe, and a process that was killed before it read that would hang this one.
+        self._folder = TemporaryDirectory()
+        (file := Path(self._folder.name, "traffic")).write_bytes(pickle.dumps(traffic))
+        self._pool = ProcessPoolExecutor(self.processes, multiprocessing.get_context("spawn"), _start, (file,))
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +86,7 @@ class Trials:
             for process in multiprocessing.active_children():
                 process.terminate()
         self._pool.shutdown(cancel_futures=True)
+        self._folder.cleanup()
 
     def run(self, deployment: Deployment, load: float, may_stop: bool = True, span_s: float | None = None) -> Trial:
         span_s = span_s or self.traffic.span_s
@@ -132,9 +138,9 @@ def _cores() -> int:
 _traffic: Traffic  # in each process of the pool, so that a large trace is sent once
 
 
-def _start(traffic: Traffic) -> None:
+def _start(file: Path) -> None:
     global _traffic
-    _traffic = traffic
+    _traffic = pickle.loads(file.read_bytes())
     gc.freeze()  # or every full collection would walk the trace
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
 

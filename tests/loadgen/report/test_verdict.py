@@ -67,11 +67,11 @@ def test_replies_that_lost_the_routers_headers_are_pointed_out(workers, warned):
     assert any(line.startswith("2 of the replies named no worker") for line in found) == warned == bool(found)
 
 
-def test_the_verdict_of_a_run_and_of_its_report_admits_a_guess_a_short_trace_and_a_large_cut(tmp_path):
-    rows = [row(10.5 * turn, 1000, [1, 2], session_id="a") for turn in range(4)]
+def test_the_verdict_of_a_run_and_of_its_report_admits_a_guess_and_a_large_cut(tmp_path):
+    rows = [row(4 * n + 10.5 * turn, 1000, [1, 2], session_id=n) for n in range(100) for turn in range(4)]
     said = document("simulate", save(tmp_path, lines(*rows)), "--max-turns", 2, "--out", tmp_path / "run")["verdict"]
     assert said.endswith(
-        "This verdict is rough: it rests on a guess at the trace's time unit; the trace is short (1 session, 10 s); "
+        "This verdict is rough: it rests on a guess at the trace's time unit; "
         "cuts took 50% of the requests, 50% of the input tokens, 50% of the output tokens and 67% of the pauses."
     )
     assert verdict(load_results(tmp_path / "run")[0]) == said
