@@ -46,7 +46,10 @@ SMG_TRIED = (
     f"{SMG_STICKY} --max-concurrent-requests 16",
     f"{SMG_STICKY} --worker-overload-shed --load-monitor-interval 1",
 )
-SMG_BEST = SMG_STICKY
+SMG_BEST = {  # the most goodput in `smg-tuning`, at each load
+    load: f"{SMG_STICKY} --max-concurrent-requests {most} --queue-size 0"
+    for load, most in zip(LOADS, (32, 32, 16), strict=True)
+}
 HEADER = ["Load", "Router", "Goodput", "On time", "Later turns on time", "Sessions let in", "Of those over 48k tokens"]
 
 Router = Callable[[list[str], float], AbstractContextManager[str]]
@@ -68,9 +71,9 @@ def live(bench: Bench) -> None:
 
 
 def live_surge(bench: Bench) -> None:
-    routers = {"Ours": _ours, "smg, default": partial(_smg, SMG_DEFAULT), "smg, best": partial(_smg, SMG_BEST)}
     rows = []
-    for load in LOADS:
+    for load, best in SMG_BEST.items():
+        routers = {"Ours": _ours, "smg, default": partial(_smg, SMG_DEFAULT), "smg, best": partial(_smg, best)}
         workload = bench.source("agentic").workload(load, 1, SURGE_SPAN_S)
         rows.append([load, "Ours, simulated", *_figures(simulate(workload, Deployment("aggregate", PROFILE, 8, 1)))])
         for name, router in routers.items():
