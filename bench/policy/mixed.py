@@ -18,7 +18,7 @@ def mixed(bench: Bench) -> None:
     with bench.on("agentic") as runner:
         quick = runner.capacity(Deployment("aggregate", PROFILE, 4), 0.287, first_stride=1).capacity or 0
         slow = runner.capacity(Deployment("aggregate", SLOW_PROFILE, 4), 0.0663, "slow", 1).capacity or 0
-        ours = runner.capacity(MIXED, 0.342, "mixed", 1).capacity or 0
+        ours = runner.capacity(MIXED, 0.335, "mixed", 1).capacity or 0
         rules = [
             replace(MIXED, policy=name, aggregators=usual_aggregators(name, 8)) for name in (*RULES, "round-robin")
         ]
