@@ -1,4 +1,4 @@
-"""How near the router's token estimate comes to a real tokenizer. Needs `pip install tokenizers`.
+"""How near the router's token estimate comes to a real tokenizer. Needs `pip install 'tokenizers<1'`.
 
     python -m bench.tokens tokenizer.json english.txt code.txt chinese.txt
 
