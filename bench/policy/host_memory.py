@@ -17,7 +17,7 @@ from loadgen.runs.simulated.deployment import Deployment, Faults
 HOST_KV_TOKENS = 1_000_000  # 98 GB for each worker
 SPEEDS = (10, 3, 1)  # GB/s
 # Where each search starts, for each of COLUMNS. A poor start only makes it longer.
-POOLED = {10: (0.697, 0.077, 0.96, 0.0172), 3: (0.671, 0.048, 0.95, 0.00971), 1: (0.586, 0.0343, 0.928, 0.00647)}
+POOLED = {10: (0.697, 0.0755, 0.96, 0.0172), 3: (0.671, 0.048, 0.95, 0.00971), 1: (0.586, 0.035, 0.928, 0.0066)}
 PRIVATE = (0.575, 0.047, 0.91, 0.0113)
 LMETRIC = (0.625, 0.069, 0.83, 0.0168)
 TOLD = ("lmetric", "kv-cost", "warm-first", "disaggregated", "threshold")  # the others look at no index of the router's
