@@ -268,10 +268,10 @@ def pool_overload(bench: Bench) -> None:
 def concur_tuning(bench: Bench) -> None:
     """Changes one number at a time for as long as goodput gains, on a seed that is not published."""
     choices = {
-        "low_usage": (0.05, 0.1, 0.15, 0.2, 0.3),
+        "low_usage": (0.025, 0.05, 0.1, 0.15, 0.2, 0.3),
         "high_usage": (0.2, 0.3, 0.5, 0.7),
-        "least_hits": (0.2, 0.6, 0.9),
-        "growth": (0.25, 0.5, 2),
+        "least_hits": (0.1, 0.2, 0.6, 0.9),
+        "growth": (0.125, 0.25, 0.5, 2),
         "shrink": (0.5, 0.8, 0.95),
         "idle_s": (15, 30, 65, 150),
     }

@@ -15,10 +15,10 @@ from router.core.request import Usage
 class Tuning(NamedTuple):
     """`make bench-policy ARGS="--part concur-tuning"` chose these."""
 
-    low_usage: float = 0.1  # of the fleet's KV, in open requests; below it, the window grows
+    low_usage: float = 0.05  # of the fleet's KV, in open requests; below it, the window grows
     high_usage: float = 0.5  # above it, and with too few hits, the window shrinks
-    least_hits: float = 0.6
-    growth: float = 0.5
+    least_hits: float = 0.2
+    growth: float = 0.25
     shrink: float = 0.8
     period_s: float = 10
     idle_s: float = 30  # a proxy is not told that an agent has ended, so one that is silent for this long has
