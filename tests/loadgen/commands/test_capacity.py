@@ -1,6 +1,7 @@
 """The command on tiny fleets. Its runs are made in a thread here; ../runs/simulated has a test with processes."""
 
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def runs(monkeypatch, tmp_path):
         limit = None
 
     def pool(processes, context, start, arguments):
-        monkeypatch.setattr(trials, "_traffic", *arguments, raising=False)
+        [file] = arguments
+        monkeypatch.setattr(trials, "_traffic", pickle.loads(file.read_bytes()), raising=False)
         return ThreadPoolExecutor(1)
 
     def counted(order, traffic, run=trials._run):

@@ -5,7 +5,7 @@ from loadgen.fleet import DEFAULT_MODEL, Fleet
 from router.profiles import load_profile
 
 CHAT = "/v1/chat/completions"
-PROFILE = load_profile().model_copy(update={"block_size": 16, "kv_tokens": 4096, "context": 2048})
+PROFILE = load_profile().model_copy(update={"block_size": 16, "kv_tokens": 4096, "context": 2048, "write_s": 0})
 
 
 def small_fleet(workers=1, **options):

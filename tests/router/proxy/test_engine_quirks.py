@@ -21,6 +21,7 @@ async def test_sglangs_silence_on_messages_is_a_miss_only_if_it_reports_hits(usa
         r.on_ended(lambda record, _: records.append(record))
         for seed in 1, 2:
             await r.ask("messages", body("messages", words(4000, seed), stream=stream))
+        await until(lambda: r.fleet.pool.used_tokens > 6000)  # or a late write would refill it
         held = member.worker.index.tokens
         r.fleet.workers[0].reset_cache()
         r.fleet.pool.restart()
