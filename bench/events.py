@@ -32,7 +32,7 @@ class Case(NamedTuple):
     direct_share: float = 0
     """Of the sessions, those that go straight to the engine."""
     host_share: float = 0
-    """Host memory as a multiple of the GPU's. The router is not told of it."""
+    """Host memory as a multiple of the GPU's. The router is not told of it, and this vLLM does not report it."""
 
 
 CASES = Case("alone"), Case("a quarter direct", direct_share=0.25), Case("host cache", host_share=1.5)
@@ -99,7 +99,7 @@ async def measure(case: Case, chat: bool, events: bool, seed: int, options: argp
         return await error(options.url, case, chat, events, seed, options)
     profile = load_profile(DEFAULT_PROFILE)
     profile = profile.model_copy(update={"block_size": 64, "host_kv_tokens": int(case.host_share * profile.kv_tokens)})
-    async with Fleet(1, profile=profile, speed=1000, kv_events="map") as fleet:
+    async with Fleet(1, profile=profile, speed=1000, kv_events="map", version="0.32.0") as fleet:
         return await error(fleet.urls[0], case, chat, events, seed, options)
 
 

@@ -99,7 +99,7 @@ def _vllm(worker: Worker, engine: Engine) -> Iterator[Sample]:
         "num_cpu_blocks": None,
     }
     yield "cache_config_info", {key: str(value) for key, value in config.items()}, 1
-    if engine.host:
+    if engine.host and not worker.settings.predates(0, 35):
         yield "kv_offload_config_info", {"cpu_kv_cache_size_tokens": str(engine.host.capacity * size)}, 1
 
 

@@ -1,5 +1,6 @@
 """How a simulated worker was started. The defaults are an engine that is set up rightly."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -57,6 +58,9 @@ class Settings(BaseModel):
     @property
     def engine_version(self) -> str:
         return self.version or VERSIONS[self.engine]
+
+    def predates(self, *release: int) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self.engine_version))) < release
 
     def changed(self, **changes: Any) -> "Settings":
         with validated(Settings, "worker settings"):

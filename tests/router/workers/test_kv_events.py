@@ -119,9 +119,15 @@ async def test_both_workers_of_a_handoff_are_followed():
             assert r.member(worker).worker.index.match(session.blocks) / len(session.blocks) == pytest.approx(0.53, 0.1)
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-async def test_host_memory_counts_as_cached_until_it_too_evicts(engine):
-    async with following(engine=engine, profile=SMALL.model_copy(update={"host_kv_tokens": 7000})) as r:
+@pytest.mark.parametrize(
+    ("engine", "version", "known_tokens"), [("vllm", None, 6992), ("vllm", "0.32.0", 0), ("sglang", None, 6992)]
+)
+async def test_host_memory_counts_as_cached_until_it_too_evicts(engine, version, known_tokens):
+    async with following(
+        engine=engine, version=version, profile=SMALL.model_copy(update={"host_kv_tokens": 7000})
+    ) as r:
+        [member] = r.router.pool.members.values()
+        await until(lambda: member.worker.host_index.capacity_tokens == known_tokens)
         await r.ask("chat", body("chat", words(2000)), "one")
         await direct(r, ids(3990, 2))
         predicted, reported = await cached(r, "chat", body("chat", words(2000), " so", " more"), "one")
