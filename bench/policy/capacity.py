@@ -1,7 +1,6 @@
 """Capacity on each workload, and what is measured against it."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 
@@ -131,7 +130,8 @@ def wrong_profile(bench: Bench) -> None:
     print_table("On time and slowdown at 90% of the right profile's capacity", ["Engines are", *told], rows)
 
 
-def chart(bench: Bench, path: Path = Path("docs/images/capacity.png")) -> None:
+def chart(bench: Bench) -> None:
+    """docs/images/capacity.png is a copy of it, from a run with every workload."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
@@ -157,7 +157,7 @@ def chart(bench: Bench, path: Path = Path("docs/images/capacity.png")) -> None:
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=9, frameon=False)
     bar = f"{ON_TIME_BAR:.0%} on time, slowdown at most {SLOWDOWN_BAR:g}×"
     figure.suptitle(f"Eight simulated workers, not GPUs. ◆ marks capacity: {bar}", fontsize=10)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path := bench.out / "capacity.png", dpi=110)
     print(f"\nWrote {path}")
 
 
