@@ -15,6 +15,8 @@ class Request:
     session_name: str | None = None
     opening: bool | None = None  # whether it holds no earlier reply; None for prompts that are not conversations
     may_hand_off: bool = True
+    may_slice: bool = False  # whether its prefill can be sent as prefixes of its token ids
+    dialect: str = ""  # an engine may render one dialect's prompts faithfully, and not another's
     streams: bool = True
     generates: bool = True
     batch: bool = False
