@@ -17,7 +17,7 @@ from router.inputs import InputError, nearest
 
 FAULTS = (
     *("kill", "restart", "freeze", "thaw", "slow", "fail", "cut", "abort", "hold"),
-    *("lose_transfers", "drop_events", "sleep", "wake", "reset_cache"),
+    *("lose_transfers", "drop_events", "misrender", "sleep", "wake", "reset_cache"),
 )
 POOL_FAULTS = ("kill", "restart", "fail_loads")
 

@@ -5,18 +5,19 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
+import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from loadgen.fleet import audio, pooling
-from loadgen.fleet.asks import reading
+from loadgen.fleet.asks import read_ask, read_options, read_prompts, reading
 from loadgen.fleet.errors import OutOfVocabulary, Refusal
-from loadgen.fleet.generation import checked_body, find_response, generate, read_body, respond
+from loadgen.fleet.generation import check_model, checked_body, find_response, generate, read_body, respond
 from loadgen.fleet.listener import reset
 from loadgen.fleet.metrics import exposition
 from loadgen.fleet.replies import to_json
 from loadgen.fleet.template import Json, read_messages, render
-from loadgen.fleet.tokenizer import VOCABULARY_SIZE, detokenize, tokenize
+from loadgen.fleet.tokenizer import VOCABULARY_SIZE, Tokens, detokenize, tokenize
 from loadgen.fleet.worker import Received, Worker
 
 MAX_BODY_BYTES = 100 * 2**20
@@ -90,8 +91,49 @@ async def _tokenize(worker: Worker, request: web.Request) -> web.Response:
     vocabulary = request.app[_VOCABULARY]
     if len(vocabulary) > MAX_VOCABULARY:
         vocabulary.clear()
-    tokens = tokenize(await _prompt_text(worker, request), vocabulary).tolist()
+    if worker.settings.engine == "sglang" and (await read_body(request)).get("stream"):
+        raise Refusal(501, "OpenAIServingTokenize does not support streaming requests", kind="NotImplementedError")
+    tokens = _shown_ids(worker, tokenize(await _prompt_text(worker, request), vocabulary))
     return respond({"count": len(tokens), "max_model_len": worker.context, "tokens": tokens, "token_strs": None})
+
+
+async def _render(worker: Worker, request: web.Request) -> web.Response:
+    """Answer vLLM's `PATH/render` with the ids that PATH would compute. Completions get a list, one for each prompt."""
+    path = request.path.removesuffix("/render")
+    body = await read_body(request)
+    options = read_options(path, body, worker.settings)
+    check_model(worker, path, options)
+    if options.previous_response_id:
+        raise Refusal(400, "previous_response_id is not supported by the stateless render endpoint.")
+    ask = read_ask(path, body, options, worker.settings, worker.context)
+
+    def rendered(tokens: Tokens) -> Json:
+        ids = _shown_ids(worker, tokens)
+        return {"token_ids": ids, "features": None, "model": options.model, "cache_salt": options.cache_salt}
+
+    if path == "/v1/completions":
+        return respond([rendered(tokens) for tokens in read_prompts(body["prompt"], worker.context)])
+    return respond(rendered(ask.tokens))
+
+
+def _shown_ids(worker: Worker, tokens: Tokens) -> list[int]:
+    """Return a prompt's ids. A worker that misrenders puts one more in front, as a second BOS token would be."""
+    if worker.misrenders:
+        worker.misrenders -= 1
+        tokens = np.insert(tokens, 0, 1)
+    return list(tokens.tolist())
+
+
+def _with_scale_out(route: Route) -> Route:
+    """Return a route that vLLM serves only with --enable-scale-out."""
+
+    async def guarded(worker: Worker, request: web.Request) -> web.StreamResponse:
+        if not worker.settings.scale_out:
+            message = "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out to enable them."
+            raise Refusal(403, message, kind="PermissionDeniedError")
+        return await route(worker, request)
+
+    return guarded
 
 
 async def _detokenize(worker: Worker, request: web.Request) -> web.Response:
@@ -217,6 +259,7 @@ def _document(make: Callable[[Worker], object]) -> Route:
     return route
 
 
+_RENDERED = ("chat/completions", "completions", "messages", "responses")
 _OPENAI: dict[str, Route] = {
     "GET /v1/models": _models,
     "POST /v1/chat/completions": generate,
@@ -240,7 +283,8 @@ _ROUTES: dict[str, dict[str, Route]] = {
     "plain": _OPENAI,
     "vllm": {
         **_ENGINES,
-        "POST /inference/v1/generate": generate,
+        "POST /inference/v1/generate": _with_scale_out(generate),
+        **{f"POST /v1/{name}/render": _with_scale_out(_render) for name in _RENDERED},
         **dict.fromkeys(("POST /rerank", "POST /v1/rerank", "POST /v2/rerank"), pooling.rerank),
         **dict.fromkeys(("POST /score", "POST /v1/score"), pooling.score_pairs),
         "POST /classify": pooling.classify,

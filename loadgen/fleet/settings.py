@@ -30,6 +30,7 @@ class Settings(BaseModel):
     lease_s: float | None = Field(None, gt=0, description="How long a prefill leg pins its blocks; default: 30 or 480")
     prefix_caching: bool = Field(True, description="Whether it caches prompts")
     usage_details: bool = Field(True, description="Whether `usage` has `cached_tokens`")
+    scale_out: bool = Field(True, description="Without it, vLLM refuses `PATH/render` and `/inference/v1/generate`")
     reasoning_parser: bool = Field(True, description="Without one, it refuses `thinking` as the engine does")
     hoist_system: bool = Field(False, description="Late system messages move to the front, which defeats the cache")
     priority_scheduling: bool = Field(False, description="Waiting requests start by their priority")

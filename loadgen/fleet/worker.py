@@ -70,6 +70,7 @@ class Worker:
         self.statuses: deque[int] = deque()
         self.stream_faults: deque[StreamFault] = deque()
         self.aborts: deque[int] = deque()
+        self.misrenders = 0
         self.frozen = self.asleep = False
         self.started = 0.0
         self._pool, self._build_app = pool, build_app
@@ -120,6 +121,7 @@ class Worker:
             self.kill()
             self.settings, self.started = settings, time.time()
             self.frozen = self.asleep = False
+            self.misrenders = 0
             for state in (self.responses, self.statuses, self.stream_faults, self.aborts):
                 state.clear()
             self.ranks = [Rank(index, self._new_engine()) for index in range(settings.ranks)]
@@ -172,6 +174,10 @@ class Worker:
         """The next KV event batches reach only the replay buffer."""
         for publisher in self.publishers:
             publisher.batches_to_drop = count
+
+    def misrender(self, count: Count = 1) -> None:
+        """The next prompts that it renders or tokenizes get other ids than their requests do, so their slices miss."""
+        self.misrenders = count
 
     def sleep(self) -> None:
         """Requests are aborted and the cache is dropped; new ones wait for `wake`."""
