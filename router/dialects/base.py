@@ -13,6 +13,19 @@ from router.dialects.prompt import Prompt, PromptReader, Render
 
 KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
+_NEVER_SLICED = frozenset(
+    {
+        # The prompt is more than token ids.
+        *("prompt_embeds", "input_embeds", "positional_embed_overrides", "bidir_prefix_len"),
+        *("image_data", "audio_data", "video_data", "features", "content_parts"),
+        # The engine adds to the prompt, or cuts it.
+        *("previous_response_id", "conversation", "session_params", "suffix", "truncate_prompt_tokens"),
+        # vLLM renders no beam search, SGLang gives no states of cached tokens, and a background response must not wait.
+        *("use_beam_search", "return_hidden_states", "background"),
+    }
+)
+_CACHE_NAMES = ("cache_salt", "extra_key", "lora_path")  # SGLang takes a list of each, for a list of prompts
+
 
 class Event(Enum):
     OTHER = auto()
@@ -34,6 +47,7 @@ class Dialect:
     stores: ClassVar[bool] = False  # whether a worker may keep the reply for later requests to refer to
     takes_form: ClassVar[bool] = False  # whether the body may be a multipart form in place of JSON
     replies_in_json: ClassVar[bool] = True
+    replies_with_client_json: ClassVar[bool] = False  # whether a tool call's input is an object, which may have any key
     id_prefix: ClassVar[str] = ""  # of a reply's id, where the router can choose the rest
     keeps_aborts: ClassVar[bool] = False  # whether its clients expect an aborted reply as the engine sent it
     conversation: ClassVar[Mapping[str, Render]] = {}
@@ -50,6 +64,12 @@ class Dialect:
     def may_hand_off(self, body: Body) -> bool:
         """Several samples would share one set of transfer params, and the first to read would free the others' KV."""
         return self.generates and body.get("n") in (None, 1) and not body.flag("use_beam_search")
+
+    def may_slice(self, body: Body) -> bool:
+        """Return whether no option stands in the way of sending prefixes of the prompt's token ids first."""
+        if not self.generates or any(map(body.is_set, _NEVER_SLICED.intersection(body.fields))):
+            return False
+        return not any(isinstance(body.get(name), list) for name in _CACHE_NAMES)
 
     def reads_cache(self, body: Body) -> bool:
         """An engine computes every token whose logprob is asked for, whatever it has cached or is sent."""

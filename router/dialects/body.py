@@ -61,6 +61,11 @@ class Body:
         value = self.get(key)
         return value if isinstance(value, str) and value else None
 
+    def is_set(self, key: str) -> bool:
+        """Return whether a field is there, and not null, false, zero or empty. It is not parsed."""
+        raw = self.fields.get(key)
+        return raw is not None and (len(raw) > len(b"false") or bool(loads_part(raw)))
+
     def flag(self, key: str) -> bool:
         """As leniently as the engines' validation reads it."""
         return str(self.get(key)).lower() in ("true", "1", "1.0", "yes", "on", "y", "t")
@@ -71,12 +76,14 @@ class Body:
 
     def edited(self, edits: Edits) -> bytes:
         """Every other field keeps its bytes and its place."""
-        changes = self.changes(edits)
-        if not changes:
+        if not self.changes(edits):
             return self.data
-        kept = [(key, value) for key, value in {**self.fields, **changes}.items() if value is not REMOVE]
-        parts = [part for key, value in kept for part in (b",", dumps(key), b":", memoryview(_raw(value)))]
+        kept = self.edited_fields(edits).items()
+        parts = [part for key, raw in kept for part in (b",", dumps(key), b":", memoryview(raw))]
         return b"".join([b"{", *parts[1:], b"}"])
+
+    def edited_fields(self, edits: Edits) -> dict[str, msgspec.Raw]:
+        return {key: _raw(value) for key, value in {**self.fields, **edits}.items() if value is not REMOVE}
 
 
 def _raw(value: object) -> msgspec.Raw:

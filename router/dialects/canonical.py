@@ -22,6 +22,7 @@ _KINDS = _WORDS, _NON_ASCII, MEDIUM_FILL[:1], _CAPITALS, _DIGITS, END_OF_MESSAGE
 
 _TEXTS = frozenset({"text", "input_text", "output_text"})
 _MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"})
+_MEDIA |= {"image_embeds", "audio_embeds", "video_embeds", "prompt_embeds"}
 _UNSEEN = frozenset({"role", "type", "cache_control", "id", "status", "signature", "encrypted_content"})
 """Not rendered into the prompt, or (role) rendered first."""
 _VERBATIM = frozenset({"input", "arguments"})  # a tool call's are the user's own JSON, in which no key is special

@@ -99,7 +99,7 @@ class Chat(_Choices):
     def prompt(self, body: Body, seed: int, reader: PromptReader) -> Prompt:
         prompt = super().prompt(body, seed, reader)
         token_ids = body.get("input_ids")  # SGLang takes these in place of the messages
-        return reader.plain(token_ids, seed) if token_ids else prompt
+        return reader.plain(token_ids, seed)._replace(has_media=prompt.has_media) if token_ids else prompt
 
     def one_token(self, body: Body) -> Edits:
         return {**super().one_token(body), "max_completion_tokens": 1}

@@ -65,7 +65,10 @@ class GenerateTokens(Completions):
         return _samples(body)
 
     def reads_cache(self, body: Body) -> bool:
-        return as_dict(body.get("sampling_params")).get("prompt_logprobs") is None
+        sampling = as_dict(body.get("sampling_params"))
+        if sampling.get("skip_reading_prefix_cache"):
+            return False
+        return sampling.get("prompt_logprobs") is None and sampling.get("prompt_logprob_token_ids") is None
 
     def max_reply_tokens(self, body: Body) -> int | None:
         return as_count(as_dict(body.get("sampling_params")).get("max_tokens"))

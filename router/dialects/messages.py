@@ -44,6 +44,7 @@ class Messages(CountTokens):
     }
     keywords = (b"message_", b'"error"')
     done_ends_stream = False
+    replies_with_client_json = True
 
     def max_reply_tokens(self, body: Body) -> int | None:
         return as_count(body.get("max_tokens"))

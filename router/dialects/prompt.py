@@ -36,6 +36,7 @@ class Prompt(NamedTuple):
     opening: bool | None = None
     single: bool = True  # False for a list of prompts
     prompts: int = 1  # in such a list
+    has_media: bool = False  # images, sounds or files
     has_media_ids: bool = False
 
 
@@ -157,4 +158,11 @@ class PromptReader:
 
     def _prompt(self, text: _Text, opening: bool | None) -> Prompt:
         length = len(text.blocks) + len(text.tail) / self._block_bytes
-        return Prompt(text.blocks, length, text.features, opening=opening, has_media_ids=text.has_media_ids)
+        return Prompt(
+            text.blocks,
+            length,
+            text.features,
+            opening=opening,
+            has_media=text.media > 0,
+            has_media_ids=text.has_media_ids,
+        )

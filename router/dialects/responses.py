@@ -35,6 +35,9 @@ class Responses(Dialect):
     def may_hand_off(self, body: Body) -> bool:
         return not body.text("previous_response_id")
 
+    def may_slice(self, body: Body) -> bool:
+        return super().may_slice(body) and body.get("truncation") in (None, "disabled")
+
     def max_reply_tokens(self, body: Body) -> int | None:
         return as_count(body.get("max_output_tokens"))
 

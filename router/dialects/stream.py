@@ -4,25 +4,28 @@ import re
 
 from router.core import Usage
 from router.dialects.base import Dialect, Event
+from router.dialects.cached_tokens import KEYWORDS, OVERLAP_BYTES, USAGE, LargeReply, with_cached_tokens
 from router.dialects.errors import ABORTED, ApiError, engine_error
 from router.dialects.json_text import as_dict, dumps, try_loads
 
 MAX_BUFFERED_BYTES = 32 * 2**20  # the most that is buffered of one event, or of all events before the first token
-OVERLAP_BYTES = 1024
 
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
 _EVENT = re.compile(rb".*?\n(?:\r?\n)+", re.DOTALL)
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
-# Generated text cannot match these, since its quotes are escaped.
-_USAGE = re.compile(rb'"usage": ?(\{(?:[^{}]|\{[^{}]*\})*\})')
-_FINISH_REASON = re.compile(rb'"finish_reason": ?"([a-z_]+)"')
+_FINISH_REASON = re.compile(rb'"finish_reason": ?"([a-z_]+)"')  # generated text cannot match: its quotes are escaped
 
 
 class ReplyReader:
     """One for each attempt. It lets through whole events only, so an error or a heartbeat can always follow."""
 
-    def __init__(self, dialect: Dialect, drop_usage: bool = False, keeps_aborts: bool = False) -> None:
-        """Unless it `keeps_aborts`, a reply that the engine has aborted is an error."""
+    def __init__(
+        self, dialect: Dialect, drop_usage: bool = False, keeps_aborts: bool = False, cached_tokens: int | None = None
+    ) -> None:
+        """Unless it `keeps_aborts`, a reply that the engine has aborted is an error.
+
+        The bytes that it passes on report no more than `cached_tokens` as cached. `usage` keeps the engine's count.
+        """
         self.usage = Usage()
         self.response_id: str | None = None
         self.heartbeat: bytes | None = None  # one that fits this stream
@@ -35,6 +38,11 @@ class ReplyReader:
         self.dialect = dialect
         self._keeps_aborts = keeps_aborts
         self._keywords = dialect.keywords
+        self._cached_tokens = cached_tokens
+        self._large_reply: LargeReply | None = None
+        if cached_tokens is not None:
+            self._keywords += KEYWORDS
+            self._large_reply = LargeReply(cached_tokens, dialect.replies_with_client_json)
         self._drop_usage = drop_usage
         self._partial = bytearray()
         self._preamble = bytearray()
@@ -42,20 +50,25 @@ class ReplyReader:
         self._finished = False
         self._last_chunk = b""  # waits for the usage chunk that will be dropped
 
-    def read_whole(self, body: bytes) -> None:
-        """Read a reply that was not streamed."""
+    def read_whole(self, body: bytes) -> bytes:
+        """Read a reply that was not streamed, and return it as the client is to get it."""
         document = as_dict(try_loads(body))
         self._note(document)
         self.is_running = self.dialect.is_running(document)
+        return body if self._cached_tokens is None else with_cached_tokens(body, self._cached_tokens)
 
-    def read_part(self, data: bytes) -> None:
-        """Look for usage and aborts in the next bytes of an unstreamed reply that is too large to parse."""
+    def read_part(self, data: bytes) -> bytes:
+        """Look for usage and aborts in the next bytes of an unstreamed reply that is too large to parse.
+
+        Return the bytes to pass on. At the reply's end, give it no bytes, to get the last.
+        """
         text = self._overlap + data
         self._overlap = text[-OVERLAP_BYTES:]
-        for found in _USAGE.finditer(text):
+        for found in USAGE.finditer(text):
             self._note({"usage": try_loads(found[1])})
         for found in _FINISH_REASON.finditer(text):
             self._note({"choices": [{"finish_reason": found[1].decode()}]})
+        return self._large_reply.feed(data) if self._large_reply else data
 
     def feed(self, data: bytes) -> bytes:
         """Takes a stream's bytes, split anywhere, and returns those to pass on. An error event is kept back."""
@@ -113,6 +126,8 @@ class ReplyReader:
             self.is_empty &= kind in (Event.OTHER, Event.USAGE_ONLY)
             self.heartbeat = self.heartbeat or self.dialect.heartbeat(document)
             self._note(document)
+            if self._cached_tokens is not None:
+                event = event.replace(data, with_cached_tokens(data, self._cached_tokens), 1)
         else:
             kind = Event.END if data.strip() == b"[DONE]" and self.dialect.done_ends_stream else Event.OTHER
         self.is_running &= kind not in (Event.END, Event.ERROR)

@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 from router.core import Job
 from router.dialects import Dialect, ReplyReader
 from router.engines import Fields, Handoff, WriteTime
+from router.engines.slices import TokenIds
 from router.proxy.callers import Caller
 from router.proxy.limiter import Permit
 from router.proxy.parser import ParsedRequest
@@ -33,6 +34,14 @@ class Transfer:
     audited: Audited | None = None  # from the decode leg on
 
 
+@dataclass(frozen=True, slots=True)
+class KeptIds:
+    """The token ids of a request that is being sliced."""
+
+    ids: TokenIds
+    permit: Permit  # counts their bytes against the limits, apart from the body's
+
+
 @dataclass(slots=True, eq=False)
 class Context:
     http: web.BaseRequest
@@ -53,6 +62,7 @@ class Context:
     next_leg_id: str | None = None  # for the next leg to a home, if a heartbeat may have shown it
     heartbeat: bytes | None = None  # set for as long as the client waits on a stream
     transfer: Transfer | None = None
+    kept_ids: KeptIds | None = None
     leg: Leg | None = None  # the latest
     reader: ReplyReader | None = None  # of the latest leg to a home
     failed: list[Failed] = field(default_factory=list)  # legs of which it is not yet known whose fault they were

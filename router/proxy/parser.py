@@ -209,6 +209,8 @@ class Parser:
             session_name=name if dialect.generates else None,
             opening=prompt.opening,
             may_hand_off=prompt.single and reads_cache and dialect.may_hand_off(body),
+            may_slice=prompt.single and reads_cache and not prompt.has_media and dialect.may_slice(body),
+            dialect=dialect.name,
             streams=streams,
             generates=dialect.generates,
             parent_name=parent_name,
@@ -240,7 +242,8 @@ def _without_transfer_fields(body: Body) -> dict[str, object]:
     if isinstance(extras, dict) and "kv_transfer_params" in extras:
         edits["vllm_xargs"] = {key: value for key, value in extras.items() if key != "kv_transfer_params"}
     sampling = as_dict(body.get("sampling_params"))
-    if "kv_transfer_params" in as_dict(sampling.get("extra_args")):
-        del sampling["extra_args"]["kv_transfer_params"]
+    extra_args = as_dict(sampling.get("extra_args"))
+    for key in [key for key in extra_args if key.startswith(_TRANSFER_FIELDS)]:
+        del extra_args[key]
         edits["sampling_params"] = sampling
     return edits

@@ -1,4 +1,4 @@
-"""Carries a worker's reply to the client, unchanged."""
+"""Carries a worker's reply to the client, unchanged but for the count of cached tokens after slices."""
 
 from collections.abc import Callable
 
@@ -109,10 +109,7 @@ async def _whole(
     if reply.response is not None:
         raise LegFailed(Cause.BROKEN, ApiError(502, "worker_failed", "The worker did not stream its reply."))
     whole = response.content.at_eof()
-    if whole:
-        reader.read_whole(body)
-    else:
-        reader.read_part(body)
+    passed = reader.read_whole(body) if whole else reader.read_part(body)
     if reader.error:
         leg.answered = True
         raise LegFailed(Cause.STATUS, reader.error)
@@ -121,15 +118,17 @@ async def _whole(
     reader.started = True
     started(False)
     if whole:
-        return reply.send_whole(_as_sent(response, body))
+        return reply.send_whole(_as_sent(response, passed))
     await reply.start(response.status, headers.to_client(response.headers))
     while body:
         leg.heard = True
-        await reply.write(body)
+        await reply.write(passed)
         body = await response.content.readany()
-        reader.read_part(body)
+        passed = reader.read_part(body)
         if reader.error:
             raise LegFailed(Cause.BROKEN, reader.error)
+    if passed:
+        await reply.write(passed)
     return None
 
 

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
 from yarl import URL
 
 from router.core import Cause, Phase
-from router.dialects import ABORTED, CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, REMOVE, ApiError, Body, Edits, Form
+from router.dialects import ABORTED, CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, REMOVE, ApiError, Body, Dialect, Edits, Form
 from router.engines import (
     Engine,
     EngineClient,
@@ -35,6 +35,20 @@ _ERRORS = {
     Cause.HUNG: (504, "worker_hung", "The worker has stopped making progress."),
 }
 _url = lru_cache(1024)(partial(URL, encoded=True))  # a URL keeps what aiohttp has worked out from it
+
+
+class Payload(NamedTuple):
+    headers: dict[str, str]  # beside those that every leg has
+    body: bytes | None
+
+
+class Call(NamedTuple):
+    """What a leg asks of its worker."""
+
+    name: str  # of its span
+    path: str  # with its query
+    payload: Callable[[], Awaitable[Payload]]  # made only once the worker is known to be up
+    computes: bool  # whether it needs the model
 
 
 class LegFailed(Exception):
@@ -63,34 +77,91 @@ class Upstream:
     _has_batch: bool = False  # until there is batch work, no request needs marking
 
     async def send(self, ctx: Context, member: Member, edits: Edits, read: Read) -> None:
-        """`read` takes the reply. However that ends, the connection is closed, which stops the engine."""
+        """Send the client's own request, with these edits."""
         name = "prefill leg" if ctx.job and ctx.job.phase is Phase.AGGREGATING else "leg"
-        ctx.headers.update(ctx.trace.leg_sent(name, member.endpoint.id))
+        computes = ctx.parsed.computes
+
+        async def payload() -> Payload:
+            if computes:
+                await self.check_token_ids(ctx, member)
+            return self._for_worker(ctx, member, edits)
+
+        await self.call(ctx, member, Call(name, ctx.http.rel_url.raw_path_qs, payload, computes), read)
+        if computes and not (ctx.reader and ctx.reader.aborted):
+            self.outliers.served(member)
+
+    async def call(self, ctx: Context, member: Member, call: Call, read: Read) -> None:
+        """Send one leg. `read` takes the reply. However that ends, the connection is closed, which stops the engine."""
+        ctx.headers.update(ctx.trace.leg_sent(call.name, member.endpoint.id))
         error = None
         try:
-            await self._send(ctx, member, edits, read)
+            await self._call(ctx, member, call, read)
         except LegFailed as failure:
             error = failure.error.code
             raise
         finally:
             ctx.trace.leg_ended(error)
 
-    async def _send(self, ctx: Context, member: Member, edits: Edits, read: Read) -> None:
-        ctx.leg = leg = Leg(member, ctx.parsed.computes, self.clock.now(), asyncio.timeout(None))
+    async def check_token_ids(self, ctx: Context, member: Member) -> None:
+        """Raise ApiError if the client has sent ids that this worker would die of."""
+        if member.engine is Engine.SGLANG and (ids := token_id_lists(ctx.parsed)):
+            member.vocabulary = member.vocabulary or await probe.sglang_vocabulary(self.client, member.endpoint)
+            check_token_ids(ids, member.vocabulary)
+
+    def marks(self, ctx: Context, member: Member, dialect: Dialect, body: Body) -> tuple[dict[str, str], Edits]:
+        """Return the headers and the edits that give a leg with this body its session's tag and its priority."""
+        headers: dict[str, str] = {}
+        edits: dict[str, object] = {}
+        job = ctx.job
+        if not (job and job.request.generates):
+            return headers, edits
+        if member.tags_sessions:
+            tag, tagged = events.tagging(member.engine, job.session.id, body.fields)
+            headers |= tag
+            edits |= tagged
+        ahead = member.interactive_priority
+        if self._has_batch and (job.request.batch or ahead):
+            own_fields = body.fields if ctx.caller.may_set_priority else ()
+            header, fields = priorities.marked(member.engine, job.request.batch, ahead, own_fields)
+            headers |= header
+            if dialect.name != "messages":
+                edits |= fields
+        return headers, edits
+
+    def _for_worker(self, ctx: Context, member: Member, edits: Edits) -> Payload:
+        """Return the client's request as this worker is to get it."""
+        body = ctx.parsed.body
+        if not body:
+            return Payload({}, None)
+        headers, marks = self.marks(ctx, member, ctx.dialect, body)
+        if ctx.caller.key and ctx.parsed.computes:
+            id_header, id_fields = _name_leg(ctx, ctx.caller.key, body, member.engine)
+            headers |= id_header
+            edits = {**edits, **id_fields}
+        if isinstance(body, Form):
+            headers["Content-Type"] = body.content_type
+        return Payload(headers, body.edited({**ctx.parsed.edits, **edits, **engine_edits(ctx, member, body), **marks}))
+
+    async def _request(self, ctx: Context, member: Member, call: Call, fresh: bool) -> aiohttp.ClientResponse:
+        """Return at the reply's headers, so that a long reply does not keep the payload in memory."""
+        own_headers, body = await call.payload()
+        headers = ctx.headers
+        if added := member.endpoint.headers | own_headers:
+            headers = headers.copy()
+            headers.update(added)
+        return await self.client.send(ctx.http.method, _url(member.endpoint.url + call.path), headers, body, fresh)
+
+    async def _call(self, ctx: Context, member: Member, call: Call, read: Read) -> None:
+        ctx.leg = leg = Leg(member, call.computes, self.clock.now(), asyncio.timeout(None))
         if not member.worker.up:  # it was lost after the plan was made, as during a prefill leg
             raise LegFailed(Cause.CONNECT)
-        url, response = _url(member.endpoint.url + ctx.http.rel_url.raw_path_qs), None
+        response = None
         fresh, ctx.reconnect, ctx.lost_s = ctx.reconnect, False, self.clock.lag.lost_s
         self._has_batch |= ctx.parsed.request.batch
         member.legs.add(leg)
         try:
             async with leg.deadline:
-                if member.engine is Engine.SGLANG and leg.computes and (ids := token_id_lists(ctx.parsed)):
-                    member.vocabulary = member.vocabulary or await probe.sglang_vocabulary(self.client, member.endpoint)
-                    check_token_ids(ids, member.vocabulary)
-                response = await self.client.send(
-                    ctx.http.method, url, *_for_worker(ctx, member, edits, self._has_batch), fresh
-                )
+                response = await self._request(ctx, member, call, fresh)
                 if response.status != 200:
                     leg.answered, leg.retry_after = True, response.headers.get("Retry-After", "")
                 await read(response, leg)
@@ -109,37 +180,18 @@ class Upstream:
                 response.close()
         if leg.computes:
             member.progress_at = self.clock.now()
-        if leg.computes and not (ctx.reader and ctx.reader.aborted):
-            self.outliers.served(member)
 
 
-def _for_worker(ctx: Context, member: Member, edits: Edits, marks: bool) -> tuple[CIMultiDict[str], bytes | None]:
-    """Return a leg's headers and its body."""
-    body, headers, rank, added = ctx.parsed.body, ctx.headers, member.endpoint.rank, member.endpoint.headers
-    if body and ctx.caller.key and ctx.parsed.computes:
-        id_header, id_fields = _name_leg(ctx, ctx.caller.key, body, member.engine)
-        added, edits = added | id_header, {**edits, **id_fields}
-    if isinstance(body, Form):
-        added = added | {"Content-Type": body.content_type}
-    if body and member.engine is Engine.SGLANG:
-        edits = {**ctx.dialect.for_sglang(body), **edits}
-        if member.cannot_think and ctx.dialect.name == "messages" and "thinking" in body.fields:
-            edits = {**edits, "thinking": REMOVE}
-        if rank is not None and ctx.http.path == "/generate":  # which ignores the rank's header
-            edits = {**edits, "routed_dp_rank": rank}
-    if body and (job := ctx.job) and job.request.generates:
-        if member.tags_sessions:
-            tag, tagged = events.tagging(member.engine, job.session.id, body.fields)
-            added, edits = added | tag, {**edits, **tagged}
-        ahead = member.interactive_priority
-        if marks and (job.request.batch or ahead):
-            own_fields = body.fields if ctx.caller.may_set_priority else ()
-            header, fields = priorities.marked(member.engine, job.request.batch, ahead, own_fields)
-            added, edits = added | header, {**edits, **({} if ctx.dialect.name == "messages" else fields)}
-    if added:
-        headers = headers.copy()
-        headers.update(added)
-    return headers, body.edited({**ctx.parsed.edits, **edits}) if body else None
+def engine_edits(ctx: Context, member: Member, body: Body) -> Edits:
+    """Return the edits that this worker's engine needs in the client's body."""
+    if member.engine is not Engine.SGLANG:
+        return {}
+    edits = dict(ctx.dialect.for_sglang(body))
+    if member.cannot_think and ctx.dialect.name == "messages" and "thinking" in body.fields:
+        edits["thinking"] = REMOVE
+    if member.endpoint.rank is not None and ctx.http.path == "/generate":  # which ignores the rank's header
+        edits["routed_dp_rank"] = member.endpoint.rank
+    return edits
 
 
 def _name_leg(ctx: Context, key: ApiKey, body: Body, engine: Engine) -> tuple[dict[str, str], dict[str, object]]:
