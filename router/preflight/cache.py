@@ -10,6 +10,7 @@ from router.core import Usage
 from router.engines import Engine, events, probe
 from router.preflight.isolation import check_isolation
 from router.preflight.report import Finding, Result
+from router.preflight.slices import check_slices
 from router.preflight.target import CHAT, SPARE_TOKENS, CheckError, CheckTarget, Counted, answering, fresh_text
 
 MESSAGES = "/v1/messages"
@@ -56,6 +57,9 @@ async def check_worker(target: CheckTarget) -> AsyncIterator[Finding]:
         yield finding
     if len({key.cache_owner for key in target.config.api_keys}) > 1:
         yield await check_isolation(target)
+    if all(finding.result is Result.OK for finding in findings):  # slices need a cache, and replies that report hits
+        async for finding in check_slices(target):
+            yield finding
     if findings[0].result is Result.OK:
         async for finding in _check_claude_code(target):
             yield finding

@@ -88,12 +88,15 @@ class CheckTarget:
     def found(self, check: str, result: Result, detail: str, advice: str | None = None) -> Finding:
         return Finding(check, self.id, result, detail, advice)
 
+    async def post(self, path: str, body: bytes) -> tuple[int, bytes]:
+        async with answering(self.config.failures.hang_s):
+            return await self.client.call(self.endpoint.url + path, body, self.endpoint.headers)
+
     async def ask(self, path: str, fields: Fields, edits: Edits | None = None) -> tuple[Usage, Fields]:
         """For one token, with the edits that the router would make."""
         dialect, body = DIALECTS[path], Body(dumps({"model": self.model, "max_tokens": 1, **fields}))
         edits = {**(dialect.for_sglang(body) if self.engine is Engine.SGLANG else {}), **(edits or {})}
-        async with answering(self.config.failures.hang_s):
-            status, data = await self.client.call(self.endpoint.url + path, body.edited(edits), self.endpoint.headers)
+        status, data = await self.post(path, body.edited(edits))
         if status != 200:
             raise _refused(path, status, data)
         document = as_dict(try_loads(data))
