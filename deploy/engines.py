@@ -98,6 +98,7 @@ def _vllm(deployment: Deployment, number: int) -> Process:
     command += ["--tensor-parallel-size", str(node.gpus_per_worker), "--max-model-len", str(node.context)]
     command += ["--shutdown-timeout", str(SHUTDOWN_S)]
     command += ["--scheduling-policy", "priority"]
+    command += ["--enable-scale-out"]  # for PATH/render, which gives the token ids that slices need
     command += ["--enable-auto-tool-choice", "--tool-call-parser", derived.tool_parser] if derived.tool_parser else []
     if derived.reasoning_parser:
         command += ["--reasoning-parser", derived.reasoning_parser]

@@ -174,6 +174,7 @@ def _http_flags(number: int) -> list[str]:
         "--host=127.0.0.1",
         f"--port={FIRST_PORT + number}",
         "--enable-prompt-tokens-details",
+        "--enable-scale-out",  # for PATH/render, which gives the token ids that slices need
         "--disable-uvicorn-access-log",
     ]
 

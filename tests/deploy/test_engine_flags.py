@@ -50,6 +50,17 @@ def test_engines_let_batch_work_yield_and_decode_during_a_prefill(tmp_path):
     assert flag(worker, "--default-priority-value") == "0"
 
 
+@pytest.mark.parametrize("stack", ["vllm-nixl", "vllm-mooncake"])
+def test_an_aggregator_and_a_combined_worker_both_render_prompts_and_have_the_same_host_memory(tmp_path, stack):
+    made = services(tmp_path, stack)
+    aggregator = made["worker-0"]
+    combined = made["worker-1"]
+    assert "--enable-scale-out" in aggregator["entrypoint"]
+    assert "--enable-scale-out" in combined["entrypoint"]
+    tiers = [connectors(flag(each, "--kv-transfer-config"))["OffloadingConnector"] for each in (aggregator, combined)]
+    assert tiers[0] == tiers[1]
+
+
 def test_sglang_still_starts_with_a_policy_that_has_no_priorities(tmp_path):
     worker = services(tmp_path, "sglang-store", "ENGINE_ARGS=--schedule-policy dfs-weight")["worker-1"]
     assert "--enable-priority-scheduling" not in worker["entrypoint"]

@@ -217,6 +217,7 @@ def test_engines_get_the_flags_that_the_values_leave_out(kube):
 
     usual, own = flags(), flags("--max_model_len", 4096, "--reasoning-parser", "qwen3")
     assert (usual["--max-model-len"], usual["--scheduling-policy"]) == ("auto", "priority")
+    assert "--enable-scale-out" in container_of(render(kube, {"engines": ENGINES}))["args"]
     assert json.loads(usual["--reasoning-config"])["reasoning_end_str"] == "</think>"
     assert 0 < int(usual["--shutdown-timeout"]) < 30
     assert usual.keys() - own.keys() == {"--max-model-len", "--reasoning-config"}

@@ -58,6 +58,7 @@ spec:
             - --enable-prompt-tokens-details
             - --shutdown-timeout=25  # of the 30 s that follow the drain
             - --scheduling-policy=priority
+            - --enable-scale-out  # for PATH/render, which gives the token ids that slices need
             {{- if not (regexMatch "--max.model.len" $args) }}
             - --max-model-len=auto  # the model's own, or as much as the GPU holds
             {{- end }}
