@@ -11,7 +11,6 @@ import secrets
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,6 +36,8 @@ from router.cluster.peers import Peers
 from router.cluster.replica import LOAD_INTERVAL_S, route_alone
 from router.cluster.updates import Update
 from router.console import run_async, stdout
+from router.core import events
+from router.core.commands import Command, Send, WakeAt
 from router.core.job import Job
 from router.core.request import Request
 from router.core.scheduler import Scheduler
@@ -53,45 +54,40 @@ class Replicas:
     def __init__(self, simulation: Simulation, deployment: Deployment, count: int, sharing: bool) -> None:
         schedulers = [SimulatedProxy(deployment, Timeline()).scheduler for _ in range(count)]
         self._peers = {each: Peers(each, delay_s=2.5) for each in schedulers}
-        self._timeline, self._proxy, self._sharing = simulation.timeline, simulation.proxy, sharing
+        self._timeline = simulation.timeline
+        self._sharing = sharing
         self._owners: dict[Job, Scheduler] = {}
         self._ticking: set[Scheduler] = set()
-        self._alarms = dict.fromkeys(schedulers, math.inf)
+        self._wakes_at = dict.fromkeys(schedulers, math.inf)
         self._random = random.Random(0)
-        for each in schedulers:
-            each.alarm = partial(self._set_alarm, each)
-            each.policy = each.policy if sharing else partial(route_alone, each.policy)
+        for each in () if sharing else schedulers:
+            each.placement.consult = route_alone
 
-    def __getattr__(self, event: str) -> Any:
-        def report(job: Job, *details: Any) -> Any:
-            result = getattr(self._owners[job], event)(job, *details)
-            if event != "first_token":
-                self._publish(self._owners[job], job)
-            return result
-
-        return report
-
-    def arrive(self, request: Request, now: float) -> Job:
+    def new_job(self, request: Request, now: float) -> Job:
         owner = self._random.choice(list(self._peers))
-        job = owner.arrive(request, now)
+        job = owner.new_job(request, now)
         self._owners[job] = owner
-        if job.plan:
-            self._publish(owner, job)
         return job
 
-    def poll(self, now: float) -> list[Job]:
-        due = [each for each, moment in self._alarms.items() if moment <= now]
-        self._alarms |= dict.fromkeys(due, math.inf)
-        decided = [job for each in due for job in each.poll(now)]
-        for job in decided:
-            self._publish(self._owners[job], job)
-        self._set_alarm(due[0], self._alarms[due[0]])
-        return decided
-
-    def _set_alarm(self, scheduler: Scheduler, moment: float) -> None:
-        self._alarms[scheduler] = moment
-        if (earliest := min(self._alarms.values())) < math.inf:
-            self._proxy.set_alarm(earliest)
+    def handle(self, event: events.Event, now: float) -> list[Command]:
+        if isinstance(event, events.Woken):
+            owners = [each for each, moment in self._wakes_at.items() if moment <= now]
+            self._wakes_at |= dict.fromkeys(owners, math.inf)
+        else:
+            owners = [self._owners[event.job]]
+        commands: list[Command] = []
+        for owner in owners:
+            for command in owner.handle(event, now):
+                if isinstance(command, WakeAt):
+                    self._wakes_at[owner] = command.moment
+                    continue
+                commands.append(command)
+                if isinstance(command, Send):
+                    self._publish(owner, command.job)
+        if isinstance(event, events.Finished):
+            self._publish(owners[0], event.job)
+        earliest = min(self._wakes_at.values())
+        return commands if earliest == math.inf else [WakeAt(earliest), *commands]
 
     def _publish(self, sender: Scheduler, job: Job | None) -> None:
         if not self._sharing:

@@ -37,6 +37,7 @@ from router.proxy.listener import Listener
 from router.proxy.parser import Parser
 from router.proxy.quotas import TokenQuotas
 from router.proxy.routes import Routes
+from router.proxy.slices import Slices
 from router.proxy.upstream import Upstream
 from router.proxy.watchdog import Watchdog
 from router.reload import Changes, change_in_place
@@ -153,6 +154,7 @@ class Router:
             limiter=limiter,
             parser=parser,
             scheduler=scheduler,
+            slices=Slices(upstream),
             dispatcher=Dispatcher(scheduler, clock, self.tasks),
             upstream=upstream,
             leg_failures=LegFailures(client, pool, outliers, models, Crashes(clock), borrowed_keys),

@@ -16,7 +16,7 @@ from pydantic import AfterValidator, AnyHttpUrl, BaseModel, BeforeValidator, Fie
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsError
 
 from router.cluster.settings import KubernetesSettings, ValkeySettings
-from router.core import DEFAULT_POLICY, POLICIES, ModelSettings, SchedulerSettings, Version1
+from router.core import POLICIES, ModelSettings, SchedulerSettings, Version1
 from router.dialects import SESSION_HEADERS
 from router.engines import HANDOFFS, Endpoint
 from router.inputs import InputError, Location, is_service_link, nearest, read_yaml, validated
@@ -86,7 +86,6 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one")
     workers: Listed[Endpoint] = Field([], description="Combined workers")
     aggregators: Listed[Endpoint] = Field([], description="Workers for heavy cold prefills, listed as `workers` are")
-    policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
     profile: str = Field(DEFAULT_PROFILE, description="First guess at costs: a shipped profile's name, or a file")
     speed: float = Field(1, gt=0, description="Runs the clock faster, for rehearsals with `loadgen fleet`")
     model_aliases: dict[str, str] = Field({}, description="Names, or patterns with `*`, and the models that they mean")

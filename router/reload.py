@@ -37,8 +37,6 @@ def change_in_place(live: Config, wanted: Config) -> Changes:
         setattr(getattr(live, section) if section else live, name, attrgetter(key)(wanted))
     for model in profiles.keys() | live.models.keys():  # so that the next reload names the same keys
         live.models[model] = live.for_model(model).model_copy(update={"profile": profiles.get(model)})
-    live.model_fields_set.clear()  # some defaults depend on which keys were given
-    live.model_fields_set.update(wanted.model_fields_set)
     return changes
 
 

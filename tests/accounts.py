@@ -10,7 +10,11 @@ def check_fleet(fleet):
         worker.index.check()
         assert worker.own_tokens == sum(job.request.tokens for job in worker.jobs)
         assert worker.batch_jobs == sum(job.request.batch for job in worker.jobs)
-        assert worker.prefills.keys() <= worker.jobs - worker.replying and worker.replying <= worker.jobs
+        assert worker.batch_tokens == sum(job.request.tokens for job in worker.jobs if job.request.batch)
+        assert 0 <= worker.open_prefixes.repeated_tokens <= worker.own_tokens
+        assert worker.replying <= worker.jobs
+        assert worker.queued.keys() <= worker.jobs - worker.replying
+        assert len(worker.prefills) == sum(job in worker.prefills for job in worker.jobs - worker.replying)
         assert all(key in worker.jobs or isinstance(key, Turn) for key in worker.cache.in_flight)
 
 

@@ -15,7 +15,7 @@ from bench.policy.runs import Order, Run, Window, run_overloaded, run_to_the_end
 from bench.policy.traffic import TRAFFIC
 from loadgen.runs.results.kept import digest, keep, recall
 from loadgen.runs.simulated.deployment import Deployment
-from router.core.policies import DEFAULT_POLICY
+from router.core.settings import DEFAULT_POLICY
 
 PUBLISHED_SEEDS = (1, 2, 3)
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from bench.policy.traffic import TRAFFIC
 from loadgen.runs.peers import usual_aggregators
 from loadgen.runs.simulated.deployment import Deployment
-from router.core.policies import DEFAULT_POLICY
+from router.core.settings import DEFAULT_POLICY
 from router.profiles import load_profile
 
 WORKERS = 8

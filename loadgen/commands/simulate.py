@@ -37,8 +37,7 @@ from loadgen.traces.trace import Trace
 from loadgen.traces.workload import Source
 from router.console import JsonFlag, stderr
 from router.core.cost.profile import Profile
-from router.core.policies import DEFAULT_POLICY
-from router.core.settings import SchedulerSettings
+from router.core.settings import DEFAULT_POLICY, SchedulerSettings
 from router.inputs import InputError, validated
 from router.profiles import DEFAULT_PROFILE, load_profile
 

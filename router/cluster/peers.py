@@ -4,7 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from router.cluster.updates import AdmissionState, SessionChange, SessionRecord, Update
-from router.core import NO_LOAD, PRESUMED_MARGIN, InFlight, Job, Load, Phase, Place, Scheduler, Session, Turn
+from router.core import (
+    NO_LOAD,
+    PRESUMED_MARGIN,
+    InFlight,
+    Job,
+    Load,
+    Phase,
+    Place,
+    Scheduler,
+    Session,
+    Turn,
+    held_prefill_s,
+)
 
 
 @dataclass
@@ -32,7 +44,7 @@ class Peers:
             self._scheduler.keep_main_names(update.admission)
         peer.held_s = {model: state.held_s for model, state in update.admission.items()}
         for model in update.admission.keys() & self._fleet.models.keys():
-            places = self._scheduler.admission(self._fleet.models[model]).line.places
+            places = self._scheduler.admission(self._fleet.models[model]).places.known
             for request, waited_s in update.admission[model].places:
                 places.put(request, Place(now - waited_s, now))
         if update.republished:
@@ -63,10 +75,10 @@ class Peers:
         if job.phase is Phase.DONE or not job.plan:
             return SessionChange(SessionRecord.served(job.session, self._fleet, now))
         prompt = job.plan.home.cache.in_flight.get(job) or InFlight((), 0, now)
-        if job.through_pool and job.phase is Phase.AGGREGATING:  # no home has been told of it yet
-            prompt = InFlight((), 0, job.leg_started_at + job.predicted_prefill_s, by_handoff=True)
+        if job.leg and job.through_pool and job.phase is Phase.AGGREGATING:  # no home has been told of it yet
+            prompt = InFlight((), 0, now + job.leg.worker.backlog_s(now), can_be_passed=True)
         record = SessionRecord.of(job.session, job.turn, 0, now)
-        return SessionChange(record, True, prompt.new_tokens, max(0, prompt.ready_at - now), prompt.by_handoff)
+        return SessionChange(record, True, prompt.new_tokens, max(0, prompt.ready_at - now), prompt.can_be_passed)
 
     def own_loads(self, now: float) -> dict[str, Load]:
         return {worker.id: worker.own_load(now) for worker in self._fleet.workers.values() if worker.jobs}
@@ -75,10 +87,11 @@ class Peers:
         """Each place is given once."""
         states = {}
         for model, statistics in self._fleet.models.items():
-            unpublished = self._scheduler.admission(statistics).line.unpublished
+            admission = self._scheduler.admission(statistics)
+            unpublished = admission.places.unpublished
             places = [(request, now - since) for request, since in unpublished]
             unpublished.clear()
-            states[model] = AdmissionState(self._scheduler.queue.prefill_s(statistics, batch=False), places)
+            states[model] = AdmissionState(held_prefill_s(admission.queue, batch=False), places)
         return states
 
     def is_newer(self, told: Session, ties: bool = False) -> bool:

@@ -19,7 +19,7 @@ from router.cluster.updates import (
     TokenCount,
     Update,
 )
-from router.core import Job, Load, Plan, Policy, Scheduler, View, Wait, rendezvous
+from router.core import Job, LegKind, Load, Plan, Policy, Scheduler, View, Wait, rendezvous
 from router.runtime import Clock
 from router.telemetry import Observer, Record
 from router.workers import StoredResponses
@@ -51,7 +51,8 @@ class Replica(Observer, Generic[L]):
         self.link = link(self)
 
     def leg_sent(self, job: Job) -> None:
-        if job.request.generates:
+        is_later_slice = job.leg and job.leg.kind is LegKind.SLICE and job.slicing and job.slicing.done_tokens
+        if job.request.generates and not is_later_slice:
             self.link.publish(self.peers.change(job, self._clock.now()))
 
     def replying(self, job: Job, stored_id: str | None) -> None:
@@ -130,4 +131,4 @@ def route_alone(policy: Policy, job: Job, view: View) -> Plan | Wait | None:
     home = view.home_of(job) or homes[rendezvous(job.session.name, homes)]
     if job.request.opening is False:  # it looks cold from here, but the turns that others served have left it warm
         return view.plan(job, home)
-    return policy(job, replace(view, homes=[home]))
+    return policy(job, replace(view, homes=[home], spare_homes=[]))

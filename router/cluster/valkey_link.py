@@ -20,7 +20,7 @@ from valkey.asyncio.client import Pipeline, PubSub
 from router.cluster.replica import LOAD_INTERVAL_S, Replica, route_alone
 from router.cluster.settings import ValkeySettings
 from router.cluster.updates import HEARTBEAT_S, PAGE, TIMEOUT_S, VERSION, Fact, SessionChange, Update
-from router.core import Scheduler
+from router.core import Job, Plan, Policy, Scheduler, View, Wait
 from router.runtime import Clock
 from router.telemetry import Metrics
 
@@ -43,7 +43,11 @@ def share(
     interval_s = clock.real(LOAD_INTERVAL_S, at_least=0.02)
     replica = add_replica(lambda made: ValkeyLink(settings, made, interval_s))
     link = replica.link
-    scheduler.consult = lambda policy, job, view: policy(job, view) if link.up else route_alone(policy, job, view)
+
+    def consult(policy: Policy, job: Job, view: View) -> Plan | Wait | None:
+        return policy(job, view) if link.up else route_alone(policy, job, view)
+
+    scheduler.placement.consult = consult
     metrics.watch("valkey_up", "Whether this replica is sharing through Valkey", lambda: link.up)
     metrics.watch("valkey_damaged_messages_total", "Unreadable messages from Valkey", lambda: link.damaged)
     metrics.watch("replicas", "Replicas that this one hears, itself included", lambda: 1 + len(replica.peers))

@@ -1,50 +1,64 @@
-"""A decision as `/admin/explain` shows it: what each real step returned, and the prices that `aggregate` sees."""
+"""A decision as `/admin/explain` shows it: what each real step returned, and the costs that `aggregate` sees."""
 
 from dataclasses import replace
 from typing import Any
 
 from router.core.admission.eligibility import Eligible
 from router.core.job import Decision, Plan, Wait
-from router.core.ledger import Ledger
-from router.core.policies.scorer import Candidate, Scorer
+from router.core.policies.costs import Candidate, Costs
 from router.core.request import Request
 from router.core.scheduler import Scheduler
 from router.core.view import View
 
 
 def explain(scheduler: Scheduler, request: Request, now: float) -> dict[str, Any]:
-    """Changes nothing."""
-    fleet = scheduler.fleet
-    job = Ledger(fleet, scheduler.settings).arrived(request, now)
+    """Return what would happen to a request. This changes nothing."""
+    job = scheduler.new_job(request, now)
     job.session = replace(job.session, pending=[*job.session.pending, job.turn], active=job.session.active + 1)
     job.session.refresh()
-    steps = scheduler.decide(job, now)
+    steps = scheduler.placement.decide(job, now)
     plan = steps.decision if isinstance(steps.decision, Plan) else None
-    priced = Scorer(job, steps.admission).candidates() if isinstance(steps.admission, View) else []
+    priced = []
+    if isinstance(steps.admission, View):
+        view = steps.admission
+        priced = [(each.home.worker, _priced(each, view)) for each in Costs(job, view).candidates()]
+
+    workers = []
+    for worker in scheduler.fleet.workers.values():
+        hit = worker.cache.lookup(request, now)
+        plans = [shown for home, shown in priced if home is worker]
+        workers.append(
+            {
+                "worker": worker.id,
+                "cached_tokens": hit.tokens,
+                "in_flight_tokens": hit.coming_tokens - hit.tokens,
+                "price_s": min((shown["price_s"] for shown in plans), default=None),
+                "plans": plans,
+            }
+        )
     return {
         "tokens": request.tokens,
         "first_turn": job.first_turn,
         "decision": plan.reason if plan else "wait" if isinstance(steps.decision, Wait) else steps.decision,
         "worker": plan and plan.home.id,
         "prefill_worker": plan and plan.aggregator and plan.aggregator.id,
-        "steps": dict(zip(("eligible", "admission", "policy", "commit"), map(_shown, steps), strict=True)),
-        "workers": [
-            {
-                "worker": worker.id,
-                "cached_tokens": (hit := worker.cache.lookup(request, now)).tokens,
-                "in_flight_tokens": hit.coming_tokens - hit.tokens,
-                "price_s": min((round(each.price_s, 3) for each in priced if each.home is worker), default=None),
-                "plans": [_shown(each) for each in priced if each.home is worker],
-            }
-            for worker in fleet.workers.values()
-        ],
+        "steps": {
+            "eligible": _shown(steps.eligible),
+            "admission": _shown(steps.admission),
+            "policy": _shown(steps.policy),
+            "commit": _shown(steps.decision),
+        },
+        "workers": workers,
     }
 
 
-def _shown(result: Eligible | View | Decision | Candidate | None) -> dict[str, Any] | None:
-    if isinstance(result, Candidate):
-        figures = {name: round(value, 3) for name, value in result._asdict().items() if isinstance(value, int | float)}
-        return {"prefill_worker": result.aggregator and result.aggregator.id, **figures}
+def _priced(candidate: Candidate, view: View) -> dict[str, Any]:
+    figures = {"price_s": candidate.cost_s, "own_s": candidate.prefiller.prefill_s, "fill": candidate.home.fill}
+    rounded = {name: round(value, 3) for name, value in (figures | candidate.terms(view.tuning)).items()}
+    return {"prefill_worker": candidate.aggregator and candidate.aggregator.id, **rounded}
+
+
+def _shown(result: Eligible | View | Decision | None) -> dict[str, Any] | None:
     if isinstance(result, Eligible | View):
         return {"homes": [each.id for each in result.homes], "aggregators": [each.id for each in result.aggregators]}
     if isinstance(result, Plan):

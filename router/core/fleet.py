@@ -12,10 +12,8 @@ from router.core.cost.speed import Slowness, Speed
 from router.core.curve import Curve
 from router.core.lru import LruDict
 from router.core.model_names import ModelNames
-from router.core.sessions.idle import IdleSessions
 from router.core.sessions.session import Session, Turn
 from router.core.sessions.table import SessionTable
-from router.core.sessions.think_times import Outlook
 from router.core.settings import SchedulerSettings
 from router.core.worker import Observation, Worker
 
@@ -112,8 +110,7 @@ class Fleet:
         own, profile = profile, profile or self.profile
         tiers = [Tier(PrefixIndex(profile.kv_tokens)), Tier(PrefixIndex(profile.host_kv_tokens), self._host_load)]
         pools = self._pools_of(node)
-        idle = IdleSessions(lambda turns, idle_s: Outlook(0, 0))
-        worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), idle, next(iter(pools), None))
+        worker = Worker(worker_id, aggregator, node, Cache([*tiers, *pools]), next(iter(pools), None))
         worker.profile, self.workers[worker_id] = own, worker
         return worker
 
@@ -131,7 +128,9 @@ class Fleet:
         if joins := not worker.models:
             worker.start_from(self.statistics(min(seen.models)).cost.profile)
         worker.observe(seen)
-        worker.idle.forecast = self.statistics_of(worker).cost.outlook
+        statistics = self.statistics_of(worker)
+        worker.idle.forecast = statistics.cost.outlook
+        worker.idle_batch.forecast = statistics.batch_outlook
         if pool := worker.kv_pool:
             members = [each for each in self.workers.values() if each.kv_pool is pool and each.models]
             pool.models = max(1, len(set(map(self.statistics_of, members))))
@@ -183,12 +182,14 @@ class Fleet:
 
     def enter_idle(self, session: Session) -> None:
         home = self.workers.get(session.home or "")
-        if home and session.turns and not (session.active or session.batch):
-            home.idle.add(session.id, session.last_seen, session.turns, session.tokens)
+        if home and session.turns and not session.active:
+            idle = home.idle_batch if session.batch else home.idle
+            idle.add(session.id, session.last_seen, session.turns, session.tokens)
 
     def leave_idle(self, session: Session) -> None:
         if home := self.workers.get(session.home or ""):
             home.idle.discard(session.id)
+            home.idle_batch.discard(session.id)
 
     def trim_sessions(self, now: float) -> None:
         self.sessions.trim(now, self._session_tokens)

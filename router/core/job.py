@@ -1,16 +1,17 @@
 """A request as the scheduler follows it, and what can be decided about it."""
 
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
-from operator import attrgetter
+from enum import Enum, IntEnum, StrEnum, auto
 from typing import NamedTuple
 
-from router.core.cache.tiers import Tier
 from router.core.cost.model import ModelStatistics
+from router.core.leg import Leg
 from router.core.request import Request
+from router.core.sent_prefills import PrefillTiming
 from router.core.sessions.session import Session, Turn
 from router.core.sessions.table import Match
 from router.core.settings import SchedulerSettings
+from router.core.slices import Slicing
 from router.core.worker import Worker
 
 
@@ -30,21 +31,23 @@ class Reason(StrEnum):
 
 
 class Plan(NamedTuple):
+    """The worker that decodes, and any other that prefills first."""
+
     home: Worker
     aggregator: Worker | None
     reason: Reason
 
 
 class Wait(StrEnum):
-    """Why a job is held. docs/debugging.md explains each."""
+    """Why a job waits in the router. docs/debugging.md explains each."""
 
     ADMISSION = auto()
-    PREFIX = auto()
+    MEMORY = auto()
     BUSY = auto()
-    NEW_REPLY = auto()
     NO_SPARE = auto()
     MAX_ACTIVE = auto()
     POLICY = auto()
+    TURN = auto()
 
 
 class Refusal(StrEnum):
@@ -61,115 +64,166 @@ Decision = Plan | Wait | Refusal
 
 
 class Phase(Enum):
-    WAITING = auto()
-    AGGREGATING = auto()
-    PREFILLING = auto()  # on the home, and before its first token: computing the prompt, or receiving it
+    WAITING = auto()  # for a plan
+    AGGREGATING = auto()  # at the worker that prefills for the home
+    PREFILLING = auto()  # at the home, and before its first token
     DECODING = auto()  # for a reply that is not streamed, from when its first token was due
     DONE = auto()
 
 
-class DecodeStart(NamedTuple):
+class Standing(IntEnum):
+    """A job's claim to admission. The lowest goes first."""
+
+    ADMITTED = auto()  # it, or an earlier turn of its session
+    RETURNING = auto()  # it seems to belong to a conversation that was admitted, or it is too small to matter
+    NEW = auto()
+
+
+class ReplyStart(NamedTuple):
     """The home when a reply began."""
 
-    batch: int = 1
-    tokens: int = 0
-    prefill_clock_s: float | None = None
+    at: float
+    is_seen: bool  # False where `at` is only when the first token was due
+    batch: int
+    batch_tokens: int
+    prefill_clock_s: float
+    timing: PrefillTiming  # of the prefill that led to it
 
 
-NOT_STARTED = DecodeStart()
+@dataclass(slots=True)
+class Waits:
+    """What a job is waiting for in the router, and how long it has waited for each thing."""
+
+    reason: Wait | None = None
+    since: float = 0.0
+    seconds: dict[Wait, float] = field(default_factory=dict)
+
+    def set(self, reason: Wait | None, now: float) -> None:
+        if reason is self.reason:
+            return
+        if self.reason:
+            self.seconds[self.reason] = self.seconds.get(self.reason, 0.0) + now - self.since
+        self.reason = reason
+        self.since = now
 
 
-class TierLoad(NamedTuple):
-    """What a leg is expected to load from the farthest tier that it needs."""
+@dataclass(slots=True)
+class Attempts:
+    """What has failed so far."""
 
-    tier: Tier
-    tokens: int
-    nearer_s: float  # for what it loads from a nearer tier
-    last_use: int  # of its last block, as that tier's index counts
+    used: int = 0  # that reached a home, and failed
+    reroutes: int = 0  # after which the job looked for another home
+    failed_on: set[str] = field(default_factory=set)
+    refused_context: float = 0  # of the last home that refused it as too long
+
+
+@dataclass(slots=True)
+class Charge:
+    """The GPU time that a job's key has been charged for it."""
+
+    gpu_s: float = 0.0
+    steps: float = 0.0  # that were charged for its reply, before its length was known
 
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One request, from its arrival to its end."""
+
+    # What it is. Admission settles its session.
     request: Request
-    session: Session
-    first_turn: bool
-    arrived_at: float
-    turn: Turn
     statistics: ModelStatistics
-    idle_s: float = 0.0  # since its session's last reply
-    queued_at: float = 0.0  # when it arrived or, if it was willing to wait for that, was admitted
-    match: Match | None = None  # of its session on arrival, until it is admitted or has to wait
-    queue_name: str = ""  # the main name of its model, or its adapter's name
-    added_tokens: int = 0  # to its session's last served turn, or to the prefix that the fleet had seen
-    running: bool = False  # whether its session needs no admitting
-    is_new: bool = False  # whether it starts an interactive session that is no running one's kin
-    admitted: bool = False
-    admitted_at: float = 0.0
-    gpu_s: float = 0.0  # that its key has been charged for it
-    charged_steps: float = 0.0  # of that, the reply's, until its length is known
-    retry_after_s: float | None = None  # after a refusal, when there may be room
+    queue_name: str  # the main name of its model, or its adapter's name
+    arrived_at: float
+    session: Session
+    turn: Turn
+    first_turn: bool
+    idle_s: float  # since its session's last reply
+    match: Match | None  # of its session on arrival, until it is admitted or has to wait
+    standing: Standing = Standing.NEW
+    admitted_at: float | None = None
+    added_tokens: int = 0  # to its session's last turn, or to the prefix that the fleet had seen
+
+    # Where it goes.
     phase: Phase = Phase.WAITING
     plan: Plan | None = None
-    wait: Wait | None = None
-    wait_since: float = 0.0
-    waited_s: dict[Wait, float] = field(default_factory=dict)
-    refusal: Refusal | None = None
-    policy_error: Exception | None = None
-    failed_on: set[str] = field(default_factory=set)
-    attempts: int = 0  # that reached a home, and failed
-    refused_context: float = 0  # of the last home that refused it as too long
-
-    held_blocks: dict[Worker, int] = field(default_factory=dict)  # known on each of its GPUs when the leg left
-    held_since: int = 0  # when the worker that prefills last used the last of those, as its index counts
+    workers: list[Worker] = field(default_factory=list)  # whose load it counts toward
     predicted_cached: int = 0  # tokens, on the home
-    predicted_prefill_s: float = 0.0  # wait and prefill time of the current leg
-    leg_started_at: float = 0.0
-    leg_cached: int = 0  # tokens expected in the cache of the worker that prefills
-    prefill_cached: int | None = None  # tokens that an aggregator reported as cached
-    leg_load: TierLoad | None = None
     through_pool: bool = False  # whether its handoff is a write to a declared pool, and a load from it
     first_plan: Plan | None = None  # once such a handoff's prefill leg has ended, and its home is chosen again
-    uncontended: bool = False  # whether the current leg had no other prefill in its way, so that it can be timed
-    is_timed: bool = True
-    fits: bool = False  # whether the current leg found memory, and no work but this router's
-    front_s: float | None = None  # for which such a leg was the first of its worker's prefills
-    first_token_at: float | None = None
-    decode_start: DecodeStart = NOT_STARTED
-    decoding_since: float = 0.0
 
-    undisturbed = property(attrgetter("uncontended"))  # a released name
+    # How far it has come.
+    waits: Waits = field(default_factory=Waits)
+    attempts: Attempts = field(default_factory=Attempts)
+    charge: Charge = field(default_factory=Charge)
+    slicing: Slicing | None = None  # on the worker that prefills it
+    leg: Leg | None = None  # the latest
+    found_cached: int | None = None  # tokens that were cached before its own slices or prefill leg
+    reply: ReplyStart | None = None
+    is_timed: bool = True  # whether its times say something about a worker
+
+    # Why it was refused.
+    refusal: Refusal | None = None
+    retry_after_s: float | None = None
+    policy_error: Exception | None = None
 
     @property
     def settings(self) -> SchedulerSettings:
         return self.statistics.settings
 
     @property
+    def admitted(self) -> bool:
+        return self.admitted_at is not None
+
+    @property
     def may_be_refused(self) -> bool:
-        """For want of room. A client must then get a real status, so nothing may be sent to it yet."""
-        return not (self.plan or self.failed_on or self.first_plan) and (self.request.batch or not self.admitted)
+        """True while the request can still get a 429. Send no headers or heartbeats until it is False."""
+        has_had_a_plan = self.plan or self.attempts.failed_on or self.first_plan
+        return not has_had_a_plan and (self.request.batch or not self.admitted)
 
     @property
     def may_hand_off(self) -> bool:
-        return self.request.may_hand_off and not self.failed_on and not self.first_plan
+        return self.request.may_hand_off and not self.attempts.failed_on and not self.first_plan
 
     @property
     def receives(self) -> bool:
         """Whether its home takes the KV by a transfer, and so neither prefills nor reports its own cache hits."""
         return bool(self.plan and self.plan.aggregator) and not self.through_pool
 
-    def set_wait(self, wait: Wait | None, now: float) -> None:
-        if wait is not self.wait:
-            if self.wait:
-                self.waited_s[self.wait] = self.waited_s.get(self.wait, 0.0) + now - self.wait_since
-            self.wait, self.wait_since = wait, now
+    @property
+    def ideal_prefill_s(self) -> float:
+        """Its prefill time, if nothing that the fleet has seen of it were lost."""
+        return self.statistics.cost.prefill_s(self.added_tokens, self.request.tokens - self.added_tokens)
+
+    @property
+    def first_token_due_at(self) -> float:
+        return self.arrived_at + self.settings.allowed_ttft_s(self.ideal_prefill_s)
+
+    @property
+    def wait_ends_at(self) -> float:
+        """When it may wait for a plan no longer, once it is admitted."""
+        if self.request.batch:
+            return self.arrived_at + self.settings.patience_s
+        if self.request.patient and self.admitted_at is not None:
+            return self.admitted_at + self.settings.max_wait_s
+        return self.arrived_at + self.settings.max_wait_s
 
     def reason_for(self, home: Worker) -> Reason:
-        """For a plan with no handoff."""
-        if self.failed_on:
+        """Return the reason for a plan with no handoff."""
+        if self.attempts.failed_on:
             return Reason.RETRY
-        return Reason.NEW if self.first_turn else Reason.HOME if self.session.home in (home.id, None) else Reason.MOVED
+        if self.first_turn:
+            return Reason.NEW
+        return Reason.HOME if self.session.home in (home.id, None) else Reason.MOVED
+
+    def steps_by_time(self, now: float) -> int:
+        """Return how many tokens its reply has had time for."""
+        if not self.reply:
+            return 0
+        return round((now - self.reply.at) / self.statistics.cost.step_s(self.reply.batch, self.reply.batch_tokens))
 
     def stalled_s(self, now: float) -> float:
-        """For how long, since its reply began, the home has had other jobs' prefills outstanding."""
-        since_s = self.decode_start.prefill_clock_s
-        return 0.0 if since_s is None or not self.plan else self.plan.home.prefill_clock_s(now) - since_s
+        """Return the time that other jobs' prefills have taken from its reply."""
+        if not (self.reply and self.plan):
+            return 0.0
+        stalled_s = self.plan.home.prefills.clock_s(now) - self.reply.prefill_clock_s
+        return max(0.0, min(stalled_s, now - self.reply.at))

@@ -4,6 +4,7 @@ from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from router.core.job import Job, Phase
+from router.core.leg import LegKind
 
 OF_THE_WORKER = (401, 403, 404, 405, 407, 408, 410, 421, 429)  # 4xx that tell of its set-up, or of a proxy before it
 
@@ -31,6 +32,7 @@ class Failure(NamedTuple):
 class Retry(Enum):
     NEVER = auto()
     SAME_LEG = auto()  # on a new connection
+    WITHOUT_SLICES = auto()
     WITHOUT_HANDOFF = auto()
     ELSEWHERE = auto()
 
@@ -40,7 +42,9 @@ def retry_for(job: Job, failure: Failure, max_attempts: int, has_longer_context:
 
     `has_longer_context` is whether another worker for the job's model has a longer context than its home.
     """
-    cause, attempts = failure.cause, job.attempts
+    cause, attempts = failure.cause, job.attempts.used
+    if cause is Cause.STATUS and job.leg and job.leg.kind is LegKind.SLICE:
+        return Retry.WITHOUT_SLICES, attempts  # the request itself may pass, or else gets the engine's own error
     if job.phase is Phase.AGGREGATING:
         return Retry.SAME_LEG if cause is Cause.STALE else Retry.WITHOUT_HANDOFF, attempts
     if cause is Cause.STATUS and job.receives:

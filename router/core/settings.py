@@ -10,6 +10,9 @@ from pydantic_settings import NoDecode
 
 from router.core.tuner import DEFAULT_TABLE, DEFAULT_WINDOW, BatchTuner
 
+DEFAULT_POLICY = "aggregate"
+PATIENCE_S = 3600.0
+
 
 class TunerSettings(BaseModel, extra="forbid"):
     window: PositiveInt = Field(DEFAULT_WINDOW, description="Requests in the moving means of input and output length")
@@ -93,6 +96,8 @@ class ModelSettings(BaseModel, extra="forbid", allow_inf_nan=False):
 
 
 class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
+    policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
+    slice_s: float = Field(1.2, ge=0, description="Length of a slice of a long prefill, under `aggregate`; 0 for none")
     heavy_threshold: PositiveInt = Field(20_000, description="New tokens that make a prefill heavy")
     handoff: str = Field("nixl", description="How KV leaves an aggregator: `nixl`, `mooncake`, or with a pool `store`")
     kv_pool: KvPools = Field([], description="The KV pool that workers share, or a list of them")
@@ -101,9 +106,7 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     admission: bool | None = Field(None, description="Admit only the sessions that fit; default: under `aggregate`")
     batch_share: float = Field(0.1, ge=0, le=1, description="Share of GPU time that batch work is guaranteed")
     batch_max_wait_s: float | None = Field(
-        None,
-        ge=0,
-        description="Longest that batch work or a waiting key waits; default: `max_wait_s` if set, else 3600",
+        PATIENCE_S, ge=0, description="Longest that batch work or a waiting key waits"
     )
     ttft_target_s: float = Field(2, ge=0, description="A first token is late after this plus twice its prefill time")
     tpot_target_s: float = Field(0.03, ge=0, description="A reply is late if its mean time for a token is over this")
@@ -126,19 +129,22 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
 
     @property
     def patience_s(self) -> float:
-        if self.batch_max_wait_s is not None:
-            return self.batch_max_wait_s
-        return self.max_wait_s if self.admission is False or "max_wait_s" in self.model_fields_set else 3600
+        return PATIENCE_S if self.batch_max_wait_s is None else self.batch_max_wait_s
 
     @property
-    def guaranteed_share(self) -> float:
-        return 0 if self.admission is False and "batch_share" not in self.model_fields_set else self.batch_share
+    def admits_sessions(self) -> bool:
+        return self.policy == DEFAULT_POLICY if self.admission is None else self.admission
+
+    @property
+    def paces_prefills(self) -> bool:
+        """Whether prefills take turns on each worker. The plain policies send every request at once."""
+        return self.policy == DEFAULT_POLICY and self.max_wait_s > 0
 
     def for_model(self, model: str) -> ModelSettings:
         return self.models.get(model) or ModelSettings()
 
     def with_model(self, model: str) -> Self:
-        own = self.for_model(model).model_dump(exclude_none=True, exclude={"profile", "policy"})
+        own = self.for_model(model).model_dump(exclude_none=True, exclude={"profile"})
         return self.model_copy(update=own) if own else self
 
     def pool_of(self, node: str | None) -> KvPoolSettings | None:

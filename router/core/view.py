@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from router.core.cost.model import CostModel
 from router.core.job import Job, Plan, Reason, Wait
-from router.core.sessions.table import SessionTable
 from router.core.settings import SchedulerSettings
+from router.core.tuning import Tuning
 from router.core.worker import Worker
 
 
@@ -16,18 +16,16 @@ class View:
 
     now: float
     homes: Sequence[Worker]  # never empty
-    aggregators: Sequence[Worker]
-    sessions: SessionTable
+    aggregators: Sequence[Worker]  # that could prefill it for a home
+    spare_homes: Sequence[Worker]  # aggregators that could also be its home
     cost: CostModel
     settings: SchedulerSettings
+    tuning: Tuning
     turn: int  # plans made so far, for rotating ties
-    may_wait: bool  # when false, the policy must return a plan
-    others_wait: bool = False  # whether other interactive jobs are being held
-    queue_full: bool = False  # when true, a job that is told to wait is refused
-    held: int = 0  # how many other interactive jobs are being held
+    may_wait: bool  # when false, a job that is told to wait is refused
 
     def rotated(self) -> list[Worker]:
-        """The homes, starting from a different one each turn, so that `min` rotates its ties."""
+        """Return the homes, starting from a different one each turn, so that `min` rotates its ties."""
         start = self.turn % len(self.homes)
         return [*self.homes[start:], *self.homes[:start]]
 
@@ -35,28 +33,13 @@ class View:
         home = job.session.home
         return next((worker for worker in self.homes if worker.id == home), None) if home else None
 
-    def busy_share(self) -> float:
-        return sum([bool(home.active) for home in self.homes]) / len(self.homes)
-
     def has_pool(self) -> bool:
-        """Whether some home has a KV pool that works."""
+        """Return whether some home has a KV pool that works."""
         return bool(self.settings.kv_pool) and any(home.kv_pool and home.kv_pool.usable for home in self.homes)
 
-    def slack_s(self, job: Job, least_prefill_s: float) -> float:
-        """How long from now its first token may take and still be on time."""
-        return self.settings.allowed_ttft_s(least_prefill_s) - (self.now - job.arrived_at)
-
     def new_tokens(self, job: Job, worker: Worker) -> int:
-        """Prompt tokens that the worker has not cached, and is not computing for an earlier request."""
+        """Return the prompt tokens that the worker has not cached, and is not computing for an earlier request."""
         return job.request.tokens - worker.cache.lookup(job.request, self.now).queued_tokens
-
-    def own_s(self, job: Job, worker: Worker) -> float:
-        """Time to prefill it there."""
-        new = self.new_tokens(job, worker)
-        return self.cost.prefill_s(new, job.request.tokens - new) * worker.slowness(self.now).prefill
-
-    def reload_s(self, job: Job, worker: Worker) -> float:
-        return worker.cache.lookup(job.request, self.now).load_s
 
     def is_heavy(self, job: Job, worker: Worker) -> bool:
         return self.new_tokens(job, worker) >= self.settings.heavy_threshold
@@ -73,7 +56,7 @@ class View:
         return home.can_load_from(sender)
 
     def plan(self, job: Job, home: Worker, aggregator: Worker | None = None) -> Plan:
-        """Adds the reason to a choice."""
+        """Return the plan for a choice of workers, with its reason."""
         if aggregator:
             return Plan(home, aggregator, Reason.HEAVY if job.first_turn else Reason.COLD)
         overflows = job.first_turn and self.aggregators and self.is_heavy(job, home)
@@ -84,4 +67,4 @@ def through_pool(sender: Worker, home: Worker, settings: SchedulerSettings) -> b
     return sender.shares_pool_with(home) and (settings.handoff == "store" or not sender.aggregator)
 
 
-Policy = Callable[[Job, View], Plan | Wait | None]  # step 3: a plan, or a wait with a reason or with none
+Policy = Callable[[Job, View], Plan | Wait | None]  # a plan, or a wait with a reason or with none

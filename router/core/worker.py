@@ -3,18 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from router.core.cache.index import PrefixIndex
+from router.core.cache.open_prefixes import OpenPrefixes
 from router.core.cache.pool import KvPool
 from router.core.cache.tiers import OWN_TIERS, Cache
 from router.core.cost.profile import Profile
 from router.core.cost.speed import Slowness, Speed
 from router.core.request import Request
+from router.core.sent_prefills import SentPrefills
 from router.core.sessions.idle import IdleSessions
+from router.core.slices import SliceSupport
 
-OVERDUE, OVERDUE_S = 3, 2.0  # times a prefill's prediction, and seconds more
 SURE_FILL = 0.9
 
 
@@ -22,7 +23,6 @@ class Work(Protocol):
     """What the ledger needs of a `Job`."""
 
     request: Request
-    uncontended: bool
 
 
 class Load(NamedTuple):
@@ -49,7 +49,9 @@ class Observation(NamedTuple):
     shortens_replies: bool = True  # as in `Worker`
 
 
-class Prefill(NamedTuple):
+class QueuedPrefill(NamedTuple):
+    """What is left of a job's prefill, beyond any slice that is running."""
+
     tokens: int
     seconds: float
 
@@ -60,12 +62,15 @@ class Worker:
     aggregator: bool
     node: str | None
     cache: Cache
-    idle: IdleSessions  # interactive ones only: nothing is kept free for batch work
     kv_pool: KvPool | None = None  # the last of its cache's tiers
+    idle: IdleSessions = field(default_factory=IdleSessions)  # interactive ones: nothing is kept free for batch work
+    idle_batch: IdleSessions = field(default_factory=IdleSessions)
     profile: Profile | None = None  # its own, where that is not its model's
     speed: Speed = field(default_factory=Speed)
     context: float = math.inf
     shortens_replies: bool = True  # to fit its context, as vLLM does; SGLang refuses the request instead
+    reports_kv_size: bool = False  # if not, `kv_tokens` is only a guess
+    slices: SliceSupport = field(default_factory=SliceSupport)
     models: frozenset[str] = frozenset()
     up: bool = False
     returned_at: float = -math.inf
@@ -79,15 +84,14 @@ class Worker:
     replying: set[Work] = field(default_factory=set)
     own_tokens: int = 0
     batch_jobs: int = 0
-    prefills: dict[Work, Prefill] = field(default_factory=dict)  # outstanding, in the order in which they were sent
-    prefill_since: float = 0.0  # when the first of those came to the front
-    prefilled_s: float = 0.0  # time spent with a prefill outstanding, up to `prefill_since`
-    reply_began_at: float = -math.inf  # of the newest reply
+    batch_tokens: int = 0
+    open_prefixes: OpenPrefixes = field(default_factory=OpenPrefixes)
+    queued: dict[Work, QueuedPrefill] = field(default_factory=dict)  # in the router, for their turn on this worker
+    prefills: SentPrefills = field(default_factory=SentPrefills)
+    paced_until: float = -math.inf  # the end of the last prefill after which its replies get a gap
     peak: Load = NO_LOAD  # our highest load since the engine was last observed
     replicas: Load = NO_LOAD  # what other routers say that they have sent
     foreign: Load = NO_LOAD  # what the engine reports beyond what any router has sent
-
-    resting = property(attrgetter("idle"))  # a released name
 
     @property
     def role(self) -> str:
@@ -114,50 +118,59 @@ class Worker:
         return self.own_tokens + self.replicas.tokens + self.foreign.tokens
 
     @property
-    def own_decoding(self) -> int:  # only policies read it
-        return len(self.replying)
-
-    @property
     def decoding(self) -> int:
         return len(self.replying) + self.replicas.decoding + self.foreign.decoding
 
     @property
     def backlog_tokens(self) -> int:
-        return sum(prefill.tokens for prefill in self.prefills.values()) + self.replicas.backlog_tokens
+        queued_tokens = sum([queued.tokens for queued in self.queued.values()])
+        return self.prefills.tokens + queued_tokens + self.replicas.backlog_tokens
 
     def backlog_s(self, now: float) -> float:
-        """Predicted time until the outstanding prefills are done. One that is long overdue will take longer yet."""
-        seconds = self.replicas.backlog_s
-        if self.prefills:
-            prefills = iter(self.prefills.values())
-            front_s, spent_s = next(prefills).seconds, now - self.prefill_since
-            seconds += max(0.0, front_s - spent_s, spent_s - OVERDUE * front_s - OVERDUE_S)
-            for prefill in prefills:
-                seconds += prefill.seconds
-        return seconds
+        """Return the predicted time of all its prefills, whether they have been sent or still wait in a router."""
+        return self.engine_backlog_s(now) + sum([queued.seconds for queued in self.queued.values()])
 
-    def slowness(self, now: float) -> Slowness:
-        """At which its next request is priced."""
-        return self.speed.slowness if self.jobs else self.speed.priced(now)
-
-    def prefill_clock_s(self, now: float) -> float:
-        """A clock that runs while a prefill is outstanding."""
-        return self.prefilled_s + (now - self.prefill_since if self.prefills else 0.0)
+    def engine_backlog_s(self, now: float) -> float:
+        """Return the part of the backlog that this router cannot have a job pass."""
+        return self.prefills.backlog_s(now) + self.replicas.backlog_s
 
     @property
-    def is_free(self) -> bool:
-        """Whether no router has a prefill outstanding here."""
-        return not self.prefills and not self.replicas.backlog_tokens
+    def engine_tokens(self) -> int:
+        """The prompt tokens of the requests that have left the router's queue."""
+        return self.active_tokens - sum([job.request.tokens for job in self.queued])
+
+    @property
+    def open_tokens(self) -> int:
+        """The KV that its open requests' prompts take. A prefix that several share counts once."""
+        return self.active_tokens - self.open_prefixes.repeated_tokens
+
+    def live_tokens(self, now: float) -> float:
+        """Return the KV of open requests, and of idle sessions by their chance of coming back."""
+        return self.open_tokens + self.idle.expected(now).tokens
+
+    def fill(self, now: float, added_tokens: float = 0) -> float:
+        """Return how full it is. Open requests must fit the GPU, and idle sessions are safe in any tier."""
+        on_gpu = (self.open_tokens + added_tokens) / self.kv_tokens
+        return max(on_gpu, (self.live_tokens(now) + added_tokens) / self.cache.capacity_tokens)
+
+    def is_idle(self, now: float) -> bool:
+        """Return whether it has no request, and expects less than one session back."""
+        return not self.active and self.idle.expected(now).sessions < 1
+
+    def slowness(self, now: float) -> Slowness:
+        """Return the slowness at which its next request is priced."""
+        return self.speed.slowness if self.jobs else self.speed.priced(now)
 
     @property
     def starts_at_once(self) -> bool:
-        """Whether the job that was taken last finds memory, and no prefill ahead of it."""
-        return self.is_free and not self.foreign.active and self.active_tokens < self.kv_tokens
+        """Whether a leg that is sent now finds memory, and no prefill ahead of it."""
+        has_prefills = self.prefills or self.replicas.backlog_tokens or self.foreign.active
+        return not has_prefills and self.open_tokens < self.kv_tokens
 
     @property
     def has_memory(self) -> bool:
-        """Whether the job that was taken last surely fits, with its reply, and has only our prefills ahead of it."""
-        return not (self.foreign.active or self.replicas.active) and self.active_tokens < SURE_FILL * self.kv_tokens
+        """Whether a leg that is sent now surely fits, with its reply, and has only our prefills ahead of it."""
+        return not (self.foreign.active or self.replicas.active) and self.open_tokens < SURE_FILL * self.kv_tokens
 
     def is_far_from(self, other: "Worker") -> bool:
         return self.node != other.node and None not in (self.node, other.node)
@@ -172,39 +185,33 @@ class Worker:
         backlog = self.backlog_tokens - self.replicas.backlog_tokens, self.backlog_s(now) - self.replicas.backlog_s
         return Load(len(self.jobs), self.own_tokens, len(self.replying), *backlog)
 
-    def take(self, job: Work) -> None:
+    def take(self, job: Work, shared_blocks: int) -> None:
+        """Add a job to its load. `shared_blocks` are the leading ones that other sessions have too."""
+        request = job.request
         self.jobs.add(job)
-        self.own_tokens += job.request.tokens
-        self.batch_jobs += job.request.batch
+        self.own_tokens += request.tokens
+        if request.batch:
+            self.batch_jobs += 1
+            self.batch_tokens += request.tokens
+        if shared_blocks:
+            self.open_prefixes.add(job, request.blocks[shared_blocks - 1], request.tokens_in(shared_blocks))
         if len(self.jobs) > self.peak.active or self.own_tokens > self.peak.tokens:
             self.peak = Load(max(self.peak.active, len(self.jobs)), max(self.peak.tokens, self.own_tokens))
 
     def release(self, job: Work, now: float) -> None:
-        self.end_prefill(job, now)
+        request = job.request
+        self.prefills.end(job, now)
+        self.queued.pop(job, None)
         self.jobs.remove(job)
         self.replying.discard(job)
         self.cache.in_flight.pop(job, None)
-        self.own_tokens -= job.request.tokens
-        self.batch_jobs -= job.request.batch
-        if job.request.generates:
+        self.open_prefixes.discard(job)
+        self.own_tokens -= request.tokens
+        if request.batch:
+            self.batch_jobs -= 1
+            self.batch_tokens -= request.tokens
+        if request.generates:
             self.speed.used_at = now
-
-    def start_prefill(self, job: Work, prefill: Prefill, now: float) -> None:
-        if not self.prefills:
-            self.prefill_since = now
-        else:
-            front, its = next(iter(self.prefills.items()))
-            # An engine fills a prefill's last step with the next one's tokens.
-            front.uncontended &= prefill.tokens * 4 < its.tokens
-        self.replying.discard(job)
-        self.prefills[job] = prefill
-
-    def end_prefill(self, job: Work, now: float) -> None:
-        if job in self.prefills:
-            if next(iter(self.prefills)) is job and now > self.prefill_since:
-                self.prefilled_s += now - self.prefill_since
-                self.prefill_since = now
-            del self.prefills[job]
 
     def start_from(self, of_its_model: Profile) -> None:
         own = self.profile or of_its_model
@@ -215,6 +222,7 @@ class Worker:
         self.models = seen.models
         self.context = seen.context or math.inf
         self.shortens_replies = seen.shortens_replies
+        self.reports_kv_size |= bool(seen.kv_tokens)
         self.index.capacity_tokens = seen.kv_tokens or self.index.capacity_tokens
         if seen.host_kv_tokens is not None:
             self.host_index.capacity_tokens = seen.host_kv_tokens
@@ -228,3 +236,4 @@ class Worker:
         for tier in self.cache.tiers[:OWN_TIERS]:
             tier.index.clear()
         self.idle.clear()
+        self.idle_batch.clear()

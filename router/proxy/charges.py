@@ -1,6 +1,6 @@
 """How many tokens a request has cost its API key, where the engine has not said."""
 
-from router.core import Job, Phase
+from router.core import Job
 from router.proxy.context import Context
 from router.telemetry import Outcome
 
@@ -29,9 +29,7 @@ def _estimated_output(ctx: Context, job: Job, now: float) -> int:
     """Return a token for each event of the stream, or for each decode step in its time, whichever is more."""
     samples = ctx.parsed.samples
     tokens = ctx.reader.events if ctx.reader else 0
-    if job.phase is Phase.DECODING:
-        step_s = job.statistics.cost.step_s(job.decode_start.batch, job.decode_start.tokens)
-        tokens = max(tokens, samples * round((now - job.decoding_since) / step_s))
+    tokens = max(tokens, samples * job.steps_by_time(now))
     if limit := job.request.max_reply_tokens:
         return min(tokens, samples * limit)
     return tokens

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from multidict import CIMultiDict
 
-from router.core import Job
+from router.core import Cause, Job, Usage
 from router.dialects import Dialect, ReplyReader
 from router.engines import Fields, Handoff, WriteTime
 from router.engines.slices import TokenIds
@@ -29,8 +29,9 @@ class Transfer:
     write_time: WriteTime | None  # if it goes through a store
     fields: Fields = field(default_factory=dict)  # for the decode leg, while the sender pins KV for it
     outcome: str = "abandoned"
+    has_decode_leg: bool = False  # whether the prefill leg is behind it
     load_failed: bool = False  # whether the home answered the decode leg as it answers a failed load
-    sender_cached: int = 0  # tokens that the prefill leg did not compute
+    sender_usage: Usage = field(default_factory=Usage)  # of the prefill leg
     audited: Audited | None = None  # from the decode leg on
 
 
@@ -65,6 +66,7 @@ class Context:
     kept_ids: KeptIds | None = None
     leg: Leg | None = None  # the latest
     reader: ReplyReader | None = None  # of the latest leg to a home
+    failure_cause: Cause | None = None  # of the latest leg that failed
     failed: list[Failed] = field(default_factory=list)  # legs of which it is not yet known whose fault they were
     lost_s: float = 0.0  # that the event loop had lost when the latest leg left
     client_lagged: bool = False  # whether the reply has had to wait for it

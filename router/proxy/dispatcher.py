@@ -1,8 +1,10 @@
-"""Drives the scheduler from the event loop: its alarm, and the requests that wait for a plan."""
+"""Drives the scheduler from the event loop, and hands each of its commands to the request that it is for."""
 
 import asyncio
+from collections import deque
+from dataclasses import dataclass, field
 
-from router.core import Job, Refusal, Scheduler
+from router.core import Job, Refusal, Scheduler, commands, events
 from router.dialects import ApiError
 from router.runtime import Clock, Tasks, logs
 
@@ -33,38 +35,53 @@ def refusal_error(job: Job) -> ApiError:
     return ApiError(*_REFUSALS[job.refusal])
 
 
+@dataclass(slots=True)
+class _Inbox:
+    """The commands that one request has yet to carry out."""
+
+    unread: deque[commands.JobCommand] = field(default_factory=deque)
+    waiter: asyncio.Future[None] | None = None
+
+
 class Dispatcher:
     def __init__(self, scheduler: Scheduler, clock: Clock, tasks: Tasks) -> None:
         self._tasks = tasks
         self._scheduler = scheduler
         self._clock = clock
-        self._waiting: dict[Job, asyncio.Future[None]] = {}
+        self._inboxes: dict[Job, _Inbox] = {}
         self._timer: asyncio.Handle | None = None
-        scheduler.alarm = self._set_alarm
 
-    async def planned(self, job: Job) -> bool:
-        """Waits while the job is held. False if it is refused."""
-        if not job.plan and not job.refusal:
-            self._waiting[job] = asyncio.get_running_loop().create_future()
-            try:
-                await self._waiting[job]
-            finally:
-                del self._waiting[job]
-        return not job.refusal
+    def tell(self, event: events.Event) -> None:
+        """Give the scheduler an event, and deliver the commands that follow from it."""
+        if isinstance(event, events.Arrived):
+            self._inboxes[event.job] = _Inbox()
+        elif isinstance(event, events.Finished):
+            del self._inboxes[event.job]
+        for command in self._scheduler.handle(event, self._clock.now()):
+            if isinstance(command, commands.WakeAt):
+                self._wake_at(command.moment)
+            elif inbox := self._inboxes.get(command.job):
+                inbox.unread.append(command)
+                if inbox.waiter and not inbox.waiter.done():
+                    inbox.waiter.set_result(None)
 
-    def _set_alarm(self, moment: float) -> None:
+    async def next_command(self, job: Job) -> commands.JobCommand:
+        """Return the job's next command. This waits for as long as the job waits in the router."""
+        inbox = self._inboxes[job]
+        if not inbox.unread:
+            inbox.waiter = asyncio.get_running_loop().create_future()
+            await inbox.waiter
+        return inbox.unread.popleft()
+
+    def _wake_at(self, moment: float) -> None:
         if self._timer:
             self._timer.cancel()
         delay_s = self._clock.real(moment - self._clock.now())  # uvloop would spin on one of under a millisecond
-        self._timer = self._clock.call_later(max(delay_s, 0.002) if delay_s > 0 else 0, self._poll)
+        self._timer = self._clock.call_later(max(delay_s, 0.002) if delay_s > 0 else 0, self._wake)
 
-    def _poll(self) -> None:
+    def _wake(self) -> None:
         try:
-            decided = self._scheduler.poll(self._clock.now())
-        except Exception as error:  # else no alarm would ever be set again
+            self.tell(events.Woken())
+        except Exception as error:  # else nothing might wake the scheduler again
             self._tasks.failed("scheduler's queue", error)
-            self._set_alarm(self._clock.now() + 1)
-            decided = [job for job in self._waiting if job.plan or job.refusal]
-        for job in decided:
-            if (waiter := self._waiting.get(job)) and not waiter.done():
-                waiter.set_result(None)
+            self._wake_at(self._clock.now() + 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import ClientResponse, web
 
-from router.core import Job, Phase, Refusal, Retry, Scheduler, Usage
+from router.core import Job, LegKind, Scheduler, Usage, commands, events
 from router.dialects import ABORTED, ApiError, Dialect, ReplyReader
 from router.engines import Engine
 from router.proxy import engine_ids, headers, relay
@@ -25,6 +25,7 @@ from router.proxy.parser import ParsedRequest, Parser
 from router.proxy.quotas import TokenQuotas, check_model, forbidden
 from router.proxy.reply import ClientLeft, Reply
 from router.proxy.reporting import fail, record_usage, show_plan
+from router.proxy.slices import Slices
 from router.proxy.timeline import Timeline
 from router.proxy.upstream import LegFailed, Upstream
 from router.runtime import Clock, Tasks
@@ -47,6 +48,7 @@ class Proxy:
     borrowed_keys: BorrowedKeys
     cache_keys: CacheKeys
     handoffs: Handoffs
+    slices: Slices
     responses: StoredResponses
     background: BackgroundResponses
     observers: Sequence[Observer]
@@ -97,7 +99,7 @@ class Proxy:
     async def _follow(self, ctx: Context, response_id: str) -> None:
         """Keep a background response open until the engine has ended it, so that it counts against its key."""
         assert ctx.job and ctx.leg and ctx.reader
-        self.scheduler.mistimed(ctx.job)
+        self.dispatcher.tell(events.TimingSpoiled(ctx.job))
         ctx.heartbeat = None
         ctx.shutdown = asyncio.timeout(None)
         try:
@@ -152,7 +154,8 @@ class Proxy:
         self.leg_failures.crashes.check(parsed.body)
         self.cache_keys.drop_if_shared(parsed)
         ctx.charged_tokens = self.quotas.take(key, parsed.input_tokens) if parsed.computes else 0
-        ctx.job = job = self.scheduler.arrive(request, self.clock.now())
+        ctx.job = job = self.scheduler.new_job(request, self.clock.now())
+        self.dispatcher.tell(events.Arrived(job))
         record.overhead_s = time.perf_counter() - began
         if not job.admitted and not job.refusal:
             self.limiter.check_room_to_yield()
@@ -178,59 +181,96 @@ class Proxy:
         ctx.parsed.unplaced_tokens = self.responses.tokens.get(name, 0)
 
     async def _serve(self, ctx: Context, job: Job) -> None:
-        """Sends one leg after another, until there is a reply or the scheduler's retry rule says to stop."""
-        heartbeat = _opening_heartbeat(ctx) if job.request.streams else None
-        ctx.heartbeat = None if job.request.batch else heartbeat  # batch work that starves must get a real status
-        if not job.plan and not await self.dispatcher.planned(job):
-            raise refusal_error(job)
-        ctx.heartbeat = heartbeat
-        ctx.record.queue_s = job.leg_started_at - job.arrived_at
+        """Carry out the scheduler's commands for a job, until there is a reply or an error to give."""
+        ctx.heartbeat = _opening_heartbeat(ctx) if job.request.streams else None
+        failure: LegFailed | None = None
         while True:
+            command = await self.dispatcher.next_command(job)
             ctx.headers.update(self.worker_auth or {})  # a reload may have changed the key while the request waited
-            show_plan(ctx, job)
-            ctx.timeline.leg_sent(job, self.clock.now())
-            self._tell(lambda each: each.leg_sent(job))
-            try:
-                if job.phase is not Phase.AGGREGATING:
-                    return await self._home_leg(ctx, job)
-                usage = await self.handoffs.prefill(ctx, job)
-                self._check_timing(ctx, job)
-                ctx.timeline.prefilled(job, self.clock.now())
-                self.scheduler.prefilled(job, self.clock.now(), usage)
-                await self.handoffs.written(ctx, usage)
-                self.scheduler.written(job, self.clock.now())
-                if not await self.dispatcher.planned(job):
+            match command:
+                case commands.Send():
+                    try:
+                        await self._send(ctx, command)
+                        if command.leg.kind is LegKind.REPLY:
+                            return
+                    except LegFailed as failed:
+                        if ctx.complete:
+                            return  # only the end of the connection was missing
+                        failure = failed
+                        await self._report_failure(ctx, job, failure)
+                case commands.Tokenize(_, worker):
+                    ctx.timeline.waited(job, self.clock.now())
+                    tokens = await self.slices.tokenize(ctx, self.upstream.pool.member_of[worker])
+                    ctx.timeline.lap("prefill", self.clock.now())
+                    if tokens is None:
+                        self.metrics.slices("no_ids").inc()
+                    self.dispatcher.tell(events.Tokenized(job, tokens))
+                case commands.AwaitWrite():
+                    await self.handoffs.written(ctx)
+                    self.dispatcher.tell(events.KvWritten(job))
+                case commands.CancelHandoff():
+                    assert failure
+                    self.handoffs.failed(ctx, failure)
+                case commands.Refuse():
                     raise refusal_error(job)
-                self.handoffs.before_decode_leg(ctx, job)
-            except LegFailed as failure:
-                if ctx.complete:
-                    return None  # only the end of the connection was missing
-                await self._retry(ctx, job, failure)
+                case commands.GiveUp():
+                    assert failure
+                    raise failure
 
-    async def _retry(self, ctx: Context, job: Job, failure: LegFailed) -> None:
-        """Raises the failure if it is final."""
-        phase, facts = job.phase, await self.leg_failures.record(ctx, job, failure)
+    async def _send(self, ctx: Context, command: commands.Send) -> None:
+        job, leg, ctx.reconnect = command
+        record = ctx.record
+        if record.queue_s is None:
+            record.queue_s = leg.sent_at - job.arrived_at
+        if record.retries < job.attempts.reroutes and ctx.failure_cause:
+            record.retries += 1
+            self.metrics.retries(ctx.failure_cause).inc()
+        if leg.kind is LegKind.REPLY and ctx.transfer and not ctx.transfer.has_decode_leg:
+            self.handoffs.before_decode_leg(ctx, job)
+        show_plan(ctx, job)
+        ctx.timeline.leg_sent(job, leg, self.clock.now())
+        self._tell(lambda each: each.leg_sent(job))
+        if leg.kind is LegKind.REPLY:
+            await self._home_leg(ctx, job)
+            return
+
+        if leg.kind is LegKind.SLICE:
+            member = self.upstream.pool.member_of[leg.worker]
+            async with self.handoffs.deadline(ctx, job, leg):
+                usage = await self.slices.send(ctx, member, leg.tokens)
+            record.slices += 1
+            self.metrics.slices("done").inc()
+        else:
+            usage = await self.handoffs.prefill(ctx, job, leg)
+        self._check_timing(ctx, job)
+        ctx.timeline.prefilled(job, leg, self.clock.now())
+        self.dispatcher.tell(events.Prefilled(job, usage))
+
+    async def _report_failure(self, ctx: Context, job: Job, failure: LegFailed) -> None:
+        """Tell the scheduler of a failed leg. Raise the failure if the request must go no further."""
+        facts = await self.leg_failures.record(ctx, job, failure)
         self._check_timing(ctx, job)
         if not ctx.started:
             ctx.timeline.failed(self.clock.now())
+        if job.leg and job.leg.kind is LegKind.SLICE:
+            self.metrics.slices("failed").inc()
         if failure.is_abort and ctx.leg and ctx.leg.abort_was_asked:
             raise failure
-        retry = self.scheduler.failed(job, facts, self.failures.max_attempts, self.clock.now())
-        ctx.reconnect = retry is Retry.SAME_LEG
-        if ctx.transfer and not ctx.reconnect:
-            self.handoffs.failed(ctx, ctx.transfer, phase, failure)
-        if retry is Retry.NEVER or not await self.dispatcher.planned(job):
-            raise failure if job.refusal in (None, Refusal.TRIED_ALL, Refusal.UNKNOWN_MODEL) else refusal_error(job)
-        if retry is Retry.ELSEWHERE:
-            ctx.record.retries += 1
-            self.metrics.retries(failure.cause).inc()
+        ctx.failure_cause = failure.cause
+        self.dispatcher.tell(events.AttemptFailed(job, facts, self.failures.max_attempts))
 
     async def _home_leg(self, ctx: Context, job: Job) -> None:
-        assert job.plan
+        assert job.plan and job.leg
         parsed, transfer = ctx.parsed, ctx.transfer if job.plan.aggregator else None
         home = self.upstream.pool.member_of[job.plan.home]
         keeps_aborts = parsed.keeps_aborts or (parsed.has_rid and home.engine is Engine.SGLANG)
-        ctx.reader = reader = ReplyReader(ctx.dialect, bool(parsed.usage_edits), keeps_aborts)
+        # The engine counts the request's own slices as cached, and the client must not.
+        cached_tokens = job.found_cached if ctx.record.slices else None
+        ctx.reader = reader = ReplyReader(
+            ctx.dialect, bool(parsed.usage_edits), keeps_aborts, cached_tokens=cached_tokens
+        )
+        sent = job.leg
+        self.slices.release(ctx)
 
         def started(streamed: bool) -> None:
             now = self.clock.now()
@@ -240,8 +280,8 @@ class Proxy:
             if streamed:
                 ctx.record.ttft_s = now - ctx.began
                 ctx.heartbeat = ctx.heartbeat and reader.heartbeat
-                ctx.timeline.prefilled(job, now)
-                self.scheduler.first_token(job, now, served=not reader.aborted)
+                ctx.timeline.prefilled(job, sent, now)
+                self.dispatcher.tell(events.FirstToken(job, served=not reader.aborted))
                 ctx.timeline.replying(job, now)
             stored_name = _stored_name(ctx, reader.response_id)
             self._tell(lambda each: each.replying(job, stored_name))
@@ -256,9 +296,11 @@ class Proxy:
         await self.upstream.send(ctx, home, edits, read)
 
     def _check_timing(self, ctx: Context, job: Job) -> None:
-        leg_s = (self.clock.now() - job.leg_started_at) / self.clock.speed
+        if not job.leg:
+            return
+        leg_s = (self.clock.now() - job.leg.sent_at) / self.clock.speed
         if ctx.client_lagged or self.clock.lag.explains(max(leg_s, SHORT_LEG_S), ctx.lost_s):
-            self.scheduler.mistimed(job)
+            self.dispatcher.tell(events.TimingSpoiled(job))
 
     def _end(self, ctx: Context) -> None:
         """The one exit: every request passes here once, however it ended."""
@@ -278,12 +320,14 @@ class Proxy:
             self._settle_with_key(ctx, charge(ctx, job, now))
             self.leg_failures.ended(ctx, job)
             self._check_timing(ctx, job)
-            self.scheduler.finish(job, now, usage if record.outcome is Outcome.OK else None)
-            ctx.timeline.ended(record, job, usage, now)
+            stalled_s = job.stalled_s(now)
+            self.dispatcher.tell(events.Finished(job, usage if record.outcome is Outcome.OK else None))
+            ctx.timeline.ended(record, job, usage, stalled_s, now)
             if record.outcome is Outcome.OK and usage.prompt_tokens:
                 ctx.parsed.teach(job.statistics.tokens.for_key(job.request.key), usage.prompt_tokens)
         if ctx.transfer:
             self.handoffs.ended(ctx, ctx.transfer, usage)
+        self.slices.release(ctx)
         ctx.heartbeat = ctx.leg = None
         self._tell(lambda each: each.ended(record, job))
         ctx.trace.ended(record)

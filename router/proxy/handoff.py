@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from aiohttp import ClientResponse
 
 from router.core import Cause, Job, KvPool, Phase, Usage
+from router.core import Leg as PlannedLeg
 from router.dialects import as_dict, engine_error, try_loads
 from router.engines import Fields, Handoff, HandoffError, Sender, Store, TransportError, WriteTime
 from router.proxy.context import Context, Transfer
@@ -33,7 +34,19 @@ class Handoffs:
     tasks: Tasks
     metrics: Metrics
 
-    async def prefill(self, ctx: Context, job: Job) -> Usage:
+    @asynccontextmanager
+    async def deadline(self, ctx: Context, job: Job, leg: PlannedLeg) -> AsyncIterator[None]:
+        """Give up a leg that is far overdue on a worker that prefills for another, since the home can do without."""
+        allowed_s = LATE_FACTOR * leg.predicted_s + self.failures.handoff_grace_s
+        is_for_another = job.phase is Phase.AGGREGATING
+        try:
+            async with asyncio.timeout(self.upstream.clock.real(allowed_s, at_least=2) if is_for_another else None):
+                yield
+        except TimeoutError:
+            ctx.leg = None  # so the failure is not held against the worker
+            raise LegFailed(Cause.HUNG) from None
+
+    async def prefill(self, ctx: Context, job: Job, leg: PlannedLeg) -> Usage:
         """Returns once the aggregator has the KV."""
         assert job.plan and job.plan.aggregator and ctx.parsed.body
         member_of, clock = self.upstream.pool.member_of, self.upstream.clock
@@ -53,32 +66,29 @@ class Handoffs:
             check_reply(response, data, whole=True, generates=False)
             document.update(as_dict(try_loads(data)))
 
-        allowed_s = LATE_FACTOR * job.predicted_prefill_s + self.failures.handoff_grace_s
         try:
-            async with asyncio.timeout(clock.real(allowed_s, at_least=2)):
+            async with self.deadline(ctx, job, leg):
                 edits = {**ctx.dialect.one_token(ctx.parsed.body), **await transfer.protocol.prefill_fields()}
                 await self.upstream.send(ctx, aggregator, edits, read)
             transfer.fields = transfer.protocol.decode_fields(document)
-        except TimeoutError:
-            transfer.outcome, ctx.leg = "prefill_late", None  # with no leg, the failure is not held against the worker
-            raise LegFailed(Cause.HUNG) from None
         except HandoffError as error:
             log.warning("no handoff from %s: %s", aggregator.endpoint.id, error)
             self.audit.record_failure(aggregator.endpoint.id, home)
             ctx.leg = None
             raise LegFailed(Cause.BROKEN) from None
         ctx.leg = None
-        self.metrics.handoff_time("prefill").observe(clock.now() - job.leg_started_at)
-        return aggregator.with_hits(ctx.dialect.usage(document), ctx.dialect.name)
+        self.metrics.handoff_time("prefill").observe(clock.now() - leg.sent_at)
+        transfer.sender_usage = aggregator.with_hits(ctx.dialect.usage(document), ctx.dialect.name)
+        return transfer.sender_usage
 
-    async def written(self, ctx: Context, usage: Usage) -> None:
+    async def written(self, ctx: Context) -> None:
         """Waits for the write, where there is one to wait for."""
         assert ctx.transfer
         transfer, clock = ctx.transfer, self.upstream.clock
-        pool, transfer.sender_cached = transfer.sender.worker.kv_pool, usage.cached_tokens or 0
+        pool = transfer.sender.worker.kv_pool
         if transfer.write_time and (not pool or pool.answers):
             began = clock.now()
-            await transfer.protocol.wait_for_write(usage)
+            await transfer.protocol.wait_for_write(transfer.sender_usage)
             self.metrics.handoff_time("write").observe(clock.now() - began)
             ctx.timeline.written(transfer.write_time.expected_s * clock.speed, clock.now())
 
@@ -86,29 +96,41 @@ class Handoffs:
         """Through a pool, the home has only now been chosen. It may be one that cannot load the KV."""
         assert ctx.transfer and job.plan
         transfer = ctx.transfer
+        transfer.has_decode_leg = True
+        if transfer.outcome != "abandoned":
+            return  # its prefill leg has failed
         if job.plan.aggregator:
             transfer.home = self.upstream.pool.member_of[job.plan.home]
             sender, write_time = transfer.sender.endpoint.id, transfer.write_time
-            transfer.audited = self.audit.begin(job, sender, transfer.sender_cached, transfer.home, write_time)
+            sender_cached = job.found_cached or 0
+            transfer.audited = self.audit.begin(job, sender, sender_cached, transfer.home, write_time)
         else:
             transfer.outcome = "no_loader"
 
     def completed(self, transfer: Transfer, job: Job, first_token_at: float | None) -> None:
         """The home has begun its reply. Whether it really got the KV, only its counters will tell."""
-        assert transfer.audited
+        assert transfer.audited and job.leg
         transfer.outcome, transfer.fields, transfer.audited.replied = "completed", {}, True
         self.metrics.handoff_tokens().inc(job.request.tokens - job.predicted_cached)
         if first_token_at is not None:
-            self.metrics.handoff_time("decode").observe(first_token_at - job.leg_started_at)
+            self.metrics.handoff_time("decode").observe(first_token_at - job.leg.sent_at)
 
-    def failed(self, ctx: Context, transfer: Transfer, phase: Phase, failure: LegFailed) -> None:
-        if transfer.outcome == "abandoned":
-            transfer.outcome = "prefill_failed" if phase is Phase.AGGREGATING else "decode_failed"
-            if phase is not Phase.AGGREGATING and failure.cause is Cause.STATUS and failure.error.status == 500:
-                transfer.load_failed = True  # or the request is bad, which its plain form will show
-            if transfer.audited and not transfer.audited.replied:
-                transfer.audited.end(Usage())
-            self._unpin(ctx, transfer)
+    def failed(self, ctx: Context, failure: LegFailed) -> None:
+        """Call off the handoff after one of its legs has failed."""
+        transfer = ctx.transfer
+        is_late = failure.cause is Cause.HUNG and not ctx.leg
+        prefill_outcome = "prefill_late" if is_late else "prefill_failed"
+        if not transfer:  # it was still in slices
+            self.metrics.handoffs(prefill_outcome).inc()
+            return
+        if transfer.outcome != "abandoned":
+            return
+        transfer.outcome = "decode_failed" if transfer.has_decode_leg else prefill_outcome
+        if transfer.has_decode_leg and failure.cause is Cause.STATUS and failure.error.status == 500:
+            transfer.load_failed = True  # or the request is bad, which its plain form will show
+        if transfer.audited and not transfer.audited.replied:
+            transfer.audited.end(Usage())
+        self._unpin(ctx, transfer)
 
     def ended(self, ctx: Context, transfer: Transfer, usage: Usage) -> None:
         """A request that is refused in its plain form too is no fault of the handoff."""

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 
 import aiohttp
 
-from router.core import Cause, Failure, Job, Phase, Refusal
+from router.core import Cause, Failure, Job, LegKind, Phase, Refusal
 from router.engines import EngineClient, TransportError, is_out_of_sockets
 from router.proxy.context import Context
 from router.proxy.crashes import Crashes
@@ -37,7 +37,7 @@ class LegFailures:
         if facts.status in (401, 403) and self.borrowed_keys.needs_key(member):
             return facts  # it is the client's own key that was refused
         if failure.is_abort:
-            self.outliers.aborted(member, job.leg_started_at, _source(job))
+            self.outliers.aborted(member, _sent_at(job), _source(job))
             return facts
         if 400 <= facts.status < 500 and await self.models.has_lost(member, job.request.model, facts.status):
             return facts._replace(doubted=True)
@@ -45,11 +45,13 @@ class LegFailures:
             return facts
         if facts.blames_request and job.phase is Phase.AGGREGATING:
             return facts  # perhaps for the handoff's own edits
+        if failure.cause is Cause.STATUS and job.leg and job.leg.kind is LegKind.SLICE:
+            return facts  # the request itself goes there next, and shows whether the worker is at fault
         is_busy = facts.status in (429, 503) and member.has_work  # both engines say 503 of a full queue
         failed = Failed(member, _seconds(leg.retry_after), facts.blames_request, is_busy, facts.status in (404, 405))
         self.outliers.failed(failed)
         ctx.failed.append(failed)
-        return facts._replace(doubted=not job.failed_on and self.outliers.doubts(member))
+        return facts._replace(doubted=not job.attempts.failed_on and self.outliers.doubts(member))
 
     def replying(self, ctx: Context, job: Job, home: Member) -> None:
         elsewhere = [each for each in ctx.failed if each.member is not home]
@@ -58,7 +60,7 @@ class LegFailures:
 
     def ended(self, ctx: Context, job: Job) -> None:
         if ctx.reader and ctx.reader.aborted and not ctx.reader.error and ctx.leg and ctx.leg.computes:
-            self.outliers.aborted(ctx.leg.member, job.leg_started_at, _source(job))
+            self.outliers.aborted(ctx.leg.member, _sent_at(job), _source(job))
         self.outliers.never_served(ctx.failed, _source(job), tried_all=job.refusal is Refusal.TRIED_ALL)
 
     async def _is_gone(self, ctx: Context, leg: Leg, failure: LegFailed) -> bool:
@@ -80,6 +82,10 @@ class LegFailures:
         except TransportError as error:
             return isinstance(error, aiohttp.ClientConnectorError) and not is_out_of_sockets(error)
         return False
+
+
+def _sent_at(job: Job) -> float:
+    return job.leg.sent_at if job.leg else job.arrived_at
 
 
 def _source(job: Job) -> Source:

@@ -59,6 +59,6 @@ def record_usage(ctx: Context, job: Job, usage: Usage) -> None:
     record.identified_by = "none" if job.first_turn and not request.session_name else ctx.parsed.named_by
     # After a handoff, engines count transferred tokens, or the aggregator's hits, as cached.
     if record.worker and not record.prefill_worker:
-        record.cached_tokens = usage.cached_tokens
+        record.cached_tokens = usage.cached_tokens if job.found_cached is None else job.found_cached
         record.predicted_cached_tokens = None if request.pinned_to else job.predicted_cached
     record.on_time = is_on_time(record, job)

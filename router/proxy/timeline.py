@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from router.core import Job, Phase, Usage, Wait, Worker
+from router.core import Job, Leg, LegKind, Usage, Wait
 from router.telemetry import Record
 
 
@@ -11,7 +11,6 @@ class Timeline:
         self._real: defaultdict[str, float] = defaultdict(float)
         self._predicted: defaultdict[str, float] = defaultdict(float)
         self._at = began
-        self._prefill_s = self._load_s = 0.0  # predicted, of the current leg
 
     def lap(self, part: str, until: float) -> None:
         if until > self._at:
@@ -20,29 +19,23 @@ class Timeline:
 
     def waited(self, job: Job, now: float) -> None:
         self.lap("receive", job.arrived_at)
-        self.lap("admission", job.admitted_at if job.admitted else now)
+        self.lap("admission", now if job.admitted_at is None else job.admitted_at)
         self.lap("hold", now)
 
-    def leg_sent(self, job: Job, now: float) -> None:
-        self.waited(job, now if self._real.keys() & {"prefill", "failed"} else job.leg_started_at)
-        if not job.request.generates:
-            return
-        prefill, load = _worker(job).prefills.get(job), job.leg_load
-        self._prefill_s = prefill.seconds if prefill else 0.0
-        self._load_s = load.nearer_s + load.tier.load_s(load.tokens) if load else 0.0
-        if job.receives and job.phase is not Phase.AGGREGATING:
-            self._load_s = job.predicted_prefill_s
-        self._predicted["engine_queue"] += max(0.0, job.predicted_prefill_s - self._prefill_s - self._load_s)
-        self._predicted["load"] += self._load_s
-        self._predicted["prefill"] += self._prefill_s
+    def leg_sent(self, job: Job, leg: Leg, now: float) -> None:
+        self.waited(job, now if "failed" in self._real else leg.sent_at)
+        if job.request.generates:
+            self._predicted["engine_queue"] += leg.queue_s
+            self._predicted["load"] += leg.load_s
+            self._predicted["prefill"] += leg.tokenize_s + leg.prefill_s
 
-    def prefilled(self, job: Job, now: float) -> None:
-        """Before the scheduler hears of it. No engine says how long a load took, so it has what the prefill leaves."""
-        worker = _worker(job)
-        if next(iter(worker.prefills), None) is job:
-            self.lap("engine_queue", worker.prefill_since)
-        if self._load_s:
-            self.lap("load", now - self._prefill_s)
+    def prefilled(self, job: Job, leg: Leg, now: float) -> None:
+        """Call it before the scheduler hears. No engine times a load, so that has what the prefill leaves."""
+        prefills = leg.worker.prefills
+        if prefills.is_first(job):
+            self.lap("engine_queue", prefills.front_since)
+        if leg.load_s:
+            self.lap("load", now - leg.tokenize_s - leg.prefill_s)
         self.lap("prefill", now)
 
     def written(self, predicted_s: float, now: float) -> None:
@@ -50,32 +43,31 @@ class Timeline:
         self.lap("load", now)
 
     def replying(self, job: Job, now: float) -> None:
-        """After the scheduler has heard of the first token."""
-        self._predicted["stalls"] = _worker(job).backlog_s(now)
+        """Call it after the scheduler has heard of the first token."""
+        assert job.plan
+        self._predicted["stalls"] = job.plan.home.engine_backlog_s(now)
 
     def failed(self, now: float) -> None:
         self.lap("failed", now)
         self._predicted.clear()
 
-    def ended(self, record: Record, job: Job, usage: Usage, now: float) -> None:
-        if not job.plan:
-            self.waited(job, now)
-        elif job.first_token_at is None:
+    def ended(self, record: Record, job: Job, usage: Usage, stalled_s: float, now: float) -> None:
+        reply = job.reply
+        if reply and reply.is_seen:
+            self.lap("stalls", min(now, self._at + stalled_s))
+            self.lap("decode", now)
+        elif job.leg and (job.leg.kind is LegKind.REPLY or job.leg.sent_at >= self._at):
             self.lap("engine", now)
         else:
-            self.lap("stalls", min(now, self._at + job.stalled_s(now)))
-            self.lap("decode", now)
+            self.waited(job, now)
         if job.plan and usage.output_tokens:
-            step_s = job.statistics.cost.step_s(job.decode_start.batch, job.decode_start.tokens)
-            self._predicted["decode"] = (usage.output_tokens - 1) * step_s * job.plan.home.speed.slowness.decode
-        record.time_s, record.predicted_s = _shown(self._real), _shown(self._predicted)
-        holds = {wait: seconds for wait, seconds in job.waited_s.items() if wait is not Wait.ADMISSION}
+            batch, batch_tokens = (reply.batch, reply.batch_tokens) if reply else (1, job.request.tokens)
+            step_s = job.statistics.cost.step_s(batch, batch_tokens) * job.plan.home.speed.slowness.decode
+            self._predicted["decode"] = (usage.output_tokens - 1) * step_s
+        record.time_s = _shown(self._real)
+        record.predicted_s = _shown(self._predicted)
+        holds = {wait: seconds for wait, seconds in job.waits.seconds.items() if seconds and wait is not Wait.ADMISSION}
         record.held_for = max(holds, key=holds.__getitem__, default=None)
-
-
-def _worker(job: Job) -> Worker:
-    assert job.plan
-    return job.plan.aggregator if job.plan.aggregator and job.phase is Phase.AGGREGATING else job.plan.home
 
 
 def _shown(parts: dict[str, float]) -> dict[str, float] | None:

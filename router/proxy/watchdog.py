@@ -72,7 +72,7 @@ class Watchdog:
             if (now - ctx.wrote_at) / self.clock.speed > self.limiter.limits.client_stall_s:
                 self._cut_off(ctx, "client_stalled")
         elif ctx.heartbeat and now - ctx.wrote_at >= self.failures.heartbeat_s:
-            if ctx.job and ctx.job.may_be_refused and ctx.job.settings.admission is not False:
+            if ctx.job and ctx.job.may_be_refused:
                 return
             ctx.wrote_at = now
             self.tasks.spawn(_beat(ctx))

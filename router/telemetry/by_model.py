@@ -26,7 +26,7 @@ class ByModel(Observer):
             return
         model, key = self._label(job.statistics.name), record.key or "none"
         self._requests(model, record.outcome).inc()
-        cached = job.prefill_cached if record.prefill_worker else record.cached_tokens
+        cached = job.found_cached if record.prefill_worker else record.cached_tokens
         for kind, tokens in *record.tokens.items(), ("cached", cached):
             if tokens is not None:
                 self._tokens(model, key, kind).inc(tokens)

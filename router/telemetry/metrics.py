@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.core import SLOW, Admission, Job, Reason, Scheduler, Worker
+from router.core import SLOW, Admission, Job, Reason, Scheduler, Work, Worker
 from router.telemetry.observer import Observer, Outcome, Record, cached_at_home
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
@@ -60,6 +60,7 @@ class Metrics(Observer, Collector):
         self.handoff_time = histogram("handoff", "Prefill leg, wait for a write, and decode leg", SECONDS, "leg")
         self.transfers = counter("transfers", "Handoffs, by what the home's counters show", result=TRANSFER_RESULTS)
         self.stall = counter("decode_stall_seconds", "Predicted prefill time on homes, times the replies it stalled")
+        self.slices = counter("slices", "Slices of long prefills, and prompts with no ids", result="done failed no_ids")
         self.retries = counter("retries", "Attempts that failed before their first token", cause=RETRY_CAUSES)
         self.limits = counter("limits_reached", "Requests and connections that were ended by a limit", code=LIMITS)
         self.outages = counter("worker_outages", "Times that a worker was taken out", state="down ejected asleep")
@@ -98,8 +99,8 @@ class Metrics(Observer, Collector):
             yield metric
 
     def leg_sent(self, job: Job) -> None:
-        if job.plan and job.plan.home.decoding and (prefill := job.plan.home.prefills.get(job)):
-            self.stall().inc(prefill.seconds * job.plan.home.decoding)
+        if job.leg and job.leg.worker.decoding:
+            self.stall().inc(job.leg.prefill_s * job.leg.worker.decoding)
 
     def ended(self, record: Record, job: Job | None) -> None:
         if record.dialect not in self._dialects:  # so that its first error, or its first moved session, shows in `rate`
@@ -155,7 +156,8 @@ class Metrics(Observer, Collector):
             return lambda w: getattr(w.models and fleet.statistics_of(w).tuner.advise(w.kv_tokens), field, None)
 
         def held() -> Values:
-            jobs = [*scheduler.queue, *(job for each in scheduler.admissions.values() for job in each.line)]
+            jobs: list[Work] = [job for each in scheduler.admissions.values() for job in each.queue]
+            jobs += [job for worker in fleet.workers.values() for job in worker.queued if job not in worker.prefills]
             batch = sum(job.request.batch for job in jobs)
             return {("interactive",): len(jobs) - batch, ("batch",): batch}
 
@@ -183,6 +185,7 @@ class Metrics(Observer, Collector):
         each_worker("worker_prefill_slowness", "Prefill time over the usual", lambda w: w.speed.slowness.prefill)
         each_worker("worker_decode_slowness", "Step time over the usual", lambda w: w.speed.slowness.decode)
         each_worker("worker_slow", "Whether it is far slower than its peers", lambda w: w.speed.lag >= SLOW)
+        each_worker("worker_slices_paused", "Whether slices have failed on it", lambda w: w.slices.is_paused(now()))
         each_worker("tuner_batch_size", "Advised most requests in a batch", advice("batch_size"))
         each_worker("tuner_token_budget", "Advised most tokens in a step", advice("token_budget"))
         self.watch("worker_requests_total", "Requests that ended with this worker as their home", served, "worker")
@@ -225,4 +228,4 @@ def _decided(result: str, admission: Admission, key: str) -> float:
 
 
 def _waiting(admission: Admission, key: str) -> float:
-    return sum(job.request.key == key for job in admission.line)
+    return admission.queue.newcomers(key)

@@ -39,6 +39,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     prefill_worker: str | None = None
     engine_request_id: str | None = None  # of its last leg, where that is not `request_id`
     retries: int = 0
+    slices: int = 0  # of its prefill
     estimated_tokens: int | None = None
     predicted_cached_tokens: int | None = None
     prompt_tokens: int | None = None
@@ -100,7 +101,7 @@ class Observer:
     """How metrics, logs, KV events, the transfer audit and replication watch requests. Each method must be quick."""
 
     def leg_sent(self, job: Job) -> None:
-        """To the aggregator or the home, as `job.phase` says."""
+        """`job.leg` is leaving for its worker."""
 
     def replying(self, job: Job, stored_id: str | None) -> None:
         """The home has begun its reply. With an id, the worker may keep that reply for later requests."""

@@ -180,7 +180,7 @@ class HealthChecker:
         if not any(leg.computes and not leg.stalled and leg.heard_at <= since for leg in member.legs):
             return
         self._quiet_s += max(0.0, self._checked_at - since - (self._lost_s - lost_before_s) * clock.speed)
-        prefill_s = max((prefill.seconds for prefill in member.worker.prefills.values()), default=0)
+        prefill_s = member.worker.prefills.longest_s
         if self._quiet_s / clock.speed > clock.real(self.failures.hang_s + 3 * prefill_s, at_least=2):
             self.pool.set_state(member, State.EJECTED, f"no progress for {self._quiet_s:.0f} s")
             self._quiet_s = 0

@@ -53,10 +53,11 @@ class KvEvents(Observer):
         return {(worker.id,): subscriber.heard for worker, subscriber in self.subscribers.items()}
 
     def leg_sent(self, job: Job) -> None:
-        for subscriber in filter(None, map(self.subscribers.get, job.held_blocks)):
-            subscriber.index.sent(events.session_tag(job.session.id))
-            sends = job.phase is Phase.AGGREGATING and job.plan and subscriber.member.worker is job.plan.aggregator
-            self._tagged[job].append((subscriber, bool(sends)))
+        subscriber = self.subscribers.get(job.leg.worker) if job.leg else None
+        if not subscriber or any(subscriber is tagged for tagged, _ in self._tagged[job]):
+            return
+        subscriber.index.sent(events.session_tag(job.session.id))
+        self._tagged[job].append((subscriber, job.phase is Phase.AGGREGATING))
 
     def ended(self, record: Record, job: Job | None) -> None:
         if not job:

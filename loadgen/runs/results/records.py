@@ -16,6 +16,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     first_token_s: float | None = None
     end_s: float
     longest_stall_s: float | None = None  # between two tokens of the reply; only the simulator knows it
+    slices: tuple[tuple[float, float], ...] = ()  # when each began and ended, likewise
     input_tokens: int
     output_tokens: int
     cached_tokens: int | None = None

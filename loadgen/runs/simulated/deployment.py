@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from router.core.cost.profile import Profile
 from router.core.settings import SchedulerSettings
+from router.core.tuning import TUNING, Tuning
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,4 @@ class Deployment:
     router_profile: Profile | None = None  # what the router is told, where that is not the truth
     unstreamed: float = 0  # the share of requests whose first token the router cannot see
     faults: Faults = field(default_factory=Faults)
+    tuning: Tuning = TUNING

@@ -1,13 +1,13 @@
-"""The proxy's part, in virtual time: it sends a job's legs to the engine model and tells the scheduler what happens.
+"""The proxy's part, in virtual time: it carries out the scheduler's commands on the engine model.
 
 The scheduler hears what a proxy would see and no more: prompts, the first tokens of streams, usage at the end,
-failures, and each worker's KV capacity. Whether and where a failed leg is tried again is the scheduler's own rule.
+failures, and each worker's KV capacity.
 """
 
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
@@ -19,9 +19,12 @@ from loadgen.runs.concur import Concur
 from loadgen.runs.peers import new_policy
 from loadgen.runs.results.records import CUT_OFF, Record
 from loadgen.runs.simulated.deployment import Deployment, Hardware
-from router.core.job import Job, Phase, Refusal
+from router.core import events
+from router.core.commands import AwaitWrite, CancelHandoff, Command, GiveUp, Refuse, Send, Tokenize, WakeAt
+from router.core.job import Job, Refusal
+from router.core.leg import Leg, LegKind
 from router.core.request import Request, Usage
-from router.core.retry import Cause, Failure, Retry
+from router.core.retry import Cause, Failure
 from router.core.scheduler import Scheduler
 from router.core.settings import KvPoolSettings
 from router.core.worker import Observation
@@ -30,6 +33,7 @@ from router.workers.settings import Failures
 MODEL = "simulated"
 LEASE_S = 30.0
 PAGE_SIZE = 16  # vLLM's cache block on a GPU, in tokens
+SLICE_TOKEN_S = 0.7e-6  # to send and read each of a slice's ids: 44 ms for 64,000 on the testbed
 MAX_ATTEMPTS = Failures().max_attempts
 BUSY = (Refusal.OVERLOADED, Refusal.QUEUE_FULL, Refusal.WAITED_TOO_LONG)
 
@@ -45,7 +49,6 @@ class _Open:
     blocks: Blocks  # as the engines know its prompt and reply
     leg: engine.Job | None = None
     pinned: engine.Job | None = None  # an ended prefill leg
-    prefill_usage: Usage = field(default_factory=Usage)
     error: str | None = None  # of the last leg that failed
 
 
@@ -54,7 +57,9 @@ class SimulatedProxy:
 
     def __init__(self, deployment: Deployment, timeline: Timeline, name_size: int = PAGE_SIZE) -> None:
         profile = deployment.profile
-        settings = deployment.settings.model_copy(update={"block_size": profile.block_size})
+        settings = deployment.settings.model_copy(
+            update={"block_size": profile.block_size, "policy": deployment.policy}
+        )
         page_size = math.gcd(PAGE_SIZE, name_size)
         pool = Tier(deployment.pool_tokens, name_size, page_size) if deployment.pool_tokens else None
         pool_part = 0
@@ -65,15 +70,17 @@ class SimulatedProxy:
         if pool and (dead_s := deployment.faults.pool_dead_s):
             timeline.at(dead_s[0], pool.kill)
             timeline.at(dead_s[1], setattr, pool, "alive", True)
-        self.scheduler = Scheduler(settings, deployment.router_profile or profile, new_policy(deployment.policy))
-        self.scheduler.alarm = self.set_alarm
+        if deployment.policy == "concur":
+            settings.admission = True
+        policy = new_policy(deployment.policy)
+        self.scheduler = Scheduler(settings, deployment.router_profile or profile, policy, tuning=deployment.tuning)
         self.engines: dict[str, engine.Engine] = {}
         self.caches_replies = True  # False to match a live replay, whose prompts have other words in a reply's place
         self._timeline = timeline
         self._faults, self._random = deployment.faults, random.Random(deployment.faults.seed)
         self._down: set[str] = set()
         self._open: dict[Job, _Open] = {}
-        self._alarms = 0
+        self._wakes = 0
 
         usual = [Hardware()] * (deployment.workers - len(deployment.mixed))
         for number, (given, slowdown) in enumerate([*usual, *deployment.mixed]):
@@ -93,106 +100,140 @@ class SimulatedProxy:
                 timeline.at(at_s, setattr, next(iter(self.engines.values())), "slowdown", slowdown)
         if deployment.policy == "concur":
             scheduler, statistics = self.scheduler, self.scheduler.fleet.statistics(MODEL)
-            scheduler.admissions[statistics] = Concur(statistics, scheduler.fleet, scheduler.queue, settings, True)
+            scheduler.admissions[statistics] = Concur(statistics, scheduler.fleet, deployment.tuning)
 
     def serve(self, request: Request, blocks: Blocks, record: Record, on_end: OnEnd) -> None:
         """Route a request. `blocks` names its prompt and reply for the engines; the scheduler never sees them."""
-        job = self.scheduler.arrive(request, self._timeline.now_s)
+        job = self.scheduler.new_job(request, self._timeline.now_s)
         self._open[job] = _Open(record, on_end, blocks)
         if self._happens(self._faults.aborts):
             after_s = self._random.uniform(0, record.ideal_latency_s)
             self._timeline.at(self._timeline.now_s + after_s, self._client_left, job)
-        self._proceed(job)
+        self._tell(events.Arrived(job))
 
     def open_records(self) -> list[Record]:
         """For a run that is stopped early."""
         return [replace(state.record, error=CUT_OFF) for state in self._open.values()]
 
-    def set_alarm(self, moment: float) -> None:
-        self._alarms += 1
-        self._timeline.at(moment, self._poll, self._alarms)
+    # Commands
 
-    def _poll(self, alarm: int) -> None:
-        if alarm == self._alarms:
-            for job in self.scheduler.poll(self._timeline.now_s):
-                self._proceed(job)
+    def _tell(self, event: events.Event) -> None:
+        for command in self.scheduler.handle(event, self._timeline.now_s):
+            self._carry_out(command)
 
-    def _proceed(self, job: Job) -> None:
-        if job.refusal:
-            self._finish(job, None, self._open[job].error or f"refused: {job.refusal.replace('_', ' ')}")
-        elif job.plan:
-            self._send_leg(job)
+    def _carry_out(self, command: Command) -> None:
+        now_s = self._timeline.now_s
+        match command:
+            case WakeAt(moment):
+                self._wakes += 1
+                self._timeline.at(moment, self._wake, self._wakes)
+            case Send(job, leg):
+                self._send(job, leg)
+            case Tokenize(job, worker):
+                read_s = job.request.tokens * self.engines[worker.id].profile.tokenize_token_s
+                self._timeline.at(now_s + read_s, self._tell_if_open, events.Tokenized(job, job.request.tokens))
+            case AwaitWrite(job):
+                if not job.through_pool:  # else the engine model says when the write has landed
+                    self._tell(events.KvWritten(job))
+            case CancelHandoff(job):
+                self._unpin(self._open[job])
+            case Refuse(job) | GiveUp(job):
+                refusal = f"refused: {(job.refusal or '').replace('_', ' ')}"
+                self._finish(job, None, self._open[job].error or refusal)
 
-    def _send_leg(self, job: Job) -> None:
+    def _wake(self, number: int) -> None:
+        if number == self._wakes:
+            self._tell(events.Woken())
+
+    def _tell_if_open(self, event: events.Tokenized | events.KvWritten) -> None:
+        if event.job in self._open:
+            self._tell(event)
+
+    def _send(self, job: Job, leg: Leg) -> None:
         assert job.plan
-        (home, aggregator, reason), state = job.plan, self._open[job]
-        record, prefills = state.record, job.phase is Phase.AGGREGATING
-        record.worker, record.reason = home.id, reason.value
-        record.prefill_worker = aggregator.id if aggregator else None
-        name = aggregator.id if aggregator and prefills else home.id
-        output_tokens = 1 if prefills else record.output_tokens
-        if name in self._down:
-            return self._failed(job, Failure(Cause.CONNECT), "its worker was down")
-        if record.input_tokens + output_tokens > self.engines[name].profile.context:
-            return self._failed(job, Failure(Cause.STATUS, 400), "longer than the profile's context")
-        if self._happens(self._faults.errors):
-            status = self._random.choice((400, 429, 500))
-            return self._failed(job, Failure(Cause.STATUS, status), f"its worker answered {status}")
+        state = self._open[job]
+        record = state.record
+        record.worker = job.plan.home.id
+        record.reason = job.plan.reason.value
+        record.prefill_worker = job.plan.aggregator.id if job.plan.aggregator else None
+        name = leg.worker.id
+        prompt_tokens = leg.tokens if leg.kind is LegKind.SLICE else record.input_tokens
+        output_tokens = record.output_tokens if leg.kind is LegKind.REPLY else 1
+        if fault := self._fault(name, prompt_tokens + output_tokens):
+            self._timeline.at(self._timeline.now_s, self._failed, job, *fault)
+            return
         if self._happens(self._faults.crashes):
             self._timeline.at(self._timeline.now_s + self._random.random(), self._crash, name)
-        leg = state.leg = engine.Job(record.input_tokens, output_tokens, state.blocks)
-        leg.caches_reply = self.caches_replies
-        leg.on_end = partial(self._leg_ended, job)
         self.engines[name].transfers_to_lose += self._happens(self._faults.lost_loads)
-        if prefills and job.through_pool:
-            leg.on_written = partial(self._written, job)
-        elif prefills:
-            leg.lease_s = LEASE_S
+
+        sent = engine.Job(prompt_tokens, output_tokens, state.blocks, on_end=partial(self._leg_ended, job, leg))
+        sent.caches_reply = self.caches_replies
+        if leg.kind is LegKind.SLICE:
+            sent.is_text = False
+            self._timeline.at(self._timeline.now_s + prompt_tokens * SLICE_TOKEN_S, self._submit, job, name, sent)
+            return
+        if leg.kind is LegKind.REPLY:
+            sent.source = state.pinned
+            state.pinned = None
+            sent.on_first_token = partial(self._first_token, job)
+        elif job.through_pool:
+            sent.on_written = lambda _: self._tell_if_open(events.KvWritten(job))
         else:
-            leg.source, state.pinned = state.pinned, None
-            leg.on_first_token = partial(self._first_token, job)
-        return self.engines[name].submit(leg)
+            sent.lease_s = LEASE_S
+        self._submit(job, name, sent)
+
+    def _fault(self, name: str, tokens: int) -> tuple[Failure, str] | None:
+        """Return how a leg fails at once, if it does."""
+        if name in self._down:
+            return Failure(Cause.CONNECT), "its worker was down"
+        if tokens > self.engines[name].profile.context:
+            return Failure(Cause.STATUS, 400), "longer than the profile's context"
+        if self._happens(self._faults.errors):
+            status = self._random.choice((400, 429, 500))
+            return Failure(Cause.STATUS, status), f"its worker answered {status}"
+        return None
+
+    def _submit(self, job: Job, name: str, sent: engine.Job) -> None:
+        if name in self._down:
+            self._failed(job, Failure(Cause.BROKEN), "its worker died")
+        elif state := self._open.get(job):
+            state.leg = sent
+            self.engines[name].submit(sent)
+
+    # What the engines do
 
     def _first_token(self, job: Job, _: engine.Job) -> None:
         self._open[job].record.first_token_s = self._timeline.now_s
         if job.request.streams:
-            self.scheduler.first_token(job, self._timeline.now_s)
+            self._tell(events.FirstToken(job))
 
-    def _leg_ended(self, job: Job, leg: engine.Job) -> None:
-        if not (state := self._open.get(job)):
+    def _leg_ended(self, job: Job, leg: Leg, sent: engine.Job) -> None:
+        state = self._open.get(job)
+        if not state:
             return
         state.leg = None
-        if leg.outcome == "too_large":
+        usage = _usage(sent)
+        if sent.outcome == "too_large":
             self._failed(job, Failure(Cause.STATUS, 400), "larger than a worker's KV capacity")
-        elif leg.outcome != "finished":
-            self._failed(job, Failure(Cause.BROKEN, replied=job.first_token_at is not None), "its worker died")
-        elif job.phase is Phase.AGGREGATING:
-            state.pinned, state.prefill_usage = None if job.through_pool else leg, _usage(leg)
-            self.scheduler.prefilled(job, self._timeline.now_s, state.prefill_usage)
-            if not job.through_pool:
-                self._send_leg(job)
+        elif sent.outcome != "finished":
+            replied = bool(job.reply and job.reply.is_seen)
+            self._failed(job, Failure(Cause.BROKEN, replied=replied), "its worker died")
+        elif leg.kind is LegKind.REPLY:
+            state.record.cached_tokens = usage.cached_tokens if job.found_cached is None else job.found_cached
+            state.record.longest_stall_s = sent.longest_stall_s if sent.output_tokens > 1 else None
+            self._finish(job, usage, None)
         else:
-            prefill_usage = state.prefill_usage if state.record.prefill_worker else _usage(leg)
-            state.record.cached_tokens = prefill_usage.cached_tokens
-            state.record.longest_stall_s = leg.longest_stall_s if leg.output_tokens > 1 else None
-            self._finish(job, _usage(leg), None)
-
-    def _written(self, job: Job, _: engine.Job) -> None:
-        if job in self._open:
-            self.scheduler.written(job, self._timeline.now_s)
-            self._proceed(job)
+            if leg.kind is LegKind.SLICE:
+                state.record.slices += ((leg.sent_at, self._timeline.now_s),)
+            state.pinned = sent if sent.lease_s else None
+            self._tell(events.Prefilled(job, usage))
 
     def _failed(self, job: Job, failure: Failure, error: str) -> None:
-        state = self._open[job]
-        state.error = error
-        if state.pinned:
-            state.pinned.engine.abort(state.pinned)
-            state.pinned = None
-        if self.scheduler.failed(job, failure, MAX_ATTEMPTS, self._timeline.now_s) is Retry.NEVER:
-            self._finish(job, None, error)
-        else:
-            state.record.first_token_s = None
-            self._proceed(job)
+        if state := self._open.get(job):
+            state.error = error
+            if not failure.replied:
+                state.record.first_token_s = None
+            self._tell(events.AttemptFailed(job, failure, MAX_ATTEMPTS))
 
     def _client_left(self, job: Job) -> None:
         if state := self._open.get(job):
@@ -202,10 +243,17 @@ class SimulatedProxy:
 
     def _finish(self, job: Job, usage: Usage | None, error: str | None) -> None:
         state = self._open.pop(job)
-        state.record.end_s, state.record.error = self._timeline.now_s, error
+        state.record.end_s = self._timeline.now_s
+        state.record.error = error
         state.record.refused = job.refusal in BUSY
-        self.scheduler.finish(job, self._timeline.now_s, usage)
+        self._unpin(state)
+        self._tell(events.Finished(job, usage))
         state.on_end(job.retry_after_s)
+
+    def _unpin(self, state: _Open) -> None:
+        if state.pinned:
+            state.pinned.engine.abort(state.pinned)
+            state.pinned = None
 
     def _crash(self, name: str) -> None:
         if name not in self._down:

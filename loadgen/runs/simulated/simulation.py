@@ -121,6 +121,7 @@ class Simulation:
             session_name=session.id if session.named else None,
             parent_name=session.parent if session.named else None,
             opening=not self._roles.replies(blocks, tokens, session.previous_reply_tokens(index)),
+            may_slice=True,
             streams=self._random.random() >= self._unstreamed,
             **fields,
         )

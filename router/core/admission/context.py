@@ -49,7 +49,7 @@ def roomiest(request: Request, workers: list[Worker]) -> list[Worker]:
 
 
 def _accepts(job: Job, worker: Worker) -> bool:
-    if worker.context <= job.refused_context:
+    if worker.context <= job.attempts.refused_context:
         return False
     reply_tokens = 0 if worker.shortens_replies else job.request.max_reply_tokens or 0
     return job.request.tokens + reply_tokens <= worker.context

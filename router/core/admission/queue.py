@@ -1,95 +1,108 @@
-"""The jobs that the router holds: a queue for each model, its limits, and the order in which jobs are tried again."""
+"""The jobs that have no plan yet: new sessions that wait to be admitted, and admitted jobs that wait for a worker."""
 
 import heapq
-from bisect import bisect_left, insort
+import itertools
+from bisect import insort
 from collections import Counter
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from router.core.cost.model import ModelStatistics
-from router.core.job import Decision, Job, Refusal, Wait
-
-AGEING = 0.03  # shortest first keeps the mean wait low; each second of waiting counts as this much less prefill
-HEAVIEST_S = 30.0  # a longer prefill counts for no more toward the fleet's load, since it takes only one worker
-TRIES = 4  # a pass skips a kind of job once this many must wait, so that its cost does not grow with the queue
+from router.core.job import Job, Standing
 
 
-class Queues:
-    def __init__(self) -> None:
-        self._ranks: dict[Job, tuple[bool, float]] = {}  # in the order of arrival
-        self._prefill_s: dict[Job, float] = {}
-        self._by_model: dict[str, list[Job]] = {}  # by rank, so interactive jobs come first
+class Tier(NamedTuple):
+    """Jobs with an equal claim. Lower tiers go first."""
+
+    batch: bool
+    standing: Standing
+
+
+TIERS = [Tier(batch, standing) for batch in (False, True) for standing in Standing]
+
+
+class Entry(NamedTuple):
+    tier: Tier
+    lane: str  # jobs in different lanes do not hold each other up
+    order: tuple[float, ...]  # within its lane
+    deadline: float
+
+
+class WaitQueue:
+    """For one model and its adapters. A job's sort key is its tier, its lane's turn, and its order in that lane."""
+
+    def __init__(self, statistics: ModelStatistics) -> None:
+        self.statistics = statistics
+        self.held_tokens = {False: 0, True: 0}  # that admitted jobs will add, by whether they are batch work
+        self._entries: dict[Job, Entry] = {}
+        self._tiers: dict[Tier, dict[str, list[Job]]] = {tier: {} for tier in TIERS}
+        self._held: Counter[str] = Counter()  # admitted jobs, by model or adapter
+        self._deadlines: list[tuple[float, int, Job]] = []
+        self._count = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._ranks)
+        return len(self._entries)
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._entries
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(self._ranks)
+        return iter(self._entries)
 
-    def interactive_models(self) -> set[str]:
-        return {queue[0].request.model for queue in self._by_model.values() if not queue[0].request.batch}
+    def lanes(self, tier: Tier) -> dict[str, list[Job]]:
+        return self._tiers[tier]
 
-    def held_beside(self, job: Job) -> int:
-        """How many other interactive jobs are held for its model."""
-        queue = self._by_model.get(job.queue_name, [])
-        interactive = bisect_left(queue, True, key=attrgetter("request.batch"))
-        return interactive - (job in self._ranks and not job.request.batch)
+    def held(self, batch: bool) -> Iterator[Job]:
+        """Return the admitted jobs of one priority."""
+        return itertools.chain.from_iterable(self._tiers[Tier(batch, Standing.ADMITTED)].values())
 
-    def may_wait(self, job: Job, now: float) -> bool:
-        if job.request.batch:
-            return now - job.arrived_at < job.settings.patience_s
-        return now - job.queued_at < job.settings.max_wait_s
+    def newcomers(self, key: str) -> int:
+        """Return how many of a key's sessions wait to be admitted."""
+        waiting = [lanes for tier, lanes in self._tiers.items() if tier.standing is not Standing.ADMITTED]
+        return sum([len(lanes.get(key, ())) for lanes in waiting])
 
-    def prefill_s(self, statistics: ModelStatistics, batch: bool) -> float:
-        """Of one model's jobs, with or without batch work."""
-        held = self._prefill_s.items()
-        return sum(
-            [min(each, HEAVIEST_S) for job, each in held if job.statistics is statistics and job.request.batch <= batch]
-        )
-
-    def holds_batch(self, statistics: ModelStatistics) -> bool:
-        return any(jobs[-1].request.batch and jobs[-1].statistics is statistics for jobs in self._by_model.values())
+    def has_held(self) -> bool:
+        return bool(self._held)
 
     def is_full(self, job: Job) -> bool:
-        return len(self._by_model.get(job.queue_name, ())) >= job.settings.max_queue and job not in self._ranks
+        """Return whether `max_queue` leaves no room for an admitted job."""
+        is_held = job in self._entries and self._entries[job].tier.standing is Standing.ADMITTED
+        return not is_held and self._held[job.queue_name] >= job.settings.max_queue
 
     def displaced_by(self, job: Job) -> Job | None:
-        """In a full queue, the newest batch job makes way for an interactive one."""
-        if not self.is_full(job) or job.request.batch:
+        """Return the newest batch job, if it must make way for this interactive one in a full queue."""
+        if job.request.batch or not self.is_full(job):
             return None
-        batch = [each for each in self._by_model.get(job.queue_name, ()) if each.request.batch]
+        batch = [each for each in self.held(batch=True) if each.queue_name == job.queue_name]
         return max(batch, key=lambda each: each.arrived_at, default=None)
 
-    def limit(self, job: Job, wait: Wait, now: float) -> Wait | Refusal:
-        if not self.may_wait(job, now):
-            return Refusal.WAITED_TOO_LONG
-        return Refusal.QUEUE_FULL if self.is_full(job) and not self.displaced_by(job) else wait
+    def order(self, job: Job) -> tuple[float, ...]:
+        return self._entries[job].order
 
-    def add(self, job: Job, prefill_s: float) -> None:
-        self._ranks[job] = job.request.batch, prefill_s + AGEING * job.queued_at
-        self._prefill_s[job] = prefill_s
-        insort(self._by_model.setdefault(job.queue_name, []), job, key=self._ranks.__getitem__)
+    def add(self, job: Job, entry: Entry) -> None:
+        self._entries[job] = entry
+        insort(self._tiers[entry.tier].setdefault(entry.lane, []), job, key=self.order)
+        heapq.heappush(self._deadlines, (entry.deadline, next(self._count), job))
+        if entry.tier.standing is Standing.ADMITTED:
+            self._held[job.queue_name] += 1
+            self.held_tokens[job.request.batch] += job.added_tokens
 
     def discard(self, job: Job) -> None:
-        if self._ranks.pop(job, None):
-            del self._prefill_s[job]
-            self._by_model[job.queue_name].remove(job)
-            if not self._by_model[job.queue_name]:
-                del self._by_model[job.queue_name]
+        entry = self._entries.pop(job, None)
+        if entry is None:
+            return
+        lanes = self._tiers[entry.tier]
+        lanes[entry.lane].remove(job)
+        if not lanes[entry.lane]:
+            del lanes[entry.lane]
+        if entry.tier.standing is Standing.ADMITTED:
+            self._held -= Counter([job.queue_name])
+            self.held_tokens[job.request.batch] -= job.added_tokens
+        if len(self._deadlines) > 2 * len(self._entries):  # or a deadline an hour off would keep its job in memory
+            self._deadlines = sorted(each for each in self._deadlines if each[2] in self._entries)
 
-    def offer(self, now: float, decide: Callable[[Job], Decision]) -> list[Job]:
-        """One pass, over all queues in step since models can share workers. Returns the jobs that wait no longer."""
-        decided = []
-        misses: Counter[object] = Counter()
-        for job in list(heapq.merge(*self._by_model.values(), key=self._ranks.__getitem__)):
-            # Jobs that wait for different workers, or for an aggregator, say nothing about each other.
-            request = job.request
-            kind = request.model, request.batch or job.session.home, request.tokens >= job.settings.heavy_threshold
-            if misses[kind] >= TRIES and self.may_wait(job, now):
-                continue
-            if isinstance(decision := decide(job), Wait):
-                misses[kind] += decision is not Wait.PREFIX
-            else:
-                self.discard(job)
-                decided.append(job)
-        return decided
+    def overdue(self, now: float) -> Iterator[Job]:
+        while self._deadlines and self._deadlines[0][0] <= now:
+            deadline, _, job = heapq.heappop(self._deadlines)
+            if job in self._entries and self._entries[job].deadline == deadline:
+                yield job

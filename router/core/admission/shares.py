@@ -7,6 +7,7 @@ from router.core.request import Request
 
 MEMORY_S = 120.0  # older use counts for 1/e; much shorter, and one heavy prefill would decide
 CREDIT_S = 30.0  # batch work can save up, or owe for idle time that it has used, this many seconds of its share
+STEP_S = 1.0
 
 
 class Shares:
@@ -14,6 +15,10 @@ class Shares:
         self.as_of = -math.inf
         self._used: dict[str, float] = {}  # GPU seconds over weight, by key
         self._batch_credit_s = self._batch_rate = 0.0
+
+    def is_stale(self, now: float) -> bool:
+        """Return whether it is time to `advance`, whose cost grows with the number of keys."""
+        return now - self.as_of >= STEP_S
 
     def advance(self, now: float, batch_rate: float) -> None:
         """`batch_rate` is the GPU seconds that batch work is due each second."""
@@ -28,11 +33,6 @@ class Shares:
 
     def used(self, request: Request) -> float:
         return self._used.get(request.key, 0.0)
-
-    def shortfall(self, request: Request) -> float:
-        """How far its key is behind the one that has had most, from 0 to 1."""
-        most = max(self._used.values(), default=0.0)
-        return 1 - self.used(request) / most if most else 0.0
 
     def charge(self, job: Job, new_tokens: int, steps: float) -> float:
         """Returns the GPU seconds of this much prefill, and of the job's part of this many steps on its home."""

@@ -30,6 +30,11 @@ class KvPool(Tier):
     _pause_s: float = FIRST_PAUSE_S
     _paused_until: float | None = None
 
+    @property
+    def keeps_kv(self) -> bool:
+        """Only misses show that it does not. Its metrics page can be down while it works."""
+        return self._paused_until is None
+
     def write(self, blocks: Sequence[int], tokens: int, now: float) -> None:
         """An engine has served this prompt, and is writing it."""
         if self.usable:

@@ -21,6 +21,11 @@ class Tier:
     usable: bool = True
     models: int = 1  # that share it
 
+    @property
+    def keeps_kv(self) -> bool:
+        """Whether it is believed to keep what is written to it, even if nothing is planned through it."""
+        return self.usable
+
     def load_s(self, tokens: int) -> float:
         return self.load.rates[0] + self.load.rates[1] * tokens if self.load and tokens else 0.0
 
@@ -32,7 +37,7 @@ class InFlight(NamedTuple):
     new_tokens: int  # for which the engine evicts others
     ready_at: float
     presumed_at: float = math.inf
-    by_handoff: bool = False
+    can_be_passed: bool = False  # it comes by a handoff or waits in the router, so a new job would not find it
 
 
 class Hit(NamedTuple):
@@ -56,7 +61,7 @@ class Cache:
     @property
     def largest(self) -> Tier:
         """Tiers are written through, so the largest holds all that the others do."""
-        return max(self.tiers, key=lambda tier: tier.usable * tier.index.capacity_tokens)
+        return max(self.tiers, key=lambda tier: tier.keeps_kv * tier.index.capacity_tokens)
 
     @property
     def capacity_tokens(self) -> int:
@@ -85,7 +90,7 @@ class Cache:
                 common = common_blocks(other.blocks, blocks)
                 if now >= other.presumed_at:
                     ready = max(ready, common)
-                elif not other.by_handoff:
+                elif not other.can_be_passed:
                     queued = max(queued, common)
                 if common > coming:
                     coming, ready_at = common, other.ready_at

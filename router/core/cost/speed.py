@@ -15,7 +15,6 @@ VOTES, LEAST_VOTES = 7, 4
 ALIKE = 1.5  # equal workers' timings differ by less, so a smaller difference is taken for none
 NOISE_S = 0.15  # so is one that costs its usual request less than this, as a busy network can
 SLOW = 1.8  # against its peers, and worth a warning
-SICK = 4.0  # against the quickest: waiting for another worker is then better than using it
 TRIAL_S = 40.0  # a slow worker that has been idle for this long is priced as a healthy one, for one request
 USUAL_NEW, USUAL_CONTEXT, USUAL_BATCH = 8192, 32_768, 4  # the work by which two profiles are compared
 

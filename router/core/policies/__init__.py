@@ -4,6 +4,9 @@ from router.core.policies.aggregate import aggregate
 from router.core.policies.plain import round_robin, sticky, threshold
 from router.core.view import Policy
 
-POLICIES: dict[str, Policy] = {"aggregate": aggregate, "threshold": threshold, "sticky": sticky}
-POLICIES["round-robin"] = round_robin
-DEFAULT_POLICY = "aggregate"
+POLICIES: dict[str, Policy] = {
+    "aggregate": aggregate,
+    "threshold": threshold,
+    "sticky": sticky,
+    "round-robin": round_robin,
+}

@@ -18,29 +18,42 @@ class _Idle(NamedTuple):
     tokens: int
 
 
+class Expected(NamedTuple):
+    """What is expected back."""
+
+    tokens: float
+    sessions: float
+    sessions_soon: float
+
+
+NOTHING = Expected(0.0, 0.0, 0.0)
+
+
 class IdleSessions:
     """The sums are worked out afresh every few seconds and adjusted in between, so reading them is cheap."""
 
-    def __init__(self, forecast: Forecast) -> None:
-        self.forecast = forecast
+    def __init__(self) -> None:
+        self.forecast: Forecast = lambda turns, idle_s: Outlook(0, 0)  # until the worker's model is known
         self._sessions: dict[str, _Idle] = {}
         self._as_of = -math.inf
-        self._tokens = self._soon = 0.0
+        self._expected = NOTHING
 
     def __len__(self) -> int:
         return len(self._sessions)
 
-    def expected(self, now: float) -> tuple[float, float]:
-        """Tokens that will be needed again, and sessions that will be back soon."""
+    def expected(self, now: float) -> Expected:
         if now - self._as_of >= REFRESH_S:
-            self._as_of, self._tokens, self._soon = now, 0.0, 0.0
-            for session_id, (since, turns, tokens) in list(self._sessions.items()):
-                ever, soon = self.forecast(turns, now - since)
-                self._tokens += ever * tokens
-                self._soon += soon
+            self._as_of = now
+            tokens = sessions = sessions_soon = 0.0
+            for session_id, idle in list(self._sessions.items()):
+                ever, soon = self.forecast(idle.turns, now - idle.since)
+                tokens += ever * idle.tokens
+                sessions += ever
+                sessions_soon += soon
                 if not ever:
                     del self._sessions[session_id]
-        return self._tokens, self._soon
+            self._expected = Expected(tokens, sessions, sessions_soon)
+        return self._expected
 
     def add(self, session_id: str, since: float, turns: int, tokens: int) -> None:
         self.discard(session_id)
@@ -55,9 +68,13 @@ class IdleSessions:
 
     def clear(self) -> None:
         self._sessions.clear()
-        self._tokens = self._soon = 0.0
+        self._expected = NOTHING
 
     def _count(self, idle: _Idle, sign: int) -> None:
         ever, soon = self.forecast(idle.turns, max(0.0, self._as_of - idle.since))
-        self._tokens = max(0.0, self._tokens + sign * ever * idle.tokens)
-        self._soon = max(0.0, self._soon + sign * soon)
+        tokens, sessions, sessions_soon = self._expected
+        self._expected = Expected(
+            max(0.0, tokens + sign * ever * idle.tokens),
+            max(0.0, sessions + sign * ever),
+            max(0.0, sessions_soon + sign * soon),
+        )

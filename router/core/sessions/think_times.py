@@ -7,7 +7,7 @@ from typing import NamedTuple
 HORIZON_S = 120.0  # a session that pauses for longer counts as gone: on a busy fleet its cache will not last that long
 SOON_S = 10.0  # about one heavy prefill, which is what a returning session could run into
 SHORTEST_S = 0.25
-LONGEST_S = 500.0  # but admission keeps room for it for this long, or newcomers would take its place
+LONGEST_S = 500.0  # a longer pause is not counted
 BUCKETS = 12  # each is twice as wide as the one before, and the last reaches to 512 s
 MEMORY = 4096  # counts are halved whenever there are this many replies, so that the shape follows the traffic
 PRIOR_REPLIES = 8  # the first guess, that half return after 2 to 64 s, weighs as much as this many replies
@@ -45,12 +45,6 @@ class ThinkTimes:
             self._outlooks[second] = outlook
         return outlook
 
-    def chance(self, idle_s: float) -> float:
-        """Of another turn within `LONGEST_S` of the last, which is past the horizon."""
-        if (second := int(idle_s)) not in self._chances:
-            self._chances[second] = 1 - self._survival(LONGEST_S) / self._survival(min(second, LONGEST_S))
-        return self._chances[second]
-
     def learnt(self) -> list[float]:
         return [self._replies, *self._returns]
 
@@ -70,7 +64,6 @@ class ThinkTimes:
             self._replies /= 2
             self._returns = [count / 2 for count in self._returns]
         self._refresh_at = self._replies * 1.05
-        self._chances: dict[int, float] = {}
         self._outlooks: dict[int, Outlook] = {}
 
 

@@ -9,7 +9,7 @@ from router.cluster.peers import Peers
 from router.cluster.replica import route_alone
 from router.cluster.updates import Update
 from router.core.job import Refusal
-from router.core.policies import DEFAULT_POLICY, POLICIES
+from router.core import DEFAULT_POLICY, POLICIES
 from router.core.request import Request, Usage
 from router.core.scheduler import Scheduler
 from router.core.settings import SchedulerSettings

@@ -1,6 +1,6 @@
 import pytest
 
-from router.core.policies import DEFAULT_POLICY, POLICIES
+from router.core import DEFAULT_POLICY, POLICIES
 from router.core.scheduler import Scheduler
 from router.core.settings import SchedulerSettings
 from router.profiles import load_profile
