@@ -87,6 +87,14 @@ def _full(offer: Offer, tuning: Tuning) -> float:
     return 0.0 if fits else tuning.full * offer.reply_s
 
 
+def _too_slow(offer: Offer, tuning: Tuning) -> float:
+    """A batch that is too large makes every reply in it miss its pace."""
+    view = offer.view
+    worker = offer.worker
+    step_s = view.cost.step_s(worker.active + 1, worker.active_tokens + offer.tokens)
+    return tuning.full * view.cost.reply_tokens * max(0.0, step_s - tuning.pace * view.settings.tpot_target_s)
+
+
 Term = Callable[[Offer, Tuning], float]
 PREFILL_TERMS: dict[str, Term] = {"work_s": _work, "queue_s": _queue, "stall_s": _stall}
 HOME_TERMS: dict[str, Term] = {
@@ -95,6 +103,7 @@ HOME_TERMS: dict[str, Term] = {
     "packing_s": _packing,
     "balance_s": _balance,
     "full_s": _full,
+    "too_slow_s": _too_slow,
 }
 
 
