@@ -14,7 +14,7 @@ class Tuning:
     stalled: float = 1.2
     stalled_replies: float = 4  # lone replies' worth of backlog, past which more of it is no worse
     packing: float = 0.9
-    balance: float = 2
+    balance: float = 0.2
     full: float = 2
     headroom: float = 0.2  # of a cache, kept free for growth if every session comes back
 

@@ -153,6 +153,10 @@ class Worker:
         on_gpu = (self.open_tokens + added_tokens) / self.kv_tokens
         return max(on_gpu, (self.live_tokens(now) + added_tokens) / self.cache.capacity_tokens)
 
+    def surely_fits(self, tokens: int) -> bool:
+        """Return whether a prompt fits the GPU beside the open requests, with room for their replies."""
+        return not self.active or self.open_tokens + tokens <= SURE_FILL * self.kv_tokens
+
     def is_idle(self, now: float) -> bool:
         """Return whether it has no request, and expects less than one session back."""
         return not self.active and self.idle.expected(now).sessions < 1

@@ -36,7 +36,7 @@ def _warm_home(job: Job, view: View) -> Worker | None:
     if not request.blocks:
         # The engine's own blocks are smaller than ours. But many short chats may share one name.
         return home if job.session.active <= 1 and not request.opening else None
-    if view.has_pool() or home.backlog_s(view.now) >= view.tuning.brief_s:
+    if view.has_pool() or home.backlog_s(view.now) >= view.tuning.brief_s or not home.surely_fits(request.tokens):
         return None
     new_tokens = view.new_tokens(job, home)
     lost_tokens = new_tokens - job.added_tokens

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from router.core.job import Job
 from router.core.tuning import Tuning
 from router.core.view import View, through_pool
-from router.core.worker import SURE_FILL, Worker
+from router.core.worker import Worker
 
 
 class Offer:
@@ -76,15 +76,17 @@ def _packing(offer: Offer, tuning: Tuning) -> float:
 
 
 def _balance(offer: Offer, tuning: Tuning) -> float:
-    """Sessions stay where they are put, so those that live on a worker are its future load."""
-    return tuning.balance * offer.worker.live_tokens(offer.view.now) / offer.worker.kv_tokens
+    """Its replies are slower in a larger batch. Sessions stay where they are put, so idle ones count too."""
+    cost = offer.view.cost
+    worker = offer.worker
+    idle = worker.idle.expected(offer.view.now)
+    step_s = cost.step_s(worker.active + idle.sessions, worker.active_tokens + idle.tokens)
+    return tuning.balance * cost.reply_tokens * step_s
 
 
 def _full(offer: Offer, tuning: Tuning) -> float:
     """A request that does not fit the GPU beside the open ones waits for a reply to end."""
-    worker = offer.worker
-    fits = not worker.active or worker.open_tokens + offer.tokens <= SURE_FILL * worker.kv_tokens
-    return 0.0 if fits else tuning.full * offer.reply_s
+    return 0.0 if offer.worker.surely_fits(offer.tokens) else tuning.full * offer.reply_s
 
 
 def _too_slow(offer: Offer, tuning: Tuning) -> float:
