@@ -1,8 +1,9 @@
 import pytest
 
+from router.core.commands import CancelHandoff, GiveUp, Send
 from router.core.job import Refusal
-from router.core.retry import Cause, Failure, Retry
-from tests.router.core.desk import fail, prompt, scheduler
+from router.core.retry import Cause, Failure, Retry, retry_for
+from tests.router.core.desk import MAX_ATTEMPTS, fail, prompt, scheduler
 
 
 @pytest.mark.parametrize(
@@ -29,14 +30,24 @@ def test_the_rule(leg, failure, retry, attempts):
     job = made.arrive(prompt(1, 20), 0)
     if leg == "decode":
         made.prefilled(job, 0)
-    assert (made.failed(job, failure, 3, 0), job.attempts) == (retry, attempts)
+        made.written(job, 0)
+    assert retry_for(job, failure, MAX_ATTEMPTS) == (retry, attempts)
+
+    *first, last = made.failed(job, failure, 0)
+    ends_a_handoff = leg != "plain" and retry is not Retry.SAME_LEG
+    assert [type(command) for command in first] == ([CancelHandoff] if ends_a_handoff else [])
+    assert type(last) is (GiveUp if retry is Retry.NEVER else Send)
+    assert job.attempts.used == attempts
 
 
 def test_every_delivery_to_a_home_uses_an_attempt():
     made = scheduler(homes="abcd")
     job = made.arrive(prompt(1, 5), 0)
     causes = Cause.STALE, Cause.CONNECT, Cause.BROKEN, Cause.STALE
-    assert [fail(made, job, cause=each) for each in causes] == [Retry.SAME_LEG, *[Retry.ELSEWHERE] * 2, Retry.NEVER]
+    commands = [fail(made, job, cause=each)[0] for each in causes]
+    assert [type(command) for command in commands] == [Send, Send, Send, GiveUp]
+    assert [command.reconnect for command in commands[:3]] == [True, False, False]
+    assert len({command.leg.worker for command in commands[:3]}) == 3
 
 
 @pytest.mark.parametrize("fields", [{}, {"batch": True}, {"pinned_to": "a"}, {"generates": False}])

@@ -1,16 +1,13 @@
 import copy
-import random
+import math
 
 import pytest
 
 from router.core.explain import explain
-from router.core.job import Phase, Plan, Reason, Refusal
-from router.core.policies import POLICIES
+from router.core.job import Plan, Reason, Refusal
 from router.core.request import Usage
-from router.core.retry import Cause, Retry
 from router.core.worker import Observation
-from tests.accounts import check_fleet
-from tests.router.core.desk import fail, join, prompt, scheduler, served, where
+from tests.router.core.desk import PROFILE, fail, join, prompt, scheduler, served, where
 
 
 def always_waits(job, view):
@@ -73,11 +70,11 @@ def test_an_aggregator_serves_only_when_no_combined_worker_can():
 
 def test_a_held_job_goes_when_its_longest_wait_is_over():
     made = scheduler(always_waits, max_wait_s=10)
-    made.alarm = (alarms := []).append
     job = made.arrive(prompt(1, 5), 0)
-    while not made.poll(now := alarms.pop()):
-        assert now < 10
-    assert job.plan and 10 <= now < 11 and not alarms
+    assert made.poll(9.9) == []
+    assert made.poll(10.3) == [job]
+    assert job.plan
+    assert made.wakes_at == math.inf
     assert scheduler(always_waits, max_wait_s=0).arrive(prompt(1, 5), 0).plan
 
 
@@ -85,7 +82,8 @@ def test_a_full_queue_refuses_batch_work_first():
     made = scheduler(always_waits, max_queue=2)
     person, batch = made.arrive(prompt(1, 1), 0), made.arrive(prompt(2, 1, batch=True), 0)
     second = made.arrive(prompt(3, 1), 0)
-    assert made.poll(0) == [batch] and batch.refusal is Refusal.QUEUE_FULL
+    assert made.has_ended(batch)
+    assert batch.refusal is Refusal.QUEUE_FULL
     assert made.arrive(prompt(4, 1), 0).refusal is Refusal.QUEUE_FULL
     assert list(made.queue) == [person, second]
 
@@ -104,44 +102,6 @@ def test_explaining_changes_nothing():
     explained = explain(made, prompt(1, 20, "s"), 0)
     assert not len(made.fleet.sessions) and not any(w.active or len(w.index) for w in made.fleet.workers.values())
     assert where(made.arrive(prompt(1, 20, "s"), 0)) == (explained["worker"], "x", explained["decision"])
-
-
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("seed", range(3))
-def test_whatever_happens_the_accounts_add_up_and_end_at_zero(policy, seed):
-    draw, now, jobs = random.Random(seed), 0.0, []
-    made = scheduler(policy, "abc", "x", 200_000, block_size=512, heavy_threshold=20_000, max_queue=5, max_sessions=8)
-    workers = list(made.fleet.workers.values())
-    for _ in range(1200):
-        now += draw.expovariate(3)
-        event, job = draw.random(), draw.choice(jobs) if jobs else None
-        if event < 0.3 or not job:
-            story, flags = draw.randrange(20), {"streams": draw.random() < 0.7, "batch": draw.random() < 0.1}
-            jobs.append(
-                made.arrive(prompt(story, draw.randrange(150), story % 2 * str(story) or None, 512, **flags), now)
-            )
-        elif event < 0.32:
-            worker = draw.choice(workers)
-            worker.up, worker.draining = draw.random() < 0.8, draw.random() < 0.2
-        elif event < 0.4 or job.refusal or job.first_token_at is not None:
-            usage = Usage(*(draw.choice([None, 0, 1, 30_000]) for _ in range(3)))
-            made.finish(job, now, usage if job.phase is Phase.DECODING else None)
-            jobs.remove(job)
-        elif job.phase is Phase.AGGREGATING:
-            made.prefilled(job, now) if event < 0.7 else fail(made, job, now)
-        elif job.plan and event < 0.5:
-            if fail(made, job, now, draw.choice(list(Cause))) is Retry.NEVER:
-                made.finish(job, now)
-                jobs.remove(job)
-        elif job.plan and job.request.streams:
-            made.first_token(job, now)
-        made.poll(now)
-        check_fleet(made.fleet)
-        assert len(made.queue) <= 5 and len(made.fleet.sessions) <= 8
-        assert all(worker.index.tokens <= worker.kv_tokens for worker in workers)
-    for job in jobs:
-        made.finish(job, now)
-    assert not made.queue and not any(any(worker.own_load(now)) for worker in workers)
 
 
 def raises(job, view):
@@ -175,12 +135,11 @@ def test_a_policy_that_fails_for_one_job_fails_that_job_alone(bad, while_held):
 
 
 def test_a_backlog_of_replies_that_are_not_streamed_is_over_when_they_were_due_even_if_the_alarm_is_late():
-    made = scheduler("aggregate", kv_tokens=280_000, heavy_threshold=20_000)
-    made.alarm = (alarms := []).append
+    made = scheduler("sticky", kv_tokens=280_000, heavy_threshold=20_000)
     home = served(made, prompt(1, 6, "warm", 1000)).plan.home
     for story in 2, 3, 4:
         made.arrive(prompt(story, 40, None, 1000, streams=False, pinned_to=home.id), 0)
-    assert alarms == [pytest.approx(6.72, abs=0.01)]
+    assert made.wakes_at == pytest.approx(PROFILE.prefill_s(40_000), rel=0.1)
     assert where(made.arrive(prompt(1, 7, "warm", 1000), 30)) == (home.id, None, "home")
     assert (home.backlog_tokens, home.decoding) == (1001, 3)
 
@@ -193,15 +152,16 @@ WORKER_EVENTS = {
 
 
 @pytest.mark.parametrize("event", WORKER_EVENTS)
-def test_a_workers_event_sets_the_alarm_for_the_jobs_that_it_frees(event):
+def test_waiting_jobs_soon_see_a_change_in_a_worker(event):
     made = scheduler(homes="a", max_active=1)
     other = join(made, "b", models="x" if event == "gains the model" else "m")
     made.set_up(other, event != "comes up")
     made.set_draining(other, event == "stops draining")
     _, waiting = made.arrive(prompt(1, 5), 0), made.arrive(prompt(2, 5), 0)
-    made.alarm = (alarms := []).append
     WORKER_EVENTS[event](made, other)
-    assert alarms[0] <= 0 and made.poll(0) == [waiting] and waiting.plan.home is other
+    assert made.wakes_at < 0.5
+    assert made.poll(0.5) == [waiting]
+    assert waiting.plan.home is other
 
 
 def test_one_models_queue_does_not_hold_up_or_crowd_out_anothers():

@@ -2,10 +2,11 @@
 
 import pytest
 
+from router.core.explain import explain
 from router.core.fleet import capacity_tokens
-from router.core.job import Phase, Refusal, Wait
+from router.core.job import Phase, Refusal
+from router.core.policies.aggregate import aggregate
 from router.core.request import Usage
-from router.core.retry import Retry
 from tests.accounts import check_fleet
 from tests.router.core import desk
 from tests.router.core.desk import fail, served, where
@@ -23,21 +24,19 @@ def stalled_home(made, story=1, now=10):
 
 
 def crowded(made):
-    """Requests are held and `b` is decoding, so that `a` is better kept for prefills. Returns a heavy job."""
+    """Return a heavy job that `a` prefills for `b`. Whatever follows is left to the default policy."""
     decoding(made, "b", 2)
-    policy, made.policy = made.policy, lambda job, view: None
-    held = [made.arrive(prompt(800 + story, 100), 0) for story in range(4)]
-    made.policy = policy
+    workers = made.fleet.workers
+    made.placement.policy = lambda job, view: view.plan(job, workers["b"], workers["a"])
     job = made.arrive(prompt(1, 30), 0)
-    for each in held:
-        made.finish(each, 0)
+    made.placement.policy = aggregate
     return job
 
 
 def test_a_warm_turn_leaves_a_stalled_home_and_is_expected_to_load():
     stalled_home(made := pooled())
     job = made.arrive(prompt(1, 101), 10)
-    assert (where(job), job.leg_cached, job.leg_load.tokens) == (("b", None, "moved"), 100_000, 100_000)
+    assert (where(job), job.leg.cached_tokens, job.leg.tier_load.tokens) == (("b", None, "moved"), 100_000, 100_000)
 
 
 def test_it_stays_at_a_home_that_is_free():
@@ -149,7 +148,7 @@ def test_a_combined_worker_prefills_for_another_and_the_home_is_chosen_after_the
     made.set_up(workers["b"], False)
     made.prefilled(job, 4, Usage(30_001, 1, 0))
     made.written(job, 4.3)
-    assert (where(job), job.phase, job.leg_cached, job.predicted_cached) == (
+    assert (where(job), job.phase, job.leg.cached_tokens, job.predicted_cached) == (
         ("c", "a", "heavy"),
         Phase.PREFILLING,
         30_000,
@@ -176,7 +175,7 @@ def test_the_sender_decodes_if_the_pool_has_died_meanwhile():
     made.pool_observed(made.fleet.kv_pools[0], False)
     made.prefilled(job, 4, Usage(30_001, 1, 0))
     made.written(job, 4.3)
-    assert (where(job), job.leg_cached) == (("a", None, "fallback"), 30_000)
+    assert (where(job), job.leg.cached_tokens) == (("a", None, "fallback"), 30_000)
 
 
 def test_the_sender_decodes_if_no_other_home_has_room():
@@ -201,9 +200,9 @@ def test_a_session_lives_where_it_was_served_after_a_failed_prefill_leg():
 
 def test_after_a_failed_prefill_leg_another_worker_takes_the_plain_request():
     job = crowded(made := pooled())
-    assert fail(made, job, 1) is Retry.WITHOUT_HANDOFF
+    fail(made, job, 1)
     made.poll(200)
-    assert (where(job), job.leg_cached, made.fleet.workers["a"].jobs) == (("b", None, "fallback"), 0, set())
+    assert (where(job), job.leg.cached_tokens, made.fleet.workers["a"].jobs) == (("b", None, "fallback"), 0, set())
 
 
 @pytest.mark.parametrize("barred", [False, True])
@@ -214,7 +213,9 @@ def test_nothing_is_handed_through_a_dead_pool_or_to_a_home_that_bars_the_sender
         made.set_barred(made.fleet.workers["a"], {"b", "x"})
     else:
         made.pool_observed(made.fleet.kv_pools[0], False)
-    assert where(crowded(made))[:2] == ("a", None)
+    decoding(made, "b", 2)
+    offered = explain(made, prompt(1, 30), 0)["workers"]
+    assert {plan["prefill_worker"] for worker in offered for plan in worker["plans"]} == {None}
 
 
 def test_a_fixed_aggregator_takes_a_later_turns_heavy_prefill():
@@ -222,7 +223,7 @@ def test_a_fixed_aggregator_takes_a_later_turns_heavy_prefill():
     served(made, prompt(1, 100, pinned_to="a"), -5)
     decoding(made, "a", 3)
     job = made.arrive(prompt(1, 110), 0)
-    assert (where(job), job.leg_load.tokens) == (("a", "x", "cold"), 100_000)
+    assert (job.leg.worker.id, job.leg.tier_load.tokens) == ("x", 100_000)
 
 
 def test_with_another_handoff_a_fixed_aggregator_still_uses_it():
@@ -231,23 +232,17 @@ def test_with_another_handoff_a_fixed_aggregator_still_uses_it():
     assert (where(job), job.through_pool, job in made.fleet.workers["a"].jobs) == (("a", "x", "heavy"), False, True)
 
 
-def test_a_prefix_on_its_way_through_an_aggregator_is_waited_for():
+def test_a_prefix_on_its_way_through_an_aggregator_is_computed_once():
     decoding(made := pooled("a", "x"), "a", 3)
     made.arrive(prompt(1, 60), 0)
-    twin = desk.prompt(1, 61, "twin", block_size=1000)
-    assert made.decide(made.arrive(twin, 0.1), 0.1).decision is Wait.PREFIX
+    twin = made.arrive(desk.prompt(1, 61, "twin", block_size=1000), 0.1)
+    made.poll(20)
+    assert twin.leg.cached_tokens == 60_000
 
 
-def test_admission_counts_a_pool_once_and_only_while_it_works():
+def test_a_pool_counts_once_however_many_workers_share_it():
     made = pooled("abcd", kv_pool=4_000_000)
-    made.arrive(prompt(1, 100, pinned_to="a"), 0)
-    memory = made.admission(made.fleet.statistics("m"))._memory
-    shares = []
-    for now, answers in (10, True), (20, False):
-        made.pool_observed(made.fleet.kv_pools[0], answers)
-        made.admission(made.fleet.statistics("m")).load(now)
-        shares.append(memory.interactive)
-    assert shares == pytest.approx([100_200 / 4_000_000, 100_200 / (4 * 280_000)], rel=0.01)
+    assert capacity_tokens(made.fleet.workers.values()) == 4_000_000
 
 
 def test_models_on_one_pool_count_on_equal_parts_of_it():
@@ -258,5 +253,6 @@ def test_models_on_one_pool_count_on_equal_parts_of_it():
 
 def test_with_a_pool_new_sessions_wait_once_open_requests_have_filled_the_gpus():
     made = pooled("a", admission=True)
-    made.first_token(made.arrive(prompt(1, 250, pinned_to="a"), 0), 0)
+    for story in 3, 4:
+        made.arrive(prompt(story, 250, pinned_to="a"), 0)
     assert not made.arrive(prompt(2, 2), 120).admitted

@@ -31,9 +31,10 @@ def learn_from(truth, requests=150, aggregators="", streams=True, outliers=0.0, 
             rng.choice([20, 900]),
         )
         job = made.arrive(request, now)
-        now += noisy(truth.prefill_s(request.tokens))
+        now += noisy(truth.prefill_s(request.tokens) + truth.tokenize_token_s * request.tokens)
         if aggregators:
             made.prefilled(job, now, usage(request.tokens, 1, 0))
+            made.written(job, now)
             now += noisy(truth.transfer_s(request.tokens))
         if streams:
             made.first_token(job, now)
@@ -70,7 +71,7 @@ def test_time_spent_behind_another_prefill_teaches_nothing():
     for job in (first, second):
         made.first_token(job, 500)
         made.finish(job, 501, Usage(30_001, 2, 0))
-    assert made.fleet.statistics("m").cost.prefill_s(30_000, 0) == pytest.approx(PROFILE.prefill_s(30_000))
+    assert made.fleet.statistics("m").cost.prefill_s(30_000, 0) == CostModel(PROFILE).prefill_s(30_000, 0)
 
 
 def test_return_rates_are_learnt_apart_for_first_and_later_turns():
@@ -92,7 +93,7 @@ def test_what_was_learnt_survives_json_and_another_profile():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"prefill": [1.0]}, {"other": []}, {"decode": [1, -1, 1, 1]}, {"reply_tokens": [1e999]}]
+    "damage", [{"prefill": [1.0]}, {"other": []}, {"decode": [1, -1, 1, 1, 1]}, {"reply_tokens": [1e999]}]
 )
 def test_damaged_figures_are_refused_whole(damage):
     cost = CostModel(PROFILE)
@@ -102,10 +103,12 @@ def test_damaged_figures_are_refused_whole(damage):
 
 
 def test_resting_sums_follow_arrivals_departures_and_age():
-    resting = IdleSessions(lambda turns, idle_s: Outlook(0.5, 0.25) if idle_s < 60 else Outlook(0, 0))
+    resting = IdleSessions()
+    resting.forecast = lambda turns, idle_s: Outlook(0.5, 0.25) if idle_s < 60 else Outlook(0, 0)
     for number in range(MOST_SESSIONS + 10):
         resting.add(str(number), 0, 1, 100)
-    assert resting.expected(0) == (50 * MOST_SESSIONS, MOST_SESSIONS / 4)
+    assert resting.expected(0) == (50 * MOST_SESSIONS, MOST_SESSIONS / 2, MOST_SESSIONS / 4)
     resting.discard("20")
     assert resting.expected(1)[0] == 50 * (MOST_SESSIONS - 1)
-    assert resting.expected(60) == (0, 0) and not resting
+    assert resting.expected(60) == (0, 0, 0)
+    assert not resting

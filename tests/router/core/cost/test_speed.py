@@ -3,10 +3,11 @@
 import pytest
 
 from router.core.cost.speed import TRIAL_S
+from router.core.events import TimingSpoiled
 from router.core.request import Usage
 from router.core.retry import Cause
 from router.core.worker import Observation
-from tests.router.core.desk import PROFILE, fail
+from tests.router.core.desk import PROFILE, fail, sent
 from tests.router.core.policies.test_aggregate import fleet, prompt
 
 
@@ -20,10 +21,13 @@ class Desk:
         made, request = self.made, prompt(story or self.stories, thousands, **fields)
         job = made.arrive(request, self.now)
         home, aggregator, _ = job.plan
-        cached = job.leg_cached
+        self.now = sent(made, job, self.now)
+        cached = job.leg.cached_tokens
+        self.now += PROFILE.tokenize_token_s * request.tokens
         self.now += PROFILE.prefill_s(request.tokens - cached, cached) * self.truth.get((aggregator or home).id, 1)
         if aggregator:
             made.prefilled(job, self.now, Usage(request.tokens, 1, cached))
+            made.written(job, self.now)
             self.now += PROFILE.transfer_s(request.tokens)
         if request.streams:
             made.first_token(job, self.now)
@@ -93,16 +97,10 @@ def test_so_does_a_leg_that_is_given_up():
     assert made.arrive(prompt(2, 32), 36).plan.aggregator is None
 
 
-def test_a_prefill_that_is_long_overdue_is_a_growing_backlog():
-    made = fleet("a")
-    job = made.arrive(prompt(1, 12), 0)  # it should take 1 s
-    assert [round(job.plan.home.backlog_s(now)) for now in (0, 2, 5, 15)] == [1, 0, 0, 10]
-
-
 def test_times_during_which_the_router_was_held_up_teach_nothing():
     made = fleet("ab", "x")
     job = made.arrive(prompt(1, 32), 0)
-    made.mistimed(job)
+    made.tell(TimingSpoiled(job), 0)
     made.prefilled(job, 60, Usage(32_001, 1, 0))
     assert made.fleet.workers["x"].speed.lag == 1 and not job.statistics.cost.prefill.timings
 

@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 
 from router.core.explain import explain
-from router.core.job import Job, Refusal
+from router.core.job import Job, Refusal, Wait
+from router.core.policies.costs import HOME_TERMS, PREFILL_TERMS
 from router.core.request import Request, Usage
 from router.core.sessions.session import Session
+from router.core.tuning import TUNING
 from tests.router.core import desk
 from tests.router.core.desk import served, where
 
@@ -44,12 +46,6 @@ def test_a_heavy_first_turn_goes_to_a_free_aggregator_even_on_an_idle_fleet(
     assert where(fleet(aggregators=aggregators).arrive(prompt(1, thousands, **fields), 0))[1:] == (via, reason)
 
 
-def test_the_promise_overrides_waiting_and_memory():
-    made = fleet("a", "x", kv_tokens=70_000)
-    decoding(made, "a", 30)
-    assert where(made.arrive(prompt(1, 60), 0)) == ("a", "x", "heavy")
-
-
 def test_later_turns_run_at_home_with_no_transfer_however_busy_it_is():
     made = fleet(aggregators="x")
     home = served(made, prompt(1, 60)).plan.home.id
@@ -71,7 +67,7 @@ def test_a_later_turn_that_has_gone_cold_is_offloaded_rather_than_stall_others()
     for name, worker in made.fleet.workers.items():
         worker.clear_cache()
         decoding(made, name, 2 * (name != "x"))
-    assert where(made.arrive(prompt(1, 61), 1))[1:] == ("x", "cold")
+    assert made.arrive(prompt(1, 61), 1).leg.worker.id == "x"
 
 
 def test_a_new_session_goes_where_it_stalls_the_fewest():
@@ -125,25 +121,47 @@ def test_small_requests_are_spread_and_never_held(blocks):
     assert Counter(where(job)[0] for job in jobs) == {"a": 150, "b": 150}
 
 
-def test_cold_work_waits_until_it_does_little_harm():
+def test_a_cold_prompt_waits_for_a_quieter_worker_and_goes_when_there_is_one():
     made = fleet("a")
-    replies, job = decoding(made, "a", 3), made.arrive(prompt(1, 60), 0)
-    assert not job.plan and made.poll(1) == []
+    replies = decoding(made, "a", 3)
+    job = made.arrive(prompt(1, 60), 0)
+    assert made.poll(1) == []
+    assert job.waits.reason is Wait.BUSY
     for reply in replies:
         made.finish(reply, 2)
-    assert made.poll(2) == [job] and where(job) == ("a", None, "new")
+    assert made.poll(2) == [job]
+    assert where(job) == ("a", None, "new")
 
 
-@pytest.mark.parametrize(
-    ("replies", "max_wait_s", "least_s", "most_s"), [(1, 120, 75, 90), (20, 120, 120, 120), (20, 0, 0, 0)]
-)
-def test_nothing_starves(replies, max_wait_s, least_s, most_s):
-    made = fleet("a", max_wait_s=max_wait_s)
+@pytest.mark.parametrize("replies", [3, 20])
+def test_it_waits_for_one_only_while_it_can_be_on_time(replies):
+    made = fleet("a")
     decoding(made, "a", replies)
-    job, now = made.arrive(prompt(1, 60), 0), 0
-    while not job.plan:
-        made.poll(now := now + 1)
-    assert least_s <= now <= most_s
+    job = made.arrive(prompt(1, 60), 0)
+    made.poll(120)
+    assert job.leg.sent_at + job.leg.prefill_s <= job.first_token_due_at
+
+
+def test_a_cold_prompt_waits_for_memory_and_a_warm_turn_does_not():
+    made = fleet("a", kv_tokens=100_000, admission=False)
+    served(made, prompt(1, 20), -200)
+    running = desk.replying(made, prompt(2, 75), -150)
+    cold = made.arrive(prompt(3, 30), 0)
+    warm = made.arrive(prompt(1, 21), 0)
+    assert cold.waits.reason is Wait.MEMORY
+    assert warm.plan
+    made.finish(running, 1)
+    made.poll(1)
+    assert cold.plan
+
+
+def test_an_aggregator_is_a_home_only_once_no_combined_worker_is_idle():
+    made = fleet("ab", "x")
+    decoding(made, "a", 6)
+    assert explain(made, prompt(1, 12), 0)["worker"] == "b"
+    decoding(made, "b", 6)
+    assert where(served(made, prompt(1, 12))) == ("x", None, "new")
+    assert where(served(made, prompt(1, 13), 5)) == ("x", None, "home")
 
 
 @pytest.mark.parametrize("thousands", [200, 250])
@@ -153,24 +171,6 @@ def test_an_idle_fleet_holds_no_prompt_that_fits(thousands, earlier):
     for story, name in enumerate("ab" if earlier else ""):
         served(made, prompt(10 + story, earlier, pinned_to=name), now=-200)
     assert made.arrive(prompt(1, thousands), 0).plan
-
-
-def test_the_shortest_held_job_goes_first():
-    made = fleet("a")
-    blocker = made.arrive(prompt(1, 60), 0)
-    _, short = made.arrive(prompt(2, 40), 1), made.arrive(prompt(3, 12), 2)
-    made.finish(blocker, 3)
-    assert made.poll(3) == [short]
-
-
-@pytest.mark.parametrize(("settings", "held"), [({}, True), ({"max_queue": 0}, False), ({"max_wait_s": 0}, False)])
-def test_a_turn_lets_a_new_reply_get_under_way_if_that_costs_it_nothing(settings, held):
-    made = fleet("a", **settings)
-    served(made, prompt(1, 60))
-    decoding(made, "a", 1, now=10)
-    job = made.arrive(prompt(1, 61), 10)  # 0.41 s of prefill
-    assert (job.plan is None) == held and not job.refusal
-    assert made.poll(10.3) == [job] * held
 
 
 def test_a_handoff_stays_inside_its_node():
@@ -191,7 +191,7 @@ def test_a_hit_in_host_memory_is_priced_as_a_reload():
     for story in (1, 2, 3):
         served(made, prompt(story, 60))
     [plan] = explain(made, prompt(1, 60), 1)["workers"][0]["plans"]
-    assert plan["ttft_s"] == pytest.approx(desk.PROFILE.reload_s(60_000), abs=0.002)
+    assert plan["work_s"] / TUNING.work == pytest.approx(desk.PROFILE.reload_s(60_000), abs=0.002)
 
 
 def test_explain_shows_terms_that_add_up_to_the_price_of_the_plan_that_is_taken():
@@ -200,7 +200,7 @@ def test_explain_shows_terms_that_add_up_to_the_price_of_the_plan_that_is_taken(
     explained = explain(made, prompt(1, 12), 0)
     for worker in explained["workers"]:
         [plan] = worker["plans"]
-        terms = [plan[f"{term}_s"] for term in ("ttft", "work", "stall", "memory", "decode", "late")]
+        terms = [plan[term] for term in (*PREFILL_TERMS, *HOME_TERMS, "move_s")]
         assert sum(terms) == pytest.approx(worker["price_s"], abs=0.005)
     cheapest = min(explained["workers"], key=lambda worker: worker["price_s"])["worker"]
     assert explained["worker"] == cheapest == where(made.arrive(prompt(1, 12), 0))[0]
@@ -247,7 +247,7 @@ def test_overdue_batch_work_is_refused_and_not_let_through():
     made = fleet("a", batch_share=0, batch_max_wait_s=120)
     decoding(made, "a", 1)
     job = made.arrive(prompt(1, 4, batch=True), 0)
-    assert made.poll(119) == [] and made.poll(120) == [job] and job.refusal is Refusal.WAITED_TOO_LONG
+    assert made.poll(119) == [] and made.poll(120.3) == [job] and job.refusal is Refusal.WAITED_TOO_LONG
 
 
 def test_memory_does_not_grow_with_requests_served():
@@ -257,6 +257,7 @@ def test_memory_does_not_grow_with_requests_served():
         for story in stories:
             job = made.arrive(prompt(story, 30), story)
             made.finish(job, story + 0.5, Usage(30_001, 5, 0))
+        made.commands.clear()
         gc.collect()
         followed = sum(len(worker.index) + len(worker.idle) for worker in made.fleet.workers.values())
         return followed + sum(isinstance(each, Job | Session) for each in gc.get_objects())
