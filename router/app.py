@@ -32,6 +32,7 @@ from router.proxy.dispatcher import Dispatcher
 from router.proxy.exchange import Proxy
 from router.proxy.handoff import Handoffs
 from router.proxy.leg_failures import LegFailures
+from router.proxy.legs import Legs
 from router.proxy.limiter import Limiter
 from router.proxy.listener import Listener
 from router.proxy.parser import Parser
@@ -149,22 +150,34 @@ class Router:
         upstream = Upstream(client, pool, outliers, clock)
         parser = Parser(models, scheduler.fleet, config.limits, config.block_size, config.session_headers)
         write_times = {each: WriteTime(clock.real(profile.write_s)) for each in [*scheduler.fleet.kv_pools, None]}
+        dispatcher = Dispatcher(scheduler, clock, self.tasks)
+        leg_failures = LegFailures(client, pool, outliers, models, Crashes(clock), borrowed_keys)
+        legs = Legs(
+            dispatcher=dispatcher,
+            upstream=upstream,
+            leg_failures=leg_failures,
+            handoffs=Handoffs(handoff, write_times, upstream, audit, failures, self.tasks, metrics),
+            slices=Slices(upstream),
+            observers=self.observers,
+            metrics=metrics,
+            clock=clock,
+            tasks=self.tasks,
+            failures=failures,
+        )
         self.proxy = proxy = Proxy(
             callers=callers,
             limiter=limiter,
             parser=parser,
             scheduler=scheduler,
-            slices=Slices(upstream),
-            dispatcher=Dispatcher(scheduler, clock, self.tasks),
+            dispatcher=dispatcher,
             upstream=upstream,
-            leg_failures=LegFailures(client, pool, outliers, models, Crashes(clock), borrowed_keys),
+            legs=legs,
+            leg_failures=leg_failures,
             models=models,
             borrowed_keys=borrowed_keys,
             cache_keys=CacheKeys(scheduler.fleet),
-            handoffs=Handoffs(handoff, write_times, upstream, audit, failures, self.tasks, metrics),
             responses=self.responses,
             background=BackgroundResponses(client, failures, clock),
-            observers=self.observers,
             metrics=metrics,
             clock=clock,
             tasks=self.tasks,
@@ -176,7 +189,7 @@ class Router:
             config.admin_key, scheduler, pool, self.kv_pools, callers, limiter, parser, clock, self.reload
         )
         watchdog = Watchdog(proxy.open, failures, limiter, metrics, clock, self.tasks)
-        self.gateway = gateway = Gateway(config, pool, callers, limiter, parser, client)
+        self.gateway = gateway = Gateway(config, pool, callers, limiter, parser, client, proxy.abort_unsent)
         self.routes = Routes(
             proxy,
             self.admin.handle,

@@ -153,6 +153,11 @@ class Rig:
     async def all_up(self):
         await until(lambda: all(member.worker.up for member in self.router.pool.members.values()))
 
+    def held(self):
+        """The admitted jobs that wait in the router for a plan."""
+        queues = [admission.queue for admission in self.router.scheduler.admissions.values()]
+        return [job for queue in queues for job in queue if job.admitted]
+
     def count(self, name, **labels):
         """One sample of `router_NAME`, read without a request, so that `until` can poll it."""
         return self.router.metrics.registry.get_sample_value(f"router_{name}", labels) or 0
@@ -169,7 +174,8 @@ class Rig:
         router = self.router
         await until(lambda: not router.limiter.open_requests)
         check_fleet(router.scheduler.fleet)
-        assert not router.scheduler.queue and not router.limiter.buffered_bytes
+        assert not any(admission.queue for admission in router.scheduler.admissions.values())
+        assert not router.limiter.buffered_bytes
         for member in router.pool.members.values():
             assert not member.legs and not any(member.worker.own_load(router.clock.now()))
         assert not any(session.active for session in router.scheduler.fleet.sessions)

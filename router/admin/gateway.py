@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import Any, Protocol
@@ -44,6 +44,7 @@ class Gateway:
     limiter: Limiter
     parser: Parser
     client: EngineClient
+    abort_unsent: Callable[[str | None, Collection[str]], None]  # by `rid`, or all, of these models
 
     def __post_init__(self) -> None:
         self.routes: dict[tuple[str, str], Callable[[web.BaseRequest], Awaitable[object]]] = {
@@ -117,8 +118,10 @@ class Gateway:
     async def _abort(self, http: web.BaseRequest) -> object:
         """The router does not follow SGLang's request ids, so every engine is told. One ignores an id that it lacks."""
         members = [member for member in self.pool.member_of.values() if member.worker.up or member.legs]
+        rid: str | None
         match await self._fields(http):
             case {"abort_all": True}:
+                rid = None
                 bodies = [dumps({"abort_all": True})]
                 for leg in (leg for member in members for leg in member.legs):
                     leg.abort_was_asked = True
@@ -126,9 +129,11 @@ class Gateway:
                 bodies = [dumps({"rid": name}) for name in self._engine_names(rid)]
             case _:
                 raise InputError('say what to abort, as {"rid": …} or {"abort_all": true}')
-        urls = sorted({member.endpoint.url for member in members if member.engine is not Engine.VLLM})
+        abortable = [member for member in members if member.engine is not Engine.VLLM]
+        urls = sorted({member.endpoint.url for member in abortable})
         if members and not urls:
             raise InputError("vLLM has no /abort_request. Close a request's connection to stop it.")
+        self.abort_unsent(rid, {model for member in abortable for model in member.worker.models})
         taken = await asyncio.gather(*(self._takes_aborts(url, bodies) for url in urls))
         if failed := [url for url, took in zip(urls, taken, strict=True) if not took]:
             raise ApiError(502, "abort_failed", f"The abort reached every worker but {', '.join(failed)}.")

@@ -19,6 +19,8 @@ def _of_workers(now: Scrape) -> Iterator[str]:
         elif now.total("worker_slow", worker=worker):
             times = max(now.total(f"worker_{kind}_slowness", worker=worker) for kind in ("prefill", "decode"))
             yield f"{worker} is {times:.1f} times slower than its peers: look for throttling."
+        if sample.value and now.total("worker_slices_paused", worker=worker):
+            yield f"{worker} gets long prefills in one piece, since its slices missed the cache: run `router check`."
     for pair in (sample.labels for sample in now.samples["handoff_barred"] if sample.value):
         yield f"No handoffs from {pair['aggregator']} to {pair['worker']}: run `router check`."
 

@@ -111,6 +111,10 @@ class Dialect:
         """Whether a whole reply or an event says that the engine gave the request up."""
         return False
 
+    def aborted_reply(self, reply_id: str) -> dict[str, Any] | None:
+        """Return the reply to a request that is aborted in the router, or None if its client should get an error."""
+        return None
+
     def is_blank_ending(self, document: dict[str, Any]) -> bool:
         """Return whether a reply ends as a success with no token. Some engines show an early abort in no other way."""
         return False

@@ -46,6 +46,11 @@ class Generate(Dialect):
     def aborted(self, document: dict[str, Any]) -> bool:
         return as_dict(as_dict(document.get("meta_info")).get("finish_reason")).get("type") == "abort"
 
+    def aborted_reply(self, reply_id: str) -> dict[str, Any] | None:
+        reason = {"type": "abort", "message": "Aborted in the router's queue"}
+        meta = {"id": reply_id, "finish_reason": reason, "completion_tokens": 0}
+        return {"text": "", "output_ids": [], "meta_info": meta}
+
     def classify(self, event: dict[str, Any]) -> Event:
         return Event.ERROR if event.get("error") else Event.TOKEN
 

@@ -1,6 +1,7 @@
 """All that is known of one request, which each phase reads and adds to."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -10,6 +11,7 @@ from router.core import Cause, Job, Usage
 from router.dialects import Dialect, ReplyReader
 from router.engines import Fields, Handoff, WriteTime
 from router.engines.slices import TokenIds
+from router.proxy import engine_ids
 from router.proxy.callers import Caller
 from router.proxy.limiter import Permit
 from router.proxy.parser import ParsedRequest
@@ -52,7 +54,7 @@ class Context:
     permit: Permit
     began: float
     wrote_at: float
-    shutdown: asyncio.Timeout
+    interruption: asyncio.Timeout  # expires at a shutdown, or at an abort that no engine could carry out
     timeline: Timeline
     trace: Trace
     caller: Caller = field(init=False)
@@ -71,6 +73,25 @@ class Context:
     lost_s: float = 0.0  # that the event loop had lost when the latest leg left
     client_lagged: bool = False  # whether the reply has had to wait for it
     reconnect: bool = False  # whether the next leg must not use a pooled connection
+    abort_was_asked: bool = False  # through the router, before any engine had the request itself
+
+    def interrupt(self) -> None:
+        """End the request, whatever it waits for."""
+        with suppress(RuntimeError):  # it is ending already
+            self.interruption.reschedule(0)
+
+    @property
+    def keeps_own_ids(self) -> bool:
+        """Whether engines know the request by the ids that its client gave it."""
+        return self.caller.key is None or self.caller.is_trainer
+
+    @property
+    def stored_name(self) -> str | None:
+        """The name under which to remember the response's worker, if the worker may store the response."""
+        response_id = self.reader.response_id if self.reader else None
+        if not (self.parsed.stores and response_id and len(response_id) <= 1000 and response_id.isprintable()):
+            return None
+        return engine_ids.stored_name(self.caller.key, response_id)
 
     @property
     def started(self) -> bool:

@@ -2,37 +2,33 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from aiohttp import ClientResponse, web
+from aiohttp import web
 
-from router.core import Job, LegKind, Scheduler, Usage, commands, events
-from router.dialects import ABORTED, ApiError, Dialect, ReplyReader
-from router.engines import Engine
-from router.proxy import engine_ids, headers, relay
+from router.core import Job, LegKind, Phase, Scheduler, Usage, events
+from router.dialects import ABORTED, ApiError, Dialect
+from router.proxy import engine_ids, headers
 from router.proxy.background import BackgroundResponses
 from router.proxy.cache_keys import CacheKeys
 from router.proxy.callers import Callers
 from router.proxy.charges import charge
 from router.proxy.context import Context
-from router.proxy.dispatcher import Dispatcher, refusal_error
-from router.proxy.handoff import Handoffs
+from router.proxy.dispatcher import Dispatcher
 from router.proxy.leg_failures import LegFailures
+from router.proxy.legs import Legs
 from router.proxy.limiter import Limiter, Permit
 from router.proxy.parser import ParsedRequest, Parser
 from router.proxy.quotas import TokenQuotas, check_model, forbidden
 from router.proxy.reply import ClientLeft, Reply
-from router.proxy.reporting import fail, record_usage, show_plan
-from router.proxy.slices import Slices
+from router.proxy.reporting import fail, record_usage
 from router.proxy.timeline import Timeline
-from router.proxy.upstream import LegFailed, Upstream
+from router.proxy.upstream import Upstream
 from router.runtime import Clock, Tasks
-from router.telemetry import Metrics, Observer, Outcome, Record, Trace
-from router.workers import BorrowedKeys, Failures, Leg, Models, StoredResponses
-
-SHORT_LEG_S = 2.5  # a shorter leg's times are not given up for any less lag
+from router.telemetry import Metrics, Outcome, Record, Trace
+from router.workers import BorrowedKeys, Failures, Models, StoredResponses
 
 
 @dataclass
@@ -43,15 +39,13 @@ class Proxy:
     scheduler: Scheduler
     dispatcher: Dispatcher
     upstream: Upstream
+    legs: Legs
     leg_failures: LegFailures
     models: Models
     borrowed_keys: BorrowedKeys
     cache_keys: CacheKeys
-    handoffs: Handoffs
-    slices: Slices
     responses: StoredResponses
     background: BackgroundResponses
-    observers: Sequence[Observer]
     metrics: Metrics
     clock: Clock
     tasks: Tasks
@@ -79,8 +73,9 @@ class Proxy:
         background_id = None
         try:
             try:
-                async with ctx.shutdown:
-                    await self._serve(ctx, await self._schedule(ctx, stored_id))
+                async with ctx.interruption:
+                    job = await self._schedule(ctx, stored_id)
+                    await self.legs.run(ctx, job, lambda: self.worker_auth)
             except (ClientLeft, ConnectionError):
                 pass  # aiohttp usually cancels this task first
             except Exception as error:
@@ -101,10 +96,10 @@ class Proxy:
         assert ctx.job and ctx.leg and ctx.reader
         self.dispatcher.tell(events.TimingSpoiled(ctx.job))
         ctx.heartbeat = None
-        ctx.shutdown = asyncio.timeout(None)
+        ctx.interruption = asyncio.timeout(None)
         try:
             with suppress(TimeoutError):
-                async with ctx.shutdown:
+                async with ctx.interruption:
                     ctx.reader.usage = await self.background.until_ended(ctx.leg.member, response_id)
         finally:
             self._end(ctx)
@@ -115,6 +110,16 @@ class Proxy:
         self.open.remove(ctx)
         if self.limiter.closed and not self.open:
             self._drained.set()
+
+    def abort_unsent(self, rid: str | None, models: Collection[str]) -> None:
+        """End the requests of this name, or all, that no engine could abort since it has not had them yet."""
+        for ctx in self.open:
+            job = ctx.job
+            if not job or job.request.model not in models or (job.leg and job.leg.kind is LegKind.REPLY):
+                continue
+            if rid is None or _is_named(ctx, rid):
+                ctx.abort_was_asked = True
+                ctx.interrupt()
 
     async def shut_down(self) -> None:
         self.stopping = True
@@ -127,8 +132,7 @@ class Proxy:
             self.limiter.closed = True
             self._drained.clear()
             for ctx in self.open:
-                with suppress(RuntimeError):  # it is ending already
-                    ctx.shutdown.reschedule(0)
+                ctx.interrupt()
             if self.open:
                 await self.clock.sleep(1, or_until=self._drained)
 
@@ -180,128 +184,6 @@ class Proxy:
         ctx.parsed.request.pinned_to = await self.responses.owner(name, response_id, ctx.headers, may_search)
         ctx.parsed.unplaced_tokens = self.responses.tokens.get(name, 0)
 
-    async def _serve(self, ctx: Context, job: Job) -> None:
-        """Carry out the scheduler's commands for a job, until there is a reply or an error to give."""
-        ctx.heartbeat = _opening_heartbeat(ctx) if job.request.streams else None
-        failure: LegFailed | None = None
-        while True:
-            command = await self.dispatcher.next_command(job)
-            ctx.headers.update(self.worker_auth or {})  # a reload may have changed the key while the request waited
-            match command:
-                case commands.Send():
-                    try:
-                        await self._send(ctx, command)
-                        if command.leg.kind is LegKind.REPLY:
-                            return
-                    except LegFailed as failed:
-                        if ctx.complete:
-                            return  # only the end of the connection was missing
-                        failure = failed
-                        await self._report_failure(ctx, job, failure)
-                case commands.Tokenize(_, worker):
-                    ctx.timeline.waited(job, self.clock.now())
-                    tokens = await self.slices.tokenize(ctx, self.upstream.pool.member_of[worker])
-                    ctx.timeline.lap("prefill", self.clock.now())
-                    if tokens is None:
-                        self.metrics.slices("no_ids").inc()
-                    self.dispatcher.tell(events.Tokenized(job, tokens))
-                case commands.AwaitWrite():
-                    await self.handoffs.written(ctx)
-                    self.dispatcher.tell(events.KvWritten(job))
-                case commands.CancelHandoff():
-                    assert failure
-                    self.handoffs.failed(ctx, failure)
-                case commands.Refuse():
-                    raise refusal_error(job)
-                case commands.GiveUp():
-                    assert failure
-                    raise failure
-
-    async def _send(self, ctx: Context, command: commands.Send) -> None:
-        job, leg, ctx.reconnect = command
-        record = ctx.record
-        if record.queue_s is None:
-            record.queue_s = leg.sent_at - job.arrived_at
-        if record.retries < job.attempts.reroutes and ctx.failure_cause:
-            record.retries += 1
-            self.metrics.retries(ctx.failure_cause).inc()
-        if leg.kind is LegKind.REPLY and ctx.transfer and not ctx.transfer.has_decode_leg:
-            self.handoffs.before_decode_leg(ctx, job)
-        show_plan(ctx, job)
-        ctx.timeline.leg_sent(job, leg, self.clock.now())
-        self._tell(lambda each: each.leg_sent(job))
-        if leg.kind is LegKind.REPLY:
-            await self._home_leg(ctx, job)
-            return
-
-        if leg.kind is LegKind.SLICE:
-            member = self.upstream.pool.member_of[leg.worker]
-            async with self.handoffs.deadline(ctx, job, leg):
-                usage = await self.slices.send(ctx, member, leg.tokens)
-            record.slices += 1
-            self.metrics.slices("done").inc()
-        else:
-            usage = await self.handoffs.prefill(ctx, job, leg)
-        self._check_timing(ctx, job)
-        ctx.timeline.prefilled(job, leg, self.clock.now())
-        self.dispatcher.tell(events.Prefilled(job, usage))
-
-    async def _report_failure(self, ctx: Context, job: Job, failure: LegFailed) -> None:
-        """Tell the scheduler of a failed leg. Raise the failure if the request must go no further."""
-        facts = await self.leg_failures.record(ctx, job, failure)
-        self._check_timing(ctx, job)
-        if not ctx.started:
-            ctx.timeline.failed(self.clock.now())
-        if job.leg and job.leg.kind is LegKind.SLICE:
-            self.metrics.slices("failed").inc()
-        if failure.is_abort and ctx.leg and ctx.leg.abort_was_asked:
-            raise failure
-        ctx.failure_cause = failure.cause
-        self.dispatcher.tell(events.AttemptFailed(job, facts, self.failures.max_attempts))
-
-    async def _home_leg(self, ctx: Context, job: Job) -> None:
-        assert job.plan and job.leg
-        parsed, transfer = ctx.parsed, ctx.transfer if job.plan.aggregator else None
-        home = self.upstream.pool.member_of[job.plan.home]
-        keeps_aborts = parsed.keeps_aborts or (parsed.has_rid and home.engine is Engine.SGLANG)
-        # The engine counts the request's own slices as cached, and the client must not.
-        cached_tokens = job.found_cached if ctx.record.slices else None
-        ctx.reader = reader = ReplyReader(
-            ctx.dialect, bool(parsed.usage_edits), keeps_aborts, cached_tokens=cached_tokens
-        )
-        sent = job.leg
-        self.slices.release(ctx)
-
-        def started(streamed: bool) -> None:
-            now = self.clock.now()
-            self.leg_failures.replying(ctx, job, home)
-            if transfer:
-                self.handoffs.completed(transfer, job, now if streamed else None)
-            if streamed:
-                ctx.record.ttft_s = now - ctx.began
-                ctx.heartbeat = ctx.heartbeat and reader.heartbeat
-                ctx.timeline.prefilled(job, sent, now)
-                self.dispatcher.tell(events.FirstToken(job, served=not reader.aborted))
-                ctx.timeline.replying(job, now)
-            stored_name = _stored_name(ctx, reader.response_id)
-            self._tell(lambda each: each.replying(job, stored_name))
-            parsed.body = None
-            ctx.permit.free_bytes()
-
-        async def read(response: ClientResponse, leg: Leg) -> None:
-            await relay.relay(response, leg, reader, ctx.reply, ctx.permit, started)
-            ctx.record.outcome = Outcome.OK
-
-        edits = {**parsed.usage_edits, **transfer.fields} if transfer else parsed.usage_edits
-        await self.upstream.send(ctx, home, edits, read)
-
-    def _check_timing(self, ctx: Context, job: Job) -> None:
-        if not job.leg:
-            return
-        leg_s = (self.clock.now() - job.leg.sent_at) / self.clock.speed
-        if ctx.client_lagged or self.clock.lag.explains(max(leg_s, SHORT_LEG_S), ctx.lost_s):
-            self.dispatcher.tell(events.TimingSpoiled(job))
-
     def _end(self, ctx: Context) -> None:
         """The one exit: every request passes here once, however it ended."""
         record, reader, job, now = ctx.record, ctx.reader, ctx.job, self.clock.now()
@@ -319,17 +201,19 @@ class Proxy:
             record_usage(ctx, job, usage)
             self._settle_with_key(ctx, charge(ctx, job, now))
             self.leg_failures.ended(ctx, job)
-            self._check_timing(ctx, job)
+            self.legs.check_timing(ctx, job)
+            if job.phase is Phase.AGGREGATING and not ctx.transfer:  # its prefill leg had yet to leave
+                self.metrics.handoffs("abandoned").inc()
             stalled_s = job.stalled_s(now)
             self.dispatcher.tell(events.Finished(job, usage if record.outcome is Outcome.OK else None))
             ctx.timeline.ended(record, job, usage, stalled_s, now)
             if record.outcome is Outcome.OK and usage.prompt_tokens:
                 ctx.parsed.teach(job.statistics.tokens.for_key(job.request.key), usage.prompt_tokens)
         if ctx.transfer:
-            self.handoffs.ended(ctx, ctx.transfer, usage)
-        self.slices.release(ctx)
+            self.legs.handoffs.ended(ctx, ctx.transfer, usage)
+        self.legs.slices.release(ctx)
         ctx.heartbeat = ctx.leg = None
-        self._tell(lambda each: each.ended(record, job))
+        self.legs.notify(lambda each: each.ended(record, job))
         ctx.trace.ended(record)
 
     def _settle_with_key(self, ctx: Context, used_tokens: int) -> None:
@@ -338,27 +222,13 @@ class Proxy:
             return
         if ctx.parsed.previous_response and not ctx.parsed.computes:
             self.background.saw(ctx.parsed.previous_response, ctx.reader)
-        elif used_tokens and (name := _stored_name(ctx, ctx.reader.response_id)):
+        elif used_tokens and (name := ctx.stored_name):
             self.responses.tokens.put(name, used_tokens)
 
-    def _tell(self, event: Callable[[Observer], None]) -> None:
-        for observer in self.observers:
-            try:
-                event(observer)
-            except Exception as error:
-                self.tasks.failed(f"{type(observer).__name__} observer", error)
 
-
-def _opening_heartbeat(ctx: Context) -> bytes:
-    """Choose the id that the engine will be asked to give the reply, and return a heartbeat that has it."""
-    has_own_id = ctx.caller.key is None or ctx.caller.is_trainer
-    ctx.next_leg_id = None if has_own_id else engine_ids.new_id()
-    ctx.reply.expected_id = ctx.dialect.id_prefix + (ctx.next_leg_id or ctx.record.request_id)
-    return ctx.dialect.opening_heartbeat(ctx.reply.expected_id, ctx.parsed.request.model)
-
-
-def _stored_name(ctx: Context, response_id: str | None) -> str | None:
-    """Return the name under which to remember a response's worker, if the worker may store it."""
-    if not (ctx.parsed.stores and response_id and len(response_id) <= 1000 and response_id.isprintable()):
-        return None
-    return engine_ids.stored_name(ctx.caller.key, response_id)
+def _is_named(ctx: Context, rid: str) -> bool:
+    """Return whether an abort of this `rid` is meant for a request. SGLang matches a client's own ids by prefix."""
+    own_rid = ctx.parsed.body.get("rid") if ctx.parsed.body else None
+    if not isinstance(own_rid, str):
+        return False
+    return own_rid.startswith(rid) if ctx.keeps_own_ids else own_rid == rid

@@ -131,6 +131,16 @@ class Reply:
         except ConnectionError:
             raise ClientLeft from None
 
+    def end_with(self, document: object, as_stream: bool) -> None:
+        """Give a reply of the router's own, as a body or as a stream's only event."""
+        events = b"data: %b\n\ndata: [DONE]\n\n" % dumps(document)
+        if self.response is not None:  # a heartbeat has begun the stream
+            self._last = events
+        elif as_stream:
+            self.send_whole(web.Response(body=events, headers=_EVENT_STREAM))
+        else:
+            self.send_whole(json_reply(document))
+
     def fail(self, error: ApiError, response_id: str) -> None:
         if self.response is None:
             self.response = error_reply(error, self._dialect, self.headers)

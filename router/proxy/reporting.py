@@ -1,7 +1,7 @@
 """What the client and the access log are told of a request: its plan, its usage and its failure."""
 
 from router.core import Job, Usage
-from router.dialects import ApiError
+from router.dialects import ABORTED, ApiError
 from router.proxy.context import Context
 from router.proxy.quotas import OverQuota
 from router.proxy.upstream import LegFailed
@@ -15,13 +15,20 @@ def fail(ctx: Context, raised: Exception, speed: float) -> None:
     record = ctx.record
     if ctx.complete:
         return
+    if ctx.abort_was_asked and (document := ctx.dialect.aborted_reply(record.request_id)):
+        record.outcome = Outcome.CUT
+        record.error = ABORTED
+        ctx.reply.end_with(document, as_stream=ctx.parsed.request.streams)
+        return
     if isinstance(raised, LegFailed) and raised.as_sent is not None and ctx.reply.response is None:
         record.outcome = Outcome.of_status(raised.error.status)
         ctx.reply.send_whole(raised.as_sent)
         return
     if isinstance(raised, LegFailed | ApiError):
         error = raised.error if isinstance(raised, LegFailed) else raised
-    elif ctx.shutdown.expired():
+    elif ctx.abort_was_asked:
+        error = ApiError(502, ABORTED, "The request was aborted before its prefill was done.")
+    elif ctx.interruption.expired():
         error = ApiError(503, "shutting_down", "The router shut down before the reply was complete.")
     else:
         log.exception("request %s failed inside the router", record.request_id)
@@ -59,6 +66,8 @@ def record_usage(ctx: Context, job: Job, usage: Usage) -> None:
     record.identified_by = "none" if job.first_turn and not request.session_name else ctx.parsed.named_by
     # After a handoff, engines count transferred tokens, or the aggregator's hits, as cached.
     if record.worker and not record.prefill_worker:
-        record.cached_tokens = usage.cached_tokens if job.found_cached is None else job.found_cached
+        record.cached_tokens = usage.cached_tokens
+        if usage.cached_tokens and job.found_cached is not None:  # the engine counts the request's own slices
+            record.cached_tokens = min(usage.cached_tokens, job.found_cached)
         record.predicted_cached_tokens = None if request.pinned_to else job.predicted_cached
     record.on_time = is_on_time(record, job)

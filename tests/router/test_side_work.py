@@ -187,8 +187,8 @@ async def test_held_requests_outlive_a_crash_in_the_schedulers_queue():
         (worker,), scheduler = r.fleet.workers, r.router.scheduler
         worker.freeze()
         asking = [r.begin("chat", HELLO) for _ in range(2)]
-        await until(lambda: scheduler.queue)
-        scheduler.poll = lambda now: vars(scheduler).pop("poll") + now
+        await until(r.held)
+        scheduler.handle = lambda event, now: vars(scheduler).pop("handle") + now
         await eventually(r, "task_failures_total", task="scheduler's queue")
         worker.thaw()
         assert all(answer.text for answer in await asyncio.gather(*asking))

@@ -57,7 +57,7 @@ async def test_a_removed_worker_finishes_what_is_open_and_what_is_held_goes_else
         running = r.begin("chat", body("chat", "hi", stream=True), "s")
         await until(lambda: home.active)
         held = r.begin("chat", body("chat", "hi"), "s")
-        await until(lambda: r.router.scheduler.queue)
+        await until(r.held)
         assert not (await r.admin("DELETE", "workers", url=home.url)).json["workers"][0]["can_stop"]
         assert (await held).worker != home.url
         await r.admin("POST", "workers", url=home.url)

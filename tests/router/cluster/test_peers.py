@@ -1,6 +1,5 @@
 import math
 import random
-from functools import partial
 
 import msgspec
 import pytest
@@ -8,8 +7,8 @@ import pytest
 from router.cluster.peers import Peers
 from router.cluster.replica import route_alone
 from router.cluster.updates import Update
+from router.core import DEFAULT_POLICY, POLICIES, events
 from router.core.job import Refusal
-from router.core import DEFAULT_POLICY, POLICIES
 from router.core.request import Request, Usage
 from router.core.scheduler import Scheduler
 from router.core.settings import SchedulerSettings
@@ -26,17 +25,19 @@ class Replica:
         self.fleet = self.scheduler.fleet
         self.peers = Peers(self.scheduler, delay_s=2)
         for number in range(4):
-            join(self.scheduler, f"w{number}")
+            join(self.scheduler, f"w{number}", kv_tokens=PROFILE.kv_tokens)
 
     def ask(self, talk, turn, now, named=True):
         """Each turn adds 8 blocks."""
         blocks = [talk * 10_000 + i for i in range(8 * turn)]
         name = f"talk-{talk}" if named else None
         request = Request("m", blocks, 512 * len(blocks), len(blocks), session_name=name, opening=turn == 1)
-        return self.scheduler.arrive(request, now)
+        job = self.scheduler.new_job(request, now)
+        self.scheduler.handle(events.Arrived(job), now)
+        return job
 
     def end(self, job, now):
-        self.scheduler.finish(job, now, Usage(job.request.tokens, 10))
+        self.scheduler.handle(events.Finished(job, Usage(job.request.tokens, 10)), now)
         return self.update(job, now)
 
     def update(self, job, now):
@@ -57,17 +58,18 @@ def test_a_later_turn_finds_its_home_and_its_cache_on_another_replica(named):
 
 def test_replicas_admit_by_each_others_sessions_and_keep_each_others_places():
     a, b = Replica("a"), Replica("b")
-    for talk in range(1, 10):  # 100,000 tokens each, and 840,000 may be filled
-        job = a.ask(talk, 25, talk)
-        a.scheduler.first_token(job, talk)
-        b.peers.apply(a.update(job, talk), talk)
+    for talk in range(1, 20):  # 100,000 tokens each, on GPUs that hold 1,120,000
+        job = a.ask(talk, 25, 9)
+        if job.plan:
+            a.scheduler.handle(events.FirstToken(job), 9)
+        b.peers.apply(a.update(job, 9), 9)
     refused = b.ask(20, 1, 10)
     assert refused.refusal is Refusal.OVERLOADED
-    b.scheduler.finish(refused, 10)
+    b.scheduler.handle(events.Finished(refused), 10)
     a.peers.apply(b.update(refused, 10), 10)
     retry = a.ask(20, 1, 11)
     admission = a.scheduler.admission(retry.statistics)
-    assert (admission.line.since(retry), admission.replicas) == (10, 2)
+    assert (admission.places.first_asked_at(retry), admission.replicas) == (10, 2)
 
 
 def test_loads_add_up_and_a_silent_replicas_expires_with_its_open_requests():
@@ -148,7 +150,7 @@ def test_accounts_add_up_when_update_is_late_lost_or_out_of_order(seed):
 def test_replicas_that_hear_nothing_send_a_named_session_to_one_home():
     replicas = list(map(Replica, "abc"))
     for replica in replicas:
-        replica.scheduler.policy = partial(route_alone, replica.scheduler.policy)
+        replica.scheduler.placement.consult = route_alone
     homes = [
         {replicas[(talk + turn) % 3].ask(talk, turn, 0).plan.home.id for turn in range(1, 6)} for talk in range(20)
     ]

@@ -60,7 +60,7 @@ async def test_batch_waits_behind_people_and_a_key_has_its_own_limit():
         asking = []
         for text, key in ("first", "secret-1"), ("job", "secret-2"), ("job", "secret-2"), ("person", "secret-1"):
             asking.append(r.begin("completions", body("completions", text), headers={"x-api-key": key}))
-            await until(lambda: worker.active + len(r.router.scheduler.queue) == len(asking))
+            await until(lambda: worker.active + len(r.held()) == len(asking))
         refused = await r.ask("chat", body("chat", "hi"), headers={"x-api-key": "secret-2"})
         assert (refused.status, refused.error["code"]) == (429, "key_concurrency")
         worker.thaw()

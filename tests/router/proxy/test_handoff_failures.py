@@ -95,7 +95,7 @@ async def test_a_whole_reply_that_is_refused_after_its_first_token_was_due_leaks
         home.freeze()
         home.lose_transfers()
         asking = r.begin("chat", document)
-        await until(lambda: r.member(home).worker.own_decoding)
+        await until(lambda: r.member(home).worker.replying)
         home.thaw()
         await assert_served(asking, "chat", document, "fallback")
 

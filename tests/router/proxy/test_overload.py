@@ -28,17 +28,23 @@ pytestmark = pytest.mark.timeout(40)
 
 @asynccontextmanager
 async def crowded(make=rig, **config):
-    """One worker whose KV is taken by a long reply. `rig.leave()` ends that, and the router's clock runs 50×."""
-    config = {"speed": 50, "failures": {"hang_s": 1e5, "max_silence_s": 1e6, "probe_interval_s": 5}, **config}
+    """One worker whose KV is taken by a long reply, while a second session that was admitted waits for memory.
+
+    That is more than a passing peak. `rig.leave()` ends both, and the router's clock runs 50×.
+    """
+    failures = {"hang_s": 1e5, "max_silence_s": 1e6, "probe_interval_s": 5}
+    config = {"speed": 50, "max_wait_s": 1e5, "failures": failures, **config}
     async with make(1, fleet={"profile": PROFILE}, fleet_speed=0.5, **config) as r:
         await until(lambda: r.member(r.fleet.workers[0]).worker.kv_tokens < 100_000)
         running = r.begin("completions", endless("completions", prompt=[600] * 50_000), "running", PEOPLE)
         await until(lambda: r.fleet.workers[0].active)
-        r.leave = running.cancel
+        held = r.begin("completions", endless("completions", prompt=[601] * 50_000), "held", PEOPLE)
+        await until(r.held)
+        r.leave = lambda: (held.cancel(), running.cancel())
         try:
             yield r
         finally:
-            running.cancel()
+            r.leave()
 
 
 def refusals(r, key="none"):
@@ -70,26 +76,24 @@ async def test_the_sdks_get_in_later(dialect):
 async def test_a_key_that_would_rather_wait_does_and_operators_see_it(capsys):
     async with crowded(api_keys=KEYS, batch_max_wait_s=1e5) as r:
         assert (await r.ask("chat", body("chat", words(1000, 1)), headers=PEOPLE)).status == 429
-        under_its_share = r.begin("chat", endless("chat", words(30_000, 2)), headers=EVALS)
-        await until(lambda: r.count("admissions_total", key="evals", result="admitted"))
         waiting = r.begin("chat", body("chat", words(1000, 3), stream=True), headers=EVALS)
         await until(lambda: r.count("waiting_sessions", key="evals"))
-        await asyncio.sleep(0.5)  # past an interactive session's wait, and past a heartbeat
+        await asyncio.sleep(1)  # past an interactive session's wait, and past a heartbeat
         page = await r.send("GET", "/metrics", headers={"x-api-key": METRICS_KEY})
         status = read_status(Scrape(page.data.decode()), Scrape())
         assert status.saturation > 1.5 and status.waiting_sessions == {"evals": 1}
-        assert (status.traffic.admitted, status.traffic.refused) == ({"people": 1, "evals": 1}, {"people": 1})
+        assert (status.traffic.admitted, status.traffic.refused) == ({"people": 2}, {"people": 1})
         await show_status(r.url, as_json=False, key=METRICS_KEY)
         assert "waiting to start: 1 (evals 1)" in " ".join(capsys.readouterr().out.split())
-        r.leave(), under_its_share.cancel()
+        r.leave()
         assert (await waiting).text and (await waiting).worker and r.count("gpu_seconds_total", key="people") > 0
 
 
 async def test_sessions_that_wait_leave_the_routers_memory_to_running_ones():
-    limits = {"max_held_bytes": 400_000, "max_body_bytes": 400_000}
+    limits = {"max_held_bytes": 800_000, "max_body_bytes": 400_000}
     async with crowded(api_keys=[KEYS[1] | {"key": "p"}], limits=limits) as r:
-        await until(lambda: not r.router.limiter.buffered_bytes)
-        asking = [r.begin("chat", body("chat", words(10_000, n)), headers=PEOPLE) for n in range(7)]
+        await until(lambda: r.router.limiter.buffered_bytes < 300_000)  # only the body of the one that is held
+        asking = [r.begin("chat", body("chat", words(10_000, n)), headers=PEOPLE) for n in range(8)]
         await until(lambda: any(each.done() for each in asking))
         assert {each.result().error["code"] for each in asking if each.done()} == {"batch_yields"}
         for each in asking:

@@ -7,7 +7,7 @@ async def test_a_session_leaves_its_stalled_home_and_loads_its_kv():
     async with rig(2, fleet={"kv_pool": 10**7, "handoff": "store"}) as r:
         opening, (pool,) = words(20_000), r.router.scheduler.fleet.kv_pools
         first = await r.ask("chat", body("chat", opening), "s")
-        await until(lambda: r.router.scheduler.poll(r.router.clock.now()) or pool.index.tokens)
+        await until(lambda: pool.advance(r.router.clock.now()) or pool.index.tokens)
         home, other = sorted(r.fleet.workers, key=lambda worker: worker.url != first.worker)
         home.freeze()
         stall = r.begin("chat", body("chat", opening + words(60_000, 2), stream=True))

@@ -177,7 +177,7 @@ async def test_a_full_queue_gives_429_at_once_and_held_requests_go_on():
     async with rig(1, max_active=1, max_queue=1) as r:
         r.fleet.workers[0].freeze()
         admitted = [r.begin("chat", body("chat", text)) for text in ("one", "two")]
-        await until(lambda: r.router.scheduler.queue)
+        await until(r.held)
         for dialect, stream in CASES:
             answer = await r.ask(dialect, body(dialect, "hi", stream=stream))
             assert answer.status == 429 and answer.headers["Retry-After"] and is_in_dialect(answer, dialect)
@@ -227,7 +227,7 @@ async def test_a_known_error_is_not_held_behind_other_requests():
         failing = r.begin("chat", body("chat", words(9000)))
         await until(lambda: worker.received)
         others = [r.begin("chat", body("chat", "hi")) for _ in range(2)]
-        await until(lambda: len(r.router.scheduler.queue) == 2)
+        await until(lambda: len(r.held()) == 2)
         told.set()
         assert (await failing).status == 500
         for task in others:
@@ -245,7 +245,7 @@ async def test_a_policy_that_raises_for_a_held_request_fails_only_that_one(error
 
     async with rig(1, policy_function=policy) as r:
         asking = [r.begin("chat", body("chat", words(size)), str(size)) for size in (5, 2000)]
-        await until(lambda: len(r.router.scheduler.queue) == 2)
+        await until(lambda: len(r.held()) == 2)
         answers = await asyncio.gather(*asking, r.ask("chat", body("chat", "hi"), "last"))
         assert [answer.status for answer in answers] == [200, 500, 200]
         assert error.__name__ in caplog.text and "private words" not in caplog.text

@@ -44,7 +44,7 @@ async def test_a_long_wait_gets_chunks_unless_the_client_needs_none(agent, beat,
 
 @pytest.mark.parametrize("admission", [{}, {"admission": False}])
 async def test_a_held_stream_that_is_refused_gets_an_error_that_is_retried(admission):
-    limits = {"max_active": 1, "max_wait_s": 0.3, "failures": {"heartbeat_s": HEARTBEAT_S}}
+    limits = {"max_active": 1, "max_wait_s": 0.3, "batch_max_wait_s": 0.3, "failures": {"heartbeat_s": HEARTBEAT_S}}
     async with mocked(trusted_gateways=["127.0.0.1"], **limits, **admission) as (r, worker):
         worker.reply, document = b"", body("messages", "hi", stream=True)
         blocker = r.begin("chat", body("chat", "one"))

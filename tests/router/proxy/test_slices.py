@@ -1,24 +1,20 @@
-"""Slices on the wire: each test decides where they end, whatever the scheduler would."""
+"""A long prefill goes in slices, and its client cannot tell."""
 
-import asyncio
 import json
 import random
 
 import pytest
 
-from loadgen.fleet import DEFAULT_MODEL
-from router.core import Cause
-from router.dialects import ReplyReader
+from loadgen.fleet import DEFAULT_MODEL, expected_reply
+from router.admin.status import show_status
 from router.engines.slices import TokenIds
-from router.proxy.slices import Slices
-from router.proxy.upstream import LegFailed
-from tests.rig import body, rig, until, words
-from tests.router.proxy.keys import as_key, key, records_of
+from tests.rig import PATHS, body, rig, until, words
+from tests.router.proxy.keys import as_key, key
+from tests.router.proxy.sliced import PROMPT, TOKENS, counts, paths, served, slicing, stuck_in_a_slice
+from tests.router.workers.test_kv_events import listening, quiet
 
 BLOCK = 512
-PROMPT = words(3000)
-IDS = list(range(3000))
-ENDS = (1024, 2560)
+IDS = list(range(TOKENS))
 TOOL = {"name": "read", "description": "Reads a file.", "input_schema": {"type": "object"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 EMBEDDING = {"type": "image_embeds", "image_embeds": "AAAA"}
@@ -39,100 +35,34 @@ SLICED = {
 }
 
 
-def before_each_leg(r, prepare):
-    """Runs `prepare(slices, ctx, member)` ahead of every leg of a client's own."""
-    upstream = r.router.proxy.upstream
-    slices = Slices(upstream)
-    send = upstream.send
-
-    async def prepared_send(ctx, member, edits, read):
-        try:
-            await prepare(slices, ctx, member)
-        finally:
-            slices.release(ctx)
-        await send(ctx, member, edits, read)
-
-    upstream.send = prepared_send
-
-
-def in_slices(r):
-    """Returns a list that gains each request's count of ids, and then the usage of each of its slices."""
-    seen = []
-
-    async def prepare(slices, ctx, member):
-        count = await slices.tokenize(ctx, member)
-        seen.append(count)
-        for end in ENDS if count else ():
-            seen.append(await slices.send(ctx, member, end))
-
-    before_each_leg(r, prepare)
-    return seen
-
-
-def tell_clients(monkeypatch, cached_tokens):
-    def reader(*arguments, **options):
-        return ReplyReader(*arguments, **options | {"cached_tokens": cached_tokens})
-
-    monkeypatch.setattr("router.proxy.exchange.ReplyReader", reader)
-
-
-def paths(r):
-    return [received.path for received in r.fleet.workers[0].requests if received.path != "/detokenize"]
-
-
-def counts(answer):
-    """Every count of tokens in a reply, in order."""
-
-    def found(value):
-        fields = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        for name, each in fields:
-            if isinstance(each, int) and str(name).endswith(("_tokens", "device", "host", "storage")):
-                yield name, each
-            yield from found(each)
-
-    if answer.data.startswith(b"{"):
-        return list(found(answer.json))
-    # A stream's chunks depend on timing, so a repeated count is taken once.
-    return list(dict.fromkeys(pair for pair in found(answer.events) if pair[0] != "completion_tokens"))
-
-
-@pytest.mark.parametrize("case", SLICED)
-async def test_each_slice_and_then_the_request_find_the_last_slice_cached(case):
-    dialect, document = SLICED[case]
-    async with rig(1, fleet={"engine": case.split()[0]}, api_keys=[key("ann"), key("bob")]) as r:
-        seen = in_slices(r)
-        records = records_of(r)
-        for name in "ann", "bob":  # the second finds none of the first's slices
-            seen.clear()
-            answer = await r.ask(dialect, document | {"stream": True}, headers=as_key(name))
-            await r.settled()
-            count, first, second = seen
-            assert answer.status == 200
-            assert count == records[-1].prompt_tokens
-            assert (first.prompt_tokens, first.cached_tokens) == (ENDS[0], 0)
-            assert (second.prompt_tokens, second.cached_tokens) == (ENDS[1], ENDS[0])
-            assert records[-1].cached_tokens == ENDS[1]
-        assert len(paths(r)) == 2 * (3 if case.endswith("ids") else 4)
+async def in_one_piece(dialect, document, fleet, **config):
+    async with slicing(fleet=fleet, slice_s=0, **config) as r:
+        answer, record = await served(r, dialect, document)
+    assert record.slices == 0
+    return answer
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("case", [case for case in SLICED if "list" not in case])
-async def test_a_sliced_request_gets_the_text_and_the_counts_of_one_piece(monkeypatch, case, stream):
+@pytest.mark.parametrize("case", SLICED)
+async def test_a_sliced_request_gets_the_text_and_the_counts_of_one_piece(case, stream):
     dialect, document = SLICED[case]
     document = document | {"stream": stream, "return_cached_tokens_details": True}
     if stream:
         document["stream_options"] = {"include_usage": True}
-    async with rig(1, fleet={"engine": case.split()[0]}) as r:
-        whole = await r.ask(dialect, document | {"cache_salt": "whole"})
-        in_slices(r)
-        tell_clients(monkeypatch, 0)
-        records = records_of(r)
-        sliced = await r.ask(dialect, document | {"cache_salt": "sliced"})
-        await r.settled()
-    assert records[0].cached_tokens == ENDS[1]
+    fleet = {"engine": case.split()[0]}
+    whole = await in_one_piece(dialect, document, fleet)
+    async with slicing(fleet=fleet) as r:
+        sliced, record = await served(r, dialect, document)
+        (worker,) = r.fleet.workers
+        assert record.slices >= 2
+        assert r.count("slices_total", result="done") == record.slices
+        assert len(paths(worker)) == record.slices + (1 if case.endswith("ids") else 2)
+        assert worker.counters.computed_tokens < record.prompt_tokens + BLOCK * (record.slices + 1)
+        assert worker.counters.cached_tokens > TOKENS / 2
     assert sliced.text == whole.text
     assert counts(whole)
     assert counts(sliced) == counts(whole)
+    assert record.cached_tokens == 0
 
 
 @pytest.mark.parametrize("case", ["vllm chat", "vllm messages", "vllm responses", "sglang generate"])
@@ -140,25 +70,126 @@ async def test_a_reply_too_large_to_parse_gets_the_counts_of_one_piece_too(monke
     monkeypatch.setattr("router.proxy.relay.WHOLE_REPLY_BYTES", 1)
     dialect, document = SLICED[case]
     lengths = {"min_tokens": 60_000, "max_tokens": 60_000, "max_output_tokens": 60_000}
-    document = document | lengths | {"tools": []}
-    async with rig(1, fleet={"engine": case.split()[0]}, fleet_speed=1e6) as r:
-        whole = await r.ask(dialect, document | {"cache_salt": "whole"})
-        in_slices(r)
-        tell_clients(monkeypatch, 0)
-        sliced = await r.ask(dialect, document | {"cache_salt": "sliced"})
+    answers = []
+    for slice_s in 0, 0.15:
+        async with slicing(fleet={"engine": case.split()[0]}, slice_s=slice_s) as r:
+            r.fleet.workers[0].slow(1e-5)
+            answer, record = await served(r, dialect, document | lengths | {"tools": []})
+            assert bool(record.slices) == bool(slice_s)
+            answers.append(answer)
+    whole, sliced = answers
     assert "Content-Length" not in sliced.headers
     assert counts(sliced) == counts(whole)
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_the_log_the_metrics_and_the_quota_count_only_what_was_cached_before(engine):
+    opening = words(1100, 1)
+    quota = {"api_keys": [key("ann", tokens_per_minute=10**6)], "headers": as_key("ann")}
+    async with slicing(fleet={"engine": engine}, **quota) as r:
+        settled = []
+        r.router.proxy.quotas.settle = lambda key, charged, used: settled.append(used)
+        prompts_before = await r.metric("tokens_total", kind="prompt")
+        _, first = await served(r, "chat", body("chat", opening), "s", as_key("ann"))
+        later = body("chat", opening, "Yes.", PROMPT, stream=True, stream_options={"include_usage": True})
+        answer, record = await served(r, "chat", later, "s", as_key("ann"))
+        assert record.slices >= 2
+        assert answer.events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 2 * BLOCK
+        assert record.cached_tokens == 2 * BLOCK
+        assert abs(record.predicted_cached_tokens - 2 * BLOCK) <= BLOCK
+        assert sum(record.time_s.values()) == pytest.approx(record.latency_s, abs=0.01)
+        assert settled[-1] == record.prompt_tokens + record.output_tokens
+        assert (
+            await r.metric("tokens_total", kind="prompt") - prompts_before == first.prompt_tokens + record.prompt_tokens
+        )
+        assert await r.metric("reported_cached_tokens_total") == 2 * BLOCK
+        assert await r.metric("later_turn_tokens_total", cache="hit") == 2 * BLOCK
+        assert await r.metric("model_tokens_total", kind="cached") == 2 * BLOCK
+
+
+async def test_a_warm_turn_goes_between_two_slices():
+    async with slicing() as r:
+        opening = words(3000, 1)
+        await served(r, "chat", body("chat", opening), "warm")
+        cold, worker = await stuck_in_a_slice(r, "chat", body("chat", words(4 * TOKENS), stream=True))
+        warm = r.begin("messages", body("messages", opening, "Yes.", words(3000, 2), max_tokens=1), "warm")
+        await until(lambda: r.member(worker).worker.active == 2)
+        worker.thaw()
+        assert (await warm).text
+        assert (await cold).text
+        sent = paths(worker)
+        assert "/v1/completions" in sent[sent.index("/v1/messages") :]
+
+
+async def test_a_worker_with_no_other_session_gets_one_piece():
+    async with rig(1, slice_s=0.15) as r:
+        assert (await r.ask("chat", body("chat", PROMPT))).text
+        assert paths(r.fleet.workers[0]) == [PATHS["chat"]]
+
+
+@pytest.mark.parametrize(
+    ("engine", "handoff", "pool"),
+    [
+        ("vllm", "nixl", False),
+        ("vllm", "mooncake", False),
+        ("vllm", "store", False),
+        ("vllm", "store", True),
+        ("sglang", "store", True),
+    ],
+)
+async def test_an_aggregator_slices_before_its_handoff(engine, handoff, pool):
+    fleet = {"engine": engine} | ({"kv_pool": 10**7} if pool else {})
+    document = body("chat", PROMPT, stream=True, stream_options={"include_usage": True})
+    async with slicing(1, 1, fleet, handoff=handoff, heavy_threshold=3000) as r:
+        aggregator, home = r.fleet.workers
+        answer, record = await served(r, "chat", document)
+        assert answer.text == expected_reply(PATHS["chat"], document, engine)
+        assert (record.prefill_worker, record.worker) == (aggregator.url, home.url)
+        assert record.slices >= 2
+        assert paths(home) == [PATHS["chat"]]
+        assert aggregator.counters.computed_tokens < TOKENS + BLOCK * (record.slices + 1)
+        assert home.counters.computed_tokens < 2 * BLOCK
+        assert not any(count for name, count in counts(answer) if name == "cached_tokens")
+        assert r.count("handoffs_total", outcome="completed") == 1
+        await until(lambda: r.count("transfers_total", result="arrived") and not aggregator.pinned)
+        assert await r.metric("model_tokens_total", kind="cached") == 0
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_no_key_finds_the_slices_of_another(engine):
+    async with slicing(fleet={"engine": engine}, api_keys=[key("ann"), key("bob")], headers=as_key("ann")) as r:
+        (worker,) = r.fleet.workers
+        for name in "ann", "bob":
+            before = worker.counters.computed_tokens
+            _, record = await served(r, "chat", body("chat", PROMPT), headers=as_key(name))
+            assert record.slices >= 2
+            assert record.cached_tokens == 0
+            assert TOKENS <= worker.counters.computed_tokens - before < TOKENS + BLOCK * (record.slices + 1)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_kv_events_know_a_prompt_that_came_in_slices(engine):
+    async with slicing(fleet={"engine": engine, "kv_events": "map", "handoff": "none"}, kv_events=True) as r:
+        await listening(r)
+        answer, record = await served(r, "chat", body("chat", PROMPT), "s")
+        assert record.slices >= 2
+        await quiet(r)
+        later = body("chat", PROMPT, answer.text, "More.")
+        explained = await r.admin("POST", f"explain?path={PATHS['chat']}", **later)
+        assert explained.json["workers"][0]["cached_tokens"] >= TOKENS - 2 * BLOCK
+        index = r.member(r.fleet.workers[0]).worker.index
+        (session,) = [each for each in r.router.scheduler.fleet.sessions if each.blocks]
+        assert all(map(index._proven, session.blocks))
+
+
 @pytest.mark.parametrize("dialect", ["chat", "completions"])
 async def test_vllm_without_render_gives_the_same_ids_through_tokenize(dialect):
-    async with rig(1, fleet={"scale_out": False}) as r:
-        in_slices(r)
-        records = records_of(r)
-        await r.ask(dialect, body(dialect, PROMPT))
-        await r.settled()
-        assert paths(r)[1] == "/tokenize"
-    assert records[0].cached_tokens == ENDS[1]
+    async with slicing(fleet={"scale_out": False}) as r:
+        (worker,) = r.fleet.workers
+        _, record = await served(r, dialect, body(dialect, PROMPT))
+        assert paths(worker)[1] == "/tokenize"
+        assert record.slices >= 2
+        assert worker.counters.computed_tokens < TOKENS + BLOCK * (record.slices + 1)
 
 
 @pytest.mark.parametrize(
@@ -172,63 +203,71 @@ async def test_vllm_without_render_gives_the_same_ids_through_tokenize(dialect):
     ],
 )
 async def test_a_request_whose_ids_cannot_be_had_goes_in_one_piece(fleet, dialect, fields, calls):
-    async with rig(1, fleet=fleet) as r:
-        seen = in_slices(r)
-        answer = await r.ask(dialect, body(dialect, PROMPT, **fields))
-        assert len(paths(r)) == calls + 1
-    assert seen == [None]
-    assert answer.status == 200
+    async with slicing(fleet=fleet) as r:
+        answer, record = await served(r, dialect, body(dialect, PROMPT, **fields))
+        assert len(paths(r.fleet.workers[0])) == calls + 1
+        assert r.count("slices_total", result="no_ids") == 1
+    assert answer.text
+    assert record.slices == 0
+
+
+async def test_a_request_goes_in_one_piece_if_its_ids_take_too_long(monkeypatch):
+    monkeypatch.setattr("router.proxy.slices.TOKENIZE_TIMEOUT_S", 0)
+    async with slicing() as r:
+        answer, record = await served(r, "chat", body("chat", PROMPT))
+    assert answer.text
+    assert (record.slices, record.retries) == (0, 0)
+
+
+@pytest.mark.parametrize("fault", ["misrender", "no cache"])
+async def test_slices_that_miss_the_cache_pause_and_the_operator_is_told(fault, capsys):
+    async with slicing(fleet={"prefix_caching": fault != "no cache"}) as r:
+        (worker,) = r.fleet.workers
+        worker.misrender(10 if fault == "misrender" else 0)
+        for number in range(3):
+            document = body("chat", words(TOKENS, number + 1))
+            answer, record = await served(r, "chat", document)
+            assert answer.text == expected_reply(PATHS["chat"], document)
+            assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] == record.cached_tokens == 0
+        sliced = [record.slices for record in r.records]
+        assert min(sliced[:2]) >= 2
+        assert sliced[2] == 0
+        if fault == "no cache":
+            assert sliced[:2] == [2, 2]  # the second shows that the first was not kept
+        assert await r.metric("worker_slices_paused") == 1
+        await show_status(r.url, as_json=False)
+    assert "its slices missed the cache" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 async def test_a_prompt_that_is_too_long_is_refused_with_no_slice(engine, unknown_context):
-    async with rig(1, fleet={"engine": engine, "context": 2048}) as r:
-        seen = in_slices(r)
-        answer = await r.ask("chat", body("chat", PROMPT))
-    assert seen == [None]
+    async with slicing(fleet={"engine": engine, "context": 2048}) as r:
+        answer, record = await served(r, "chat", body("chat", PROMPT))
     assert answer.error["code"] == "context_length_exceeded"
+    assert record.slices == 0
 
 
 async def test_no_slice_carries_an_id_that_sglang_would_die_of():
-    async with rig(1, fleet={"engine": "sglang"}) as r:
-        seen = in_slices(r)
+    async with slicing(fleet={"engine": "sglang"}) as r:
         answer = await r.ask("/generate", {"input_ids": [2**31 + 5, *IDS]})
         assert r.fleet.workers[0].up
-    assert seen == [None]
     assert answer.error["code"] == "invalid_token_id"
-
-
-async def test_a_tokenizer_that_is_slow_or_gone_raises_nothing(monkeypatch):
-    async with rig(1) as r:
-        results = []
-
-        async def prepare(slices, ctx, member):
-            monkeypatch.setattr("router.proxy.slices.TOKENIZE_TIMEOUT_S", 0)
-            results.append(await slices.tokenize(ctx, member))
-            monkeypatch.undo()
-            r.fleet.workers[0].kill()
-            results.append(await slices.tokenize(ctx, member))
-            results.append(ctx.leg)
-
-        before_each_leg(r, prepare)
-        await r.ask("chat", body("chat", PROMPT))
-    assert results[:3] == [None, None, None]
 
 
 async def test_a_slice_has_its_requests_adapter_salt_priority_tag_and_rank_and_nothing_else():
     fleet = {"loras": "tuned", "ranks": 2, "kv_events": "map", "api_key": "inner"}
     config = {"api_keys": [key("ann", priority="batch")], "kv_events": True, "worker_api_key": "inner"}
-    async with rig(1, fleet=fleet, **config) as r:
+    async with slicing(fleet=fleet, headers=as_key("ann"), **config) as r:
         await until(lambda: sum(member.tags_sessions for member in r.router.pool.members.values()) == 2)
-        in_slices(r)
-        records = records_of(r)
+        for number in range(4):  # so that each rank has another session
+            await r.ask("chat", body("chat", "hi", max_tokens=1), f"other {number}", as_key("ann"))
+        r.fleet.workers[0].requests.clear()
         fields = {"model": "tuned", "store": True, "kv_transfer_params": {"do_remote_decode": True}}
-        await r.ask("responses", body("responses", PROMPT, **fields), "one", as_key("ann"))
-        await r.settled()
-        render, first, second, request = r.fleet.workers[0].requests
+        _, record = await served(r, "responses", body("responses", PROMPT, **fields), "one", as_key("ann"))
+        render, first, second, *_, request = r.fleet.workers[0].requests
     own = json.loads(request.body)
     sent = json.loads(first.body)
-    assert len(sent.pop("prompt")) == ENDS[0]
+    assert 0 < len(sent.pop("prompt")) < TOKENS / 2
     assert sent == {
         "model": "tuned",
         "cache_salt": own["cache_salt"],
@@ -240,12 +279,13 @@ async def test_a_slice_has_its_requests_adapter_salt_priority_tag_and_rank_and_n
         assert first.headers[header] == request.headers[header]
     assert "kv_transfer_params" not in json.loads(render.body)
     assert len({each.headers["X-Request-Id"] for each in (first, second, request)}) == 3
-    assert records[0].engine_request_id == own["request_id"]
+    assert record.engine_request_id == own["request_id"]
 
 
 async def test_sglangs_generate_is_sliced_on_its_rank_and_under_ids_of_the_routers():
-    async with rig(1, fleet={"engine": "sglang", "ranks": 2}) as r:
-        in_slices(r)
+    async with slicing(fleet={"engine": "sglang", "ranks": 2}) as r:
+        for number in range(4):  # so that each rank has another session
+            await r.ask("chat", body("chat", "hi", max_tokens=1), f"other {number}")
         await r.ask("/generate", {"text": PROMPT, "rid": "mine", "lora_path": "tuned"})
         first, second, request = (json.loads(each.body) for each in r.fleet.workers[0].requests[-3:])
     assert first["routed_dp_rank"] == request["routed_dp_rank"]
@@ -254,64 +294,20 @@ async def test_sglangs_generate_is_sliced_on_its_rank_and_under_ids_of_the_route
     assert len({first["rid"], second["rid"], request["rid"]}) == 3
 
 
-async def test_the_ids_count_against_the_memory_limit_until_they_are_released():
-    async with rig(1) as r:
-        held = []
-
-        async def prepare(slices, ctx, member):
-            limiter = r.router.limiter
-            held.append(limiter.buffered_bytes)
-            for _ in range(2):
-                await slices.tokenize(ctx, member)
-                held.append(limiter.buffered_bytes)
-            slices.release(ctx)
-            held.append(limiter.buffered_bytes)
-            limiter.limits = limiter.limits.model_copy(update={"max_held_bytes": held[1] - 1})
-            held.append(await slices.tokenize(ctx, member))
-
-        before_each_leg(r, prepare)
-        await r.ask("completions", body("completions", prompt=IDS))
-    with_ids = held[0] + len(",".join(map(str, IDS)))
-    assert held[1] == pytest.approx(with_ids, abs=5)
-    assert held[2:] == [held[1], held[0], None]
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause", "status"),
-    [
-        (lambda worker: worker.fail(503), Cause.STATUS, 503),
-        (lambda worker: worker.fail(200), Cause.STATUS, 502),
-        (lambda worker: worker.abort(), Cause.STATUS, 502),
-    ],
-)
-async def test_a_failed_slice_raises_as_any_leg_does(fault, cause, status):
-    async with rig(1) as r:
-        failures = []
-
-        async def prepare(slices, ctx, member):
-            await slices.tokenize(ctx, member)
-            fault(r.fleet.workers[0])
-            with pytest.raises(LegFailed) as failed:
-                await slices.send(ctx, member, BLOCK)
-            failures.append((failed.value.cause, failed.value.error.status, failed.value.as_sent, ctx.leg.member))
-
-        before_each_leg(r, prepare)
-        await r.ask("chat", body("chat", PROMPT))
-        assert failures == [(cause, status, None, r.member(r.fleet.workers[0]))]
-
-
-async def test_a_client_that_leaves_stops_its_slice():
-    async with rig(1) as r:
-        worker = r.fleet.workers[0]
-        in_slices(r)
-        worker.freeze()
-        asking = r.begin("chat", body("chat", PROMPT))
-        await until(lambda: worker.active)
-        assert len(r.member(worker).legs) == 1
-        asking.cancel()
-        await asyncio.gather(asking, return_exceptions=True)
-        await until(lambda: not worker.active)
-        assert paths(r) == ["/v1/chat/completions/render", "/v1/completions"]
+async def test_the_ids_count_against_the_memory_limit():
+    document = body("completions", prompt=IDS)
+    body_bytes = len(json.dumps(document))
+    ids_bytes = len(",".join(map(str, IDS)))
+    async with slicing() as r:
+        asking, worker = await stuck_in_a_slice(r, "completions", document)
+        assert r.router.limiter.buffered_bytes == pytest.approx(body_bytes + ids_bytes, abs=20)
+        worker.thaw()
+        assert (await asking).text
+    limit = body_bytes + ids_bytes // 2
+    async with slicing(limits={"max_held_bytes": limit, "max_body_bytes": limit}) as r:
+        answer, record = await served(r, "completions", document)
+    assert answer.text
+    assert record.slices == 0
 
 
 async def test_the_parser_says_which_requests_may_be_sliced():
@@ -336,11 +332,7 @@ async def test_the_parser_says_which_requests_may_be_sliced():
     always = [*SLICED.values(), ("responses", body("responses", "hi", **unset)), ("chat", body("chat", "hi", n=2))]
     async with rig(1) as r:
         requests = []
-
-        async def prepare(slices, ctx, member):
-            requests.append(ctx.parsed.request)
-
-        before_each_leg(r, prepare)
+        r.watch(leg_sent=lambda job: requests.append(job.request))
         for expected, cases in (False, never), (True, always):
             for dialect, document in cases:
                 requests.clear()
@@ -356,7 +348,7 @@ async def test_clients_reach_none_of_the_routes_that_slices_use_and_they_do_not(
     async with rig(1) as r:
         for path in hidden:
             assert (await r.ask(path, body("chat", "hi"))).status == 404, path
-        assert not paths(r)
+        assert not paths(r.fleet.workers[0])
 
 
 def test_every_prefix_of_the_ids_is_cut_exactly():

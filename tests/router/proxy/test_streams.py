@@ -127,9 +127,9 @@ async def test_a_client_that_leaves_stops_the_engine_and_leaks_no_load():
         for dialect in PATHS:
             async with r.open(dialect, endless(dialect, "hi")) as decoding:
                 held = r.begin(dialect, body(dialect, "held"))
-                await until(lambda: r.router.scheduler.queue)
+                await until(r.held)
                 held.cancel()
-                await until(lambda: not r.router.scheduler.queue)
+                await until(lambda: not r.held())
                 decoding.close()
             await until(lambda: not worker.active)
             worker.freeze()

@@ -14,9 +14,9 @@ async def test_a_held_request_is_refused_at_max_wait_s_and_no_sooner():
     async with mocked(clock=(clock := ManualClock()), max_active=1, failures=QUIET) as (r, worker):
         worker.reply = b""
         blocker, held = (r.begin("chat", body("chat", text)) for text in ("one", "two"))
-        await until(lambda: r.router.scheduler.queue)
+        await until(r.held)
         await clock.advance(119)
-        assert r.router.scheduler.queue
+        assert r.held()
         await clock.advance(2)
         assert (await held).error["code"] == "fleet_busy"
         blocker.cancel()

@@ -20,7 +20,7 @@ def observed(scheduler, *turns):
     metrics = Metrics(scheduler, lambda: 0, print)
     for fields in turns:
         record = Record(0, "id", "chat", Outcome.OK, priority="interactive", identified_by="header", **fields)
-        record.on_time = is_on_time(record, job := scheduler.arrive(prompt(1, 0), 0))
+        record.on_time = is_on_time(record, job := scheduler.new_job(prompt(1, 0), 0))
         metrics.ended(record, job)
     return lambda name, **labels: metrics.registry.get_sample_value(f"router_{name}", labels)
 

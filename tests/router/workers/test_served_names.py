@@ -104,7 +104,7 @@ async def test_the_names_of_a_model_share_one_queue():
         running = r.begin("chat", turn(0, 0, "m"))
         await until(lambda: fleet.workers[0].active)
         queued = r.begin("chat", turn(1, 0, "m"))
-        await until(lambda: r.router.scheduler.queue)
+        await until(r.held)
         assert (await r.ask("chat", turn(2, 0, "old"))).error["code"] == "queue_full"
         fleet.workers[0].thaw()
         assert [(await task).status for task in (running, queued)] == [200, 200]

@@ -93,7 +93,7 @@ async def test_codex_says_that_the_context_is_full(status, tmp_path, unknown_con
         else:
             async with busy(r) as release:
                 saying = asyncio.create_task(client.say("Hello."))
-                await until(lambda: r.router.scheduler.queue, timeout=None)
+                await until(r.held, timeout=None)
                 await asyncio.sleep(4)
                 release()
                 said = await saying
