@@ -1,5 +1,6 @@
 """The fleet as the router knows it: workers, sessions and each model's statistics."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -12,6 +13,7 @@ from router.core.cost.speed import Slowness, Speed
 from router.core.curve import Curve
 from router.core.lru import LruDict
 from router.core.model_names import ModelNames
+from router.core.sessions.idle import REFRESH_S
 from router.core.sessions.session import Session, Turn
 from router.core.sessions.table import SessionTable
 from router.core.settings import SchedulerSettings
@@ -90,6 +92,17 @@ class Fleet:
         self._host_load = self._load_curve(profile.host_bytes_per_s)  # loads are rare, so all workers learn as one
         self._base_models: LruDict[str, str] = LruDict(KNOWN_ADAPTERS)
         self._session_tokens = SESSION_MEMORY * profile.kv_tokens
+        self._refreshed_at = -math.inf
+
+    def advance(self, now: float) -> None:
+        """Bring up to date what changes with time alone."""
+        for pool in self.kv_pools:
+            pool.advance(now)
+        if now - self._refreshed_at >= REFRESH_S:
+            self._refreshed_at = now
+            for worker in self.workers.values():
+                worker.idle.refresh(now)
+                worker.idle_batch.refresh(now)
 
     def statistics(self, model: str) -> ModelStatistics:
         return self.models[self.names.main(self._base_models.get(model, model))]

@@ -87,7 +87,7 @@ class Placement:
             settings=statistics.settings,
             tuning=self._tuning,
             turn=statistics.plans,
-            may_wait=now < job.wait_ends_at and not is_prefilled and not admission.queue.is_full(job),
+            may_wait=now < job.wait_ends_at and not is_prefilled and admission.queue.has_room_for(job),
         )
 
     def _ask_policy(self, job: Job, view: View) -> Plan | Wait:
@@ -111,6 +111,4 @@ class Placement:
 def _within_limits(job: Job, wait: Wait, admission: Admission, now: float) -> Wait | Refusal:
     if now >= job.wait_ends_at:
         return Refusal.WAITED_TOO_LONG
-    if admission.queue.is_full(job) and not admission.queue.displaced_by(job):
-        return Refusal.QUEUE_FULL
-    return wait
+    return wait if admission.queue.has_room_for(job) else Refusal.QUEUE_FULL

@@ -73,8 +73,7 @@ class Scheduler:
             self._wakes_at = math.inf
         elif isinstance(event, events.Arrived):
             self.keep_main_names([event.job.statistics.name])
-        for pool in self.fleet.kv_pools:
-            pool.advance(now)
+        self.fleet.advance(now)
         life.catch_up(now)
         self._handlers[type(event)](event, now)
         commands = life.commands

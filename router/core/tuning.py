@@ -26,8 +26,7 @@ class Tuning:
     whole_gap: float = 0.27  # the same, before a prefill that leads straight to a reply
 
     # When a new session is admitted.
-    queued_prefill_s: float = 10  # that a full fleet has, for each worker
-    burst_prefill_s: float = 120  # and besides, so that a few long prompts do not fill a small fleet
+    queued_prefill_s: float = 25  # that a full fleet has, for each worker
     late_share: float = 0.08  # of turns, that load makes late on a full fleet
     late_turns: float = 180  # over which that share is averaged
     late_power: float = 5  # lateness grows about as this power of the load

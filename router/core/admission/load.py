@@ -51,7 +51,7 @@ class LoadMeter:
 
         return FleetLoad(
             memory=self._memory(workers, open_tokens, idle_tokens),
-            prefill=prefill_s / (tuning.burst_prefill_s + tuning.queued_prefill_s * len(workers)),
+            prefill=prefill_s / (tuning.queued_prefill_s * len(workers)),
             lateness=self._lateness(live_tokens),
         )
 

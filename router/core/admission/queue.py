@@ -64,14 +64,17 @@ class WaitQueue:
     def has_held(self) -> bool:
         return bool(self._held)
 
-    def is_full(self, job: Job) -> bool:
-        """Return whether `max_queue` leaves no room for an admitted job."""
+    def has_room_for(self, job: Job) -> bool:
+        """Return whether `max_queue` lets an admitted job wait."""
+        return not self._is_full(job) or self.displaced_by(job) is not None
+
+    def _is_full(self, job: Job) -> bool:
         is_held = job in self._entries and self._entries[job].tier.standing is Standing.ADMITTED
         return not is_held and self._held[job.queue_name] >= job.settings.max_queue
 
     def displaced_by(self, job: Job) -> Job | None:
         """Return the newest batch job, if it must make way for this interactive one in a full queue."""
-        if job.request.batch or not self.is_full(job):
+        if job.request.batch or not self._is_full(job):
             return None
         batch = [each for each in self.held(batch=True) if each.queue_name == job.queue_name]
         return max(batch, key=lambda each: each.arrived_at, default=None)

@@ -8,6 +8,8 @@ from router.core.job import Job, Wait
 from router.core.tuning import Tuning
 from router.core.worker import Worker
 
+KEPT_READY = 0.25  # of the workers, for people's next requests
+
 
 def spare(job: Job, workers: Eligible, wanted_models: Set[str], tuning: Tuning, now: float) -> Eligible:
     """Return the workers that no interactive request is using, is waiting for, or is about to need."""
@@ -16,18 +18,24 @@ def spare(job: Job, workers: Eligible, wanted_models: Set[str], tuning: Tuning, 
     is_brief = job.statistics.cost.prefill_s(job.request.tokens, 0) < tuning.brief_s
     unwanted = [home for home in unused if home.idle.expected(now).sessions_soon < tuning.spare_sessions]
     ready = [home for home in unwanted if _has_room_for_batch(job, home, tuning, now)]
+    people_use_the_fleet = len(unwanted) < len(workers.homes)
+    if people_use_the_fleet and len(ready) <= int(KEPT_READY * len(workers.homes)):
+        ready = []
+    ready += [home for home in unwanted if home not in ready and _has_most_of(job, home, now)]
     if not ready and is_brief:
         ready = [home for home in unused if not home.active]  # one small job at a time delays nobody
-    people_use_the_fleet = len(unwanted) < len(workers.homes)
     return Eligible(ready, [] if people_use_the_fleet else workers.aggregators, [])
 
 
 def _has_room_for_batch(job: Job, worker: Worker, tuning: Tuning, now: float) -> bool:
-    """Batch work queues for a worker that has most of its prompt. Elsewhere it takes only what can start now."""
-    tokens = job.request.tokens
-    if not worker.active or 2 * worker.cache.lookup(job.request, now).coming_tokens > tokens:
+    if not worker.active:
         return True
-    return worker.backlog_s(now) <= tuning.brief_s and worker.fill(now, tokens) <= 1 - tuning.headroom
+    return worker.backlog_s(now) <= tuning.brief_s and worker.fill(now, job.request.tokens) <= 1 - tuning.headroom
+
+
+def _has_most_of(job: Job, worker: Worker, now: float) -> bool:
+    """Batch work queues for such a worker, rather than compute its prompt again."""
+    return 2 * worker.cache.lookup(job.request, now).coming_tokens > job.request.tokens
 
 
 def narrow(job: Job, workers: Eligible, now: float) -> Eligible | Wait:

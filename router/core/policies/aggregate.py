@@ -31,7 +31,7 @@ def _warm_home(job: Job, view: View) -> Worker | None:
     """Return the session's home, where it is so plainly the best that no plan needs pricing."""
     request = job.request
     home = view.home_of(job) or next((each for each in view.spare_homes if each.id == job.session.home), None)
-    if not home or job.first_turn or max(home.speed.slowness) > 1:
+    if not home or job.first_turn or not job.session.served.number or max(home.speed.slowness) > 1:
         return None
     if not request.blocks:
         # The engine's own blocks are smaller than ours. But many short chats may share one name.

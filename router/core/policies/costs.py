@@ -30,10 +30,17 @@ class Offer:
         self.new_tokens = tokens - hit.coming_tokens
         self.prefill_s = cost.prefill_s(self.new_tokens, hit.coming_tokens) * slowness.prefill
         self.is_cold = 2 * self.new_tokens >= tokens
+        self.cached_tokens = hit.tokens
+        self.copy_s = 0.0  # of its prefill, the part that later sessions will repay
         self.load_s = hit.load_s
         self.prefix_wait_s = max(0.0, hit.ready_at - view.now)  # for a prefix that another job is computing
         self.reply_s = cost.reply_s(tokens) * slowness.decode
         self.backlog_s = worker.backlog_s(view.now)
+
+    @property
+    def sessions(self) -> float:
+        """The worker's open requests, and the idle sessions that it expects back."""
+        return self.worker.active + self.worker.idle.expected(self.view.now).sessions
 
     @property
     def fill(self) -> float:
@@ -43,7 +50,7 @@ class Offer:
 
 def _work(offer: Offer, tuning: Tuning) -> float:
     """GPU time. A busy fleet lacks it and others wait for it, so this keeps sessions with their cache."""
-    return tuning.work * (offer.prefill_s + offer.load_s)
+    return tuning.work * (offer.prefill_s - offer.copy_s + offer.load_s)
 
 
 def _queue(offer: Offer, tuning: Tuning) -> float:
@@ -128,6 +135,23 @@ class Candidate(NamedTuple):
         return prefill | home | {"move_s": self.move_s}
 
 
+def _discount_copies(offers: list[Offer]) -> None:
+    """Make it cheaper to copy a shared prefix, the more crowded the workers that have it are.
+
+    Otherwise one system prompt would draw every session to one worker, since each would have to pay for the whole copy.
+    """
+    most_cached = max([offer.cached_tokens for offer in offers])
+    if not most_cached:
+        return
+    warm_sessions = min([offer.sessions for offer in offers if offer.cached_tokens == most_cached])
+    for offer in offers:
+        cached = offer.tokens - offer.new_tokens
+        crowding = (1 + warm_sessions) / (1 + offer.sessions)
+        if cached < most_cached and crowding > 1:
+            copy_s = min(offer.prefill_s, offer.view.cost.prefill_s(most_cached - cached, cached))
+            offer.copy_s = copy_s * (1 - 1 / crowding**2)
+
+
 @dataclass
 class Costs:
     """The plans for one job at one moment."""
@@ -149,7 +173,10 @@ class Costs:
         view = self.view
         workers = list(dict.fromkeys([*self.homes, *view.aggregators]))
         prefilling_share = sum([worker.backlog_s(view.now) > 0 for worker in workers]) / len(workers)
-        return {worker: Offer(self.job, view, worker, prefilling_share) for worker in workers}
+        offers = {worker: Offer(self.job, view, worker, prefilling_share) for worker in workers}
+        if self.job.first_turn:
+            _discount_copies([offers[home] for home in self.homes])
+        return offers
 
     def candidates(self) -> list[Candidate]:
         """Return a prefill on each home and, for a heavy job, the cheapest handoff to each."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from router.core.sessions.think_times import Outlook
+from router.core.sessions.think_times import HORIZON_S, Outlook
 
 MOST_SESSIONS = 64  # the newest; where more fit in a worker they are small, and losing one costs little
 REFRESH_S = 2.0
@@ -42,18 +42,27 @@ class IdleSessions:
         return len(self._sessions)
 
     def expected(self, now: float) -> Expected:
-        if now - self._as_of >= REFRESH_S:
-            self._as_of = now
-            tokens = sessions = sessions_soon = 0.0
-            for session_id, idle in list(self._sessions.items()):
-                ever, soon = self.forecast(idle.turns, now - idle.since)
-                tokens += ever * idle.tokens
-                sessions += ever
-                sessions_soon += soon
-                if not ever:
-                    del self._sessions[session_id]
-            self._expected = Expected(tokens, sessions, sessions_soon)
-        return self._expected
+        """Return what is expected back. This changes nothing."""
+        if not self._sessions:
+            return NOTHING
+        return self._expected if now - self._as_of < REFRESH_S else self._summed(now)
+
+    def refresh(self, now: float) -> None:
+        """Work the sums out afresh, and forget the sessions that will not be back."""
+        for session_id, idle in list(self._sessions.items()):
+            if now - idle.since >= HORIZON_S:
+                del self._sessions[session_id]
+        self._as_of = now
+        self._expected = self._summed(now)
+
+    def _summed(self, now: float) -> Expected:
+        tokens = sessions = sessions_soon = 0.0
+        for idle in self._sessions.values():
+            ever, soon = self.forecast(idle.turns, max(0.0, now - idle.since))
+            tokens += ever * idle.tokens
+            sessions += ever
+            sessions_soon += soon
+        return Expected(tokens, sessions, sessions_soon)
 
     def add(self, session_id: str, since: float, turns: int, tokens: int) -> None:
         self.discard(session_id)

@@ -56,14 +56,15 @@ class ThinkTimes:
         """The share of replies with no next turn after this long. Never zero, since it is a divisor."""
         position = _position(idle_s)
         bucket = int(position)
-        back = sum(self._returns[:bucket]) + self._returns[bucket] * (position - bucket)
-        return max(1e-3, 1 - back / self._replies)
+        back = sum(self._shares[:bucket]) + self._shares[bucket] * (position - bucket)
+        return max(1e-3, 1 - back)
 
     def _refresh(self) -> None:
         if self._replies > MEMORY:
             self._replies /= 2
             self._returns = [count / 2 for count in self._returns]
         self._refresh_at = self._replies * 1.05
+        self._shares = [count / self._replies for count in self._returns]  # fixed until the next refresh
         self._outlooks: dict[int, Outlook] = {}
 
 
