@@ -37,7 +37,7 @@ class KvPool(Tier):
 
     def write(self, blocks: Sequence[int], tokens: int, now: float) -> None:
         """An engine has served this prompt, and is writing it."""
-        if self.usable:
+        if self.keeps_kv:
             self._writes.append(_Write(now + self.write_s, blocks, tokens))
 
     def advance(self, now: float) -> None:

@@ -69,7 +69,7 @@ class Cache:
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many leading blocks are known to be in some tier."""
-        return max([tier.index.match(blocks) for tier in self.tiers if tier.usable and tier.index.capacity_tokens])
+        return max([tier.index.match(blocks) for tier in self.tiers if tier.keeps_kv and tier.index.capacity_tokens])
 
     def lookup(self, request: Request, now: float) -> Hit:
         if not (blocks := request.blocks):
@@ -77,7 +77,7 @@ class Cache:
         known, load_s, source, loaded = 0, 0.0, None, 0
         incoming = sum([other.new_tokens for other in self.in_flight.values()]) if self.in_flight else 0
         for tier in self.tiers:
-            if not (tier.usable and tier.index.capacity_tokens):
+            if not (tier.keeps_kv and tier.index.capacity_tokens):
                 continue
             if (matched := tier.index.match_after(blocks, incoming)) > known:
                 if tier.load:

@@ -38,9 +38,9 @@ class Offer:
         self.backlog_s = worker.backlog_s(view.now)
 
     @property
-    def sessions(self) -> float:
-        """The worker's open requests, and the idle sessions that it expects back."""
-        return self.worker.active + self.worker.idle.expected(self.view.now).sessions
+    def sessions(self) -> int:
+        """The worker's open requests, and the sessions that it has served lately."""
+        return self.worker.active + len(self.worker.idle)
 
     @property
     def fill(self) -> float:

@@ -48,8 +48,10 @@ class Pacer:
     def ended(self, leg: Leg, now: float) -> None:
         """Start it from the real end instead, unless another leg follows."""
         brief_s = self._tuning.brief_s
-        if leg.prefill_s >= brief_s and leg.worker.prefills.backlog_s(now) < brief_s:
-            leg.worker.paced_until = now
+        if leg.prefill_s < brief_s or leg.worker.prefills.backlog_s(now) >= brief_s:
+            return
+        was_cached = now - leg.sent_at < brief_s  # against our prediction, so it stalled nobody
+        leg.worker.paced_until = -math.inf if was_cached else now
 
     def next_step(self, worker: Worker, now: float) -> Ready | NeedsIds | float:
         """Return what to do now for the worker's queue, or else when to ask again."""
