@@ -1,7 +1,8 @@
 """A lane for each worker, in which prefills can be seen to stall the replies beside them.
 
 A client sees only when a request left, and its first and last token. Prefills and transfers are placed before the
-first token, and last what the profile says for the tokens that were not cached.
+first token, and last what the profile says for the tokens that were not cached. The simulator also records each slice
+of a long prefill, and those are drawn as they ran.
 """
 
 from collections import Counter, defaultdict
@@ -24,6 +25,7 @@ WINDOW_S = 90  # a one-second stall is still about ten pixels wide
 MOST_REQUESTS, MOST_LANES, LANE_IN = 600, 16, 0.33
 MARKS = {
     "prefill": "#f6c177",
+    "slice of a prefill": "#f3df8a",
     "KV transfer": "#9a5cd0",
     "waiting": "#aab1b9",
     "decoding": BLUE,
@@ -53,12 +55,29 @@ def busiest_window(shown: Run, among: Sequence[Run]) -> Span:
 
 
 def _prefill(record: Record, profile: Profile) -> Span:
+    """Return when the request's prefill ran or, if it was sliced, the piece after its last slice."""
     if record.first_token_s is None:
         return Span(record.end_s, record.end_s)
     hit = record.ideal_cached_tokens if record.hit_tokens is None else record.hit_tokens
     transfer_s = profile.transfer_s(record.input_tokens - hit) if record.prefill_worker else 0
     end_s = max(record.sent_s, record.first_token_s - transfer_s)
-    return Span(max(record.sent_s, end_s - profile.prefill_s(record.input_tokens - hit, hit)), end_s)
+    prefill_s = profile.prefill_s(record.input_tokens - hit, hit)
+    if not record.slices:
+        return Span(max(record.sent_s, end_s - prefill_s), end_s)
+
+    # The slices' times include overheads, which can hide what was left. That is about one more slice.
+    last = Span(*record.slices[-1])
+    sliced_s = sum(ended_s - began_s for began_s, ended_s in record.slices)
+    left_s = max(prefill_s - sliced_s, last.end_s - last.start_s)
+    end_s = max(end_s, last.end_s)
+    return Span(max(last.end_s, end_s - left_s), end_s)
+
+
+def _band(span: Span, lane: int) -> list[Point]:
+    """Return the corners of a stretch of time that fills a lane."""
+    top = lane - 0.44
+    bottom = lane + 0.44
+    return [(span.start_s, top), (span.end_s, top), (span.end_s, bottom), (span.start_s, bottom)]
 
 
 def _stacked(stays: dict[int, Span], lane: int) -> dict[int, float]:
@@ -83,15 +102,16 @@ def shapes(run: Run, records: list[Record], lanes: dict[str, int]) -> dict[str, 
         stays[worker_name(record.worker)][index] = Span(arrived_s, record.end_s)
     heights = {name: _stacked(stays[name], lane) for name, lane in lanes.items()}
 
-    for index, (record, (began_s, prefilled_s)) in enumerate(zip(records, prefills, strict=True)):
+    for index, (record, prefill) in enumerate(zip(records, prefills, strict=True)):
         home, source = worker_name(record.worker), worker_name(record.prefill_worker or record.worker)
         if home not in lanes or source not in lanes:
             continue
         y, source_y = heights[home][index], heights[source][index]
-        top, bottom = lanes[source] - 0.44, lanes[source] + 0.44
+        prefilled_s = prefill.end_s
         first_s = record.end_s if record.first_token_s is None else record.first_token_s
         drawn["waiting"].append([(record.due_s, source_y), (prefilled_s, source_y)])
-        drawn["prefill"].append([(began_s, top), (prefilled_s, top), (prefilled_s, bottom), (began_s, bottom)])
+        pieces = [*(Span(*times) for times in record.slices), prefill]
+        drawn["slice of a prefill" if record.slices else "prefill"] += [_band(piece, lanes[source]) for piece in pieces]
         if record.prefill_worker:
             drawn["KV transfer"].append([(prefilled_s, source_y), (prefilled_s, y), (first_s, y)])
         stalled = (record.tpot_s or 0) > run.setup.limits.tpot_s
@@ -118,8 +138,11 @@ def timeline_chart(run: Run, window: Span) -> Figure:
     figure = Figure(figsize=(WIDTH_IN, height_in))
     axes = figure.add_axes((0.135, 0.47 / height_in, 0.85, 1 - 0.8 / height_in))
     axes.set_rasterization_zorder(0)  # as pixels, so that the page's size does not grow with the run's
-    axes.add_collection(PolyCollection(drawn["prefill"], facecolors=MARKS["prefill"], linewidths=0, zorder=-3))
-    keys: list[Patch | Line2D] = [Patch(color=MARKS["prefill"])]
+    keys: list[Patch | Line2D] = []
+    for mark, edge in (("prefill", 0), ("slice of a prefill", 0.6)):  # an edge parts slices that follow at once
+        bands = PolyCollection(drawn[mark], facecolors=MARKS[mark], edgecolors="white", linewidths=edge, zorder=-3)
+        axes.add_collection(bands)
+        keys.append(Patch(color=MARKS[mark]))
     for mark, width in (("KV transfer", 1.2), ("waiting", 0.6), ("decoding", 2), ("decoding over the TPOT limit", 2)):
         axes.add_collection(LineCollection(drawn[mark], colors=MARKS[mark], linewidths=width, zorder=-2))
         keys.append(Line2D([], [], color=MARKS[mark], linewidth=width))
@@ -130,5 +153,5 @@ def timeline_chart(run: Run, window: Span) -> Figure:
     axes.set(xlim=window, ylim=(len(names) - 0.5, -0.5), xlabel="Seconds into the run")
     axes.set_yticks(range(len(names)), [label(name, 20) + role for name, role in zip(names, roles, strict=True)])
     axes.tick_params(axis="y", length=0)
-    figure.legend(keys, list(MARKS), loc="upper right", ncols=len(MARKS), borderpad=0, columnspacing=1.4)
+    figure.legend(keys, list(MARKS), loc="upper right", ncols=len(MARKS), borderpad=0, columnspacing=1.1)
     return figure
