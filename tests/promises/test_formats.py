@@ -23,6 +23,12 @@ def test_a_config():
     assert (config.api_keys[0].priority, config.limits.max_body_bytes, config.tuner.table) == ("batch", 1000, [(16, 8)])
 
 
+def test_a_config_that_writes_out_the_old_default_for_the_batch_wait(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text((V1 / "config.yaml").read_text() + "\nbatch_max_wait_s: null\n")
+    assert load_config(path).patience_s == 3600
+
+
 def test_a_profile():
     profile = load_profile(str(V1 / "profile.yaml"))
     assert round(profile.prefill_s(65_536), 1) == 16.0 and round(profile.transfer_s(32_768), 3) == 1.066
@@ -38,6 +44,7 @@ def test_a_capture():
 def test_a_run_and_a_capacity_search():
     (run,), _ = load_results(V1 / "run")
     assert (run.complete, len(run.records), round(run.score.hit_ratio, 3)) == (True, 4, 0.375)
+    assert not any(record.slices for record in run.records)
     _, (search,) = load_results(V1 / "search")
     (best,) = search.contenders
     assert (best.policy, best.capacity, len(best.curve)) == ("sticky", 0.0932, 7)
@@ -68,7 +75,11 @@ async def test_a_state_file_whose_session_goes_on_at_home(tmp_path, version):
         async with routed(fleet, **config) as r:
             assert r.router.proxy.quotas.used() == pytest.approx(state.get("key_tokens", {}), rel=0.5)
             costs = state["costs"] if version == 1 else state["costs"][fleet.model]
-            assert r.router.scheduler.fleet.statistics(fleet.model).cost.learnt() == costs
+            cost = r.router.scheduler.fleet.statistics(fleet.model).cost
+            # These files have no time for each request of a step, and none to tokenize. The profile gives both.
+            costs["decode"].append(cost.profile.step_request_s)
+            costs["tokenize"] = [0, cost.profile.tokenize_token_s]
+            assert cost.learnt() == costs
             assert dict(r.router.responses.owners) == state["response_owners"] != {}
             answer = await r.ask("responses", body("responses", *turns), "a", {"x-api-key": "secret"})
             named = state["sessions"][0]

@@ -103,7 +103,7 @@ def test_small_prompts_are_not_charged_an_earlier_agents_growth():
     made = fleet("a", kv_tokens=131_072)
     for turn in range(86):
         served(made, prompt(1, 30 + turn), 20 * turn)
-    assert all(made.arrive(prompt(story, 1), 2000).leg for story in range(2, 60))
+    assert all(made.arrive(prompt(story, 1), 2000).admitted for story in range(2, 60))
 
 
 def test_the_number_of_keys_does_not_change_how_much_is_admitted():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from loadgen.runs.simulated.deployment import Deployment, Faults
 from loadgen.runs.simulated.simulation import Simulation
 from loadgen.traces.agentic import BLOCK_SIZE, agentic
+from router.core.events import Finished
 from router.profiles import load_profile
 from tests.accounts import check_fleet
 
@@ -36,13 +37,16 @@ def watched(policy, seed, kv_tokens, aborts=0.15):
         replace(workload, sessions=tuple(sessions)), Deployment(policy, profile, 4, 1, unstreamed=0.3, faults=faults)
     )
     proxy, served, outcomes = simulation.proxy, defaultdict(set), Counter()
-    scheduler, finish = proxy.scheduler, proxy.scheduler.finish
+    scheduler = proxy.scheduler
+    handle = scheduler.handle
 
-    def note_finish(job, now, usage=None):
-        if usage:
-            served[job.plan.home.id].update(job.request.blocks)
-        outcomes.update([job.plan.reason if usage else "failed"])
-        finish(job, now, usage)
+    def note_finish(event, now):
+        if isinstance(event, Finished):
+            job, usage = event
+            if usage:
+                served[job.plan.home.id].update(job.request.blocks)
+            outcomes.update([job.plan.reason if usage else "failed"])
+        return handle(event, now)
 
     def note_request(request, names, *rest):
         for number, block in enumerate(request.blocks, 1):
@@ -53,7 +57,7 @@ def watched(policy, seed, kv_tokens, aborts=0.15):
     sent = {}
     serve = proxy.serve
     proxy.serve = note_request
-    scheduler.finish = note_finish
+    scheduler.handle = note_finish
     while simulation.timeline.next_s < float("inf"):
         simulation.timeline.run(simulation.timeline.next_s)
         for name, engine in proxy.engines.items():

@@ -42,10 +42,11 @@ def test_goodput_holds_at_four_times_the_capacity_and_collapses_without_admissio
 
 
 def share_of_the_small_key(weight, seed):
+    """The small key alone asks for more than the fleet carries, so that only its weight limits its share."""
     workload, dice, had = agentic(3.3, seed, SPAN_S), random.Random(1), Counter()
     simulation = Simulation(agentic(1, 1, 0), four())
     for session in workload.sessions:
-        key, its = ("small", weight) if dice.random() < 1 / 11 else ("large", 1)
+        key, its = ("small", weight) if dice.random() < 1 / 6 else ("large", 1)
 
         def ended(record, key=key):
             had[key] += record.ideal_latency_s * (not record.error and record.due_s > SPAN_S / 3)

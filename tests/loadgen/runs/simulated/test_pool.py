@@ -47,8 +47,7 @@ def test_its_speed_is_learnt(gb_per_s):
     _, proxy = run(gb_per_s=gb_per_s)
     learnt_s = proxy.scheduler.fleet.kv_pools[0].load_s(30_000)
     load_s = 0.005 + 30_000 * PROFILE.kv_token_bytes / gb_per_s / 1e9
-    tokenize_s = 30_000 * PROFILE.tokenize_token_s  # the router cannot tell it from the load
-    assert learnt_s == pytest.approx(load_s + tokenize_s, rel=0.35)
+    assert learnt_s == pytest.approx(load_s, rel=0.35)
 
 
 def test_sessions_move_through_a_fast_pool_and_stay_with_a_slow_or_a_dead_one():

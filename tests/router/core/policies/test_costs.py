@@ -11,13 +11,13 @@ from tests.router.core.desk import replying, served
 from tests.router.core.policies.test_aggregate import fleet, prompt
 
 
-def state(cached=(), replies=(), prefilling=(), slow_decode=""):
+def state(cached=(), replies=(), prefilling=(), slow_decode="", kv_tokens=280_000):
     """Return two workers. `cached`, `replies` and `prefilling` are pairs of a worker and a prompt."""
-    made = fleet("ab", admission=False)
+    made = fleet("ab", kv_tokens=kv_tokens, admission=False)
+    for name, request in replies:
+        replying(made, replace(request, pinned_to=name), -1000)
     for name, request in cached:
         served(made, replace(request, pinned_to=name), -30)
-    for name, request in replies:
-        replying(made, replace(request, pinned_to=name), -10)
     for name, request in prefilling:
         made.arrive(replace(request, pinned_to=name), 0)
     for name in slow_decode:
@@ -29,21 +29,24 @@ def small(name, count):
     return [(name, prompt(ord(name) * 100 + number, 1)) for number in range(count)]
 
 
+LONG_CONTEXTS = [("a", prompt(story, 200)) for story in range(2, 8)]
+
 # The term, the state, the request, and the choice. Without the term, the other worker would be no dearer.
 TABLE = [
     ("work_s", {"cached": [("a", prompt(1, 12))], "replies": small("a", 2)}, prompt(1, 13), "a"),
-    ("queue_s", {"cached": [("a", prompt(1, 6))], "prefilling": [("a", prompt(2, 60))]}, prompt(1, 7), "b"),
-    ("stall_s", {"replies": small("a", 3) + small("b", 1)}, prompt(1, 19), "b"),
+    ("queue_s", {"cached": [("a", prompt(1, 17))], "prefilling": [("a", prompt(2, 60))]}, prompt(1, 18), "b"),
+    ("stall_s", {"cached": [("a", prompt(1, 4))], "replies": small("a", 3)}, prompt(1, 19), "b"),
     ("decode_s", {"replies": small("a", 1) + small("b", 2), "slow_decode": "a"}, prompt(1, 2), "b"),
-    ("stalled_s", {"cached": [("a", prompt(1, 2))], "prefilling": [("a", prompt(2, 12))]}, prompt(1, 3), "b"),
+    ("stalled_s", {"cached": [("a", prompt(1, 3))], "prefilling": [("a", prompt(2, 12))]}, prompt(1, 4), "b"),
     (
         "packing_s",
-        {"replies": small("a", 1) + small("b", 3), "prefilling": [("a", prompt(2, 1)), ("b", prompt(3, 1))]},
+        {"replies": small("b", 1), "prefilling": [("a", prompt(2, 1)), ("b", prompt(3, 1))]},
         prompt(1, 1),
         "b",
     ),
     ("balance_s", {"cached": [("a", prompt(2, 100))]}, prompt(1, 12), "b"),
-    ("full_s", {"cached": [("a", prompt(1, 6))], "replies": [("a", prompt(2, 250))]}, prompt(1, 7), "b"),
+    ("full_s", {"cached": [("a", prompt(1, 4))], "replies": [("a", prompt(2, 250))]}, prompt(1, 5), "b"),
+    ("too_slow_s", {"cached": [("a", prompt(1, 7))], "replies": LONG_CONTEXTS, "kv_tokens": 10**7}, prompt(1, 8), "b"),
 ]
 
 

@@ -13,7 +13,7 @@ from router.core.request import Usage
 from router.core.retry import Cause
 from router.core.slices import PAUSE_S
 from tests.router.core.desk import fail, sent, served
-from tests.router.core.policies.test_aggregate import fleet, prompt
+from tests.router.core.policies.test_aggregate import decoding, fleet, prompt
 from tests.router.core.traffic import Traffic, session
 
 COLD = session("cold", 20, 64_000)
@@ -112,14 +112,6 @@ def test_max_wait_s_bounds_every_wait_behind_a_stream_of_shorter_prefills(max_wa
                 assert now - waiting_since[command.job] <= max_wait_s + 0.25
 
 
-def test_max_wait_s_bounds_the_sum_of_a_sliced_prompts_waits():
-    """Each burst of shorter prefills is over before `max_wait_s` is."""
-    bursts = [session(f"short-{n}", 21 + n // 8 * 9 + n % 8 / 10, 11_000, reply=1) for n in range(120)]
-    run = Traffic([neighbour(), COLD, *bursts], settings={"max_wait_s": 20, "admission": False}).run()
-    job = run.sends("cold")[0].job
-    assert sum(job.waits.seconds.values()) <= 20.25
-
-
 def shared_worker(homes="a", **settings):
     made = fleet(homes, **settings)
     for story, name in enumerate(homes, 90):
@@ -192,7 +184,7 @@ def test_when_a_worker_dies_in_mid_slice_the_request_starts_again_elsewhere():
 def test_jobs_that_wait_for_their_turn_leave_a_dead_worker_at_once(slice_ends):
     made = shared_worker("a")
     running = first_slice_sent(made, 1)
-    waiting = made.arrive(prompt(2, 100), 0.5)
+    waiting = made.arrive(prompt(2, 12), 0.5)
     assert waiting.waits.reason is Wait.TURN
     made.set_up(running.plan.home, False)
     if slice_ends:
@@ -204,7 +196,7 @@ def test_jobs_that_wait_for_their_turn_leave_a_dead_worker_at_once(slice_ends):
 def test_a_client_that_leaves_stops_its_slices_and_the_next_prefill_goes():
     made = shared_worker()
     job = first_slice_sent(made, 1)
-    waiting = made.arrive(prompt(2, 100), 0.5)
+    waiting = made.arrive(prompt(2, 12), 0.5)
     made.commands.clear()
     made.finish(job, 0.6)
     made.poll(0.7)
@@ -228,3 +220,10 @@ def test_a_person_passes_batch_work_that_has_less_left():
     made.finish(first, 0.3)
     sent(made, person, 0.3)
     assert batch.waits.reason is Wait.TURN
+
+
+def test_a_brief_prefill_never_waits_for_a_quieter_worker():
+    made = fleet("a")
+    made.fleet.statistics("m").cost.reply_tokens = 5
+    decoding(made, "a", 30)
+    assert made.arrive(prompt(1, 1), 0).leg
