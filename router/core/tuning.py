@@ -39,7 +39,7 @@ class Tuning:
 
     def yields_to(self, replies: int, prefill_s: float, reply_s: float) -> bool:
         """Return whether a prefill does better to wait for a worker's replies to end than to share the GPU."""
-        return replies * prefill_s > self.long_prefill * reply_s
+        return prefill_s >= self.brief_s and replies * prefill_s > self.long_prefill * reply_s
 
 
 TUNING = Tuning()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from router.core.cache.tiers import Hit
 from router.core.job import Job
 from router.core.tuning import Tuning
 from router.core.view import View, through_pool
@@ -22,6 +23,8 @@ class Offer:
         cost = view.cost
         tokens = job.request.tokens
         hit = worker.cache.lookup(job.request, view.now)
+        if hit.tier and not hit.tier.usable and worker.id != job.session.home:
+            hit = Hit()  # no session moves on the strength of a pool that does not answer
         slowness = worker.slowness(view.now)
         self.worker = worker
         self.view = view
