@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # Libraries are compiled as they are first imported, which is far quicker than compiling all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster test-testbed fuzz soak bench-policy bench-isolation bench-upgrade bench-proxy bench-model bench-real
+.PHONY: demo test pytest lint test-lowest test-engines test-deploy test-cluster test-testbed fuzz soak bench-policy bench-ablation bench-isolation bench-upgrade bench-proxy bench-model bench-real
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
@@ -47,6 +47,9 @@ soak: .venv/installed-dev
 
 bench-policy: .venv/installed-dev
 	$(BIN)/python -m bench.policy $(if $(TRACES),--traces $(TRACES)) $(ARGS)
+
+bench-ablation: .venv/installed-dev
+	$(BIN)/python -m bench.ablation --traces $(TRACES) $(ARGS)
 
 bench-isolation: .venv/installed-dev
 	$(BIN)/python -m bench.isolation

@@ -29,7 +29,7 @@ SHARED_CODE = (
     "loadgen/traces/**/*.py",
     "router/**/*.py",
 )
-OUR_CODE = ("router/core/admission/*.py", "router/core/policies/*.py")
+OUR_CODE = ("router/core/admission/*.py", "router/core/policies/*.py", "router/core/tuning.py")
 PLAIN_POLICIES = "router/core/policies/plain.py"
 
 Result = TypeVar("Result", Run, Window)

@@ -154,6 +154,10 @@ def _pool_at(gb_per_s: float) -> Callable[[Deployment], Deployment]:
     return lambda deployment: _with_profile(deployment, pool_bytes_per_s=gb_per_s * 1e9)
 
 
+def _no_slices(deployment: Deployment) -> Deployment:
+    return replace(deployment, settings=deployment.settings.model_copy(update={"slice_s": 0}))
+
+
 def _short_chunks(deployment: Deployment) -> Deployment:
     return replace(deployment, longest_chunk=2_048)
 
@@ -170,6 +174,7 @@ DEPLOYMENT_CHOICES = {
     "agentic/nvlink": Choice(AGENTIC_TIERS, "An aggregator, on NVLink", _aggregator_on_nvlink, 0.61),
     "claude-code/aggregator": Choice(CLAUDE_CODE_TIERS, "One worker is an aggregator", _aggregator, 0.0474),
     "claude-code/nvlink": Choice(CLAUDE_CODE_TIERS, "An aggregator, on NVLink", _aggregator_on_nvlink, 0.0464),
+    "claude-code/no-slices": Choice(CLAUDE_CODE_TIERS, "No slices", _no_slices, 0.0503),
     "claude-code/short-chunks": Choice(CLAUDE_CODE_TIERS, "Prefill chunks of 2,048", _short_chunks, 0.0513),
     "claude-code/shortest-first": Choice(CLAUDE_CODE_TIERS, "Shortest prefill first", _shortest_first, 0.0503),
     "claude-code/tiers-25": Choice(CLAUDE_CODE_TIERS, "Tiers load at 25 GB/s", _tiers_at(25), 0.0513),

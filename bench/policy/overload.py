@@ -26,7 +26,7 @@ DEMO = "The demo's surge, with the SDKs' retries"
 
 MULTIPLES = (1.5, 3, 10)
 MANY_KEYS = 500
-MANY_KEYS_SEEDS = 1  # admission takes six times the CPU time with so many keys
+MANY_KEYS_SEEDS = 1  # to save time
 # Agents in a crowd: about what the fleet holds, and several times that.
 CROWD_SIZES = {"agentic": (32, 256), "claude-code": (48, 192), "claude-code-whole": (48, 192)}
 CROWD_SPAN_SHARE = 0.5  # a crowd fills the fleet at once

@@ -1,0 +1,148 @@
+"""What each tuned number of the scheduler is worth, in the simulator: `make bench-ablation TRACES=folder`.
+
+Each row takes one number away, or sets it to the plainest value that it could have, on traffic that it is there for.
+"""
+
+import dataclasses
+import gc
+import math
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import Pool
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+
+from bench.policy.fleets import Setting
+from bench.policy.runs import DRAIN_S, LIMITS, count_window
+from bench.policy.traffic import TRAFFIC
+from bench.tables import print_table
+from loadgen.report.text import percent, seconds
+from loadgen.runs.clients import Crowd
+from loadgen.runs.results.records import Record
+from loadgen.runs.results.score import sample, score
+from loadgen.runs.simulated.simulation import Simulation
+from router.console import run_cli
+from router.core.tuning import TUNING, Tuning
+
+SEEDS = (1, 2)
+BATCH_AGENTS = 64
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+class Case(NamedTuple):
+    """Traffic on eight workers."""
+
+    setting: Setting
+    load: float
+    kind: str = "steady"  # or `overload`, or `beside batch work`
+
+    def __str__(self) -> str:
+        setting = self.setting
+        return f"{setting.workload}/{setting.worker}/{setting.memory} at {self.load:g}, {self.kind}"
+
+
+AGENTIC = Case(Setting("agentic", "h20", "private"), 0.62)
+AGENTIC_POOL = Case(Setting("agentic", "h20", "pool"), 0.68)
+CLAUDE_CODE = Case(Setting("claude-code", "h20", "private"), 0.064)
+CLAUDE_CODE_GPU = Case(Setting("claude-code", "h20", "gpu"), 0.033)
+CLAUDE_CODE_POOL = Case(Setting("claude-code", "h20", "pool"), 0.075)
+MOONCAKE = Case(Setting("mooncake", "h20", "gpu"), 0.78)
+PREFIXES = Case(Setting("prefixes", "roomy", "gpu"), 36)
+CHAT = Case(Setting("chat", "h20", "gpu"), 9.9)
+OVERLOAD = Case(Setting("claude-code", "h20", "private"), 0.2, "overload")
+FLOOD = Case(Setting("rag", "roomy", "gpu"), 90, "overload")
+BESIDE_BATCH = Case(Setting("agentic", "h20", "gpu"), 0.2, "beside batch work")
+
+# Each number's value in the ablation, and its traffic.
+ABLATIONS = {
+    "work": (1, CLAUDE_CODE),
+    "stall": (0, MOONCAKE),
+    "stalled": (0, AGENTIC_POOL),
+    "stalled_replies": (math.inf, CLAUDE_CODE_GPU),
+    "packing": (0, MOONCAKE),
+    "balance": (0, PREFIXES),
+    "full": (0, CLAUDE_CODE_POOL),
+    "headroom": (0, CLAUDE_CODE_GPU),
+    "brief_s": (0, CHAT),
+    "long_prefill": (math.inf, MOONCAKE),
+    "pace": (1, AGENTIC),
+    "slice_gap": (0, AGENTIC),
+    "whole_gap": (0, AGENTIC),
+    "queued_prefill_s": (math.inf, FLOOD),
+    "late_share": (math.inf, OVERLOAD),
+    "late_turns": (1, OVERLOAD),
+    "late_power": (1, CLAUDE_CODE),
+    "peak": (1, CLAUDE_CODE),
+    "overload_share": (math.inf, OVERLOAD),
+    "overload_sessions": (1, OVERLOAD),
+    "spare_sessions": (math.inf, BESIDE_BATCH),
+}
+
+
+def records_of(case: Case, tuning: Tuning, seed: int, traces: Path) -> list[Record]:
+    """Simulate a case, and return the records of its interactive requests."""
+    traffic = TRAFFIC[case.setting.workload]
+    workload = traffic.draw(traces, case.load, seed, traffic.span_s)
+    simulation = Simulation(workload, dataclasses.replace(case.setting.ours(), tuning=tuning))
+    if case.kind == "overload":
+        return [*simulation.records(traffic.span_s + DRAIN_S), *simulation.proxy.open_records()]
+    if case.kind == "beside batch work":
+        assert traffic.source
+        crowd = Crowd(BATCH_AGENTS, traffic.span_s, traffic.source(traces).endless(seed + len(SEEDS)))
+        simulation.start_crowd(workload, crowd, lambda _: None, batch=True)
+    return list(simulation.records())
+
+
+def figures(traces: Path, run: tuple[Case, Tuning]) -> dict[str, str]:
+    """Return the figures of a case, pooled over the seeds."""
+    gc.set_threshold(100_000)  # at the usual rate, collections would keep walking the traces
+    case, tuning = run
+    runs = [records_of(case, tuning, seed, traces) for seed in SEEDS]
+    if case.kind == "overload":
+        span_s = TRAFFIC[case.setting.workload].span_s
+        windows = [count_window(records, span_s) for records in runs]
+        goodput = sum(window.on_time for window in windows) / sum(window.length_s for window in windows)
+        runs = [[record for record in records if not record.refused] for records in runs]
+        extra = {"Goodput": f"{goodput:.2f}"}
+    else:
+        extra = {}
+    pooled = score(*(sample(records, LIMITS) for records in runs))
+    assert pooled.latency_s and pooled.tpot_s
+    usual = {
+        "On time": percent(pooled.on_time_share),
+        "Mean latency": f"{pooled.latency_s.mean:.2f} s",
+        "TPOT p99": seconds(pooled.tpot_s.p99),
+    }
+    return usual | extra
+
+
+@app.command()
+def main(
+    traces: Annotated[Path, typer.Option(help="The folder of public traces.")],
+    number: Annotated[list[str] | None, typer.Option(help="Only these numbers.")] = None,
+) -> None:
+    """Print what is lost without each of the scheduler's tuned numbers."""
+    if unknown := set(number or ()) - ABLATIONS.keys():
+        raise typer.BadParameter(f"{', '.join(sorted(unknown))}: choose from {', '.join(ABLATIONS)}")
+    chosen = {name: ABLATIONS[name] for name in number or ABLATIONS}
+    changed = {name: (case, dataclasses.replace(TUNING, **{name: value})) for name, (value, case) in chosen.items()}
+    runs = list(dict.fromkeys([*((case, TUNING) for _, case in chosen.values()), *changed.values()]))
+    measure: Callable[[tuple[Case, Tuning]], dict[str, str]] = partial(figures, traces)
+    with Pool() as pool:
+        results = dict(zip(runs, pool.map(measure, runs, chunksize=1), strict=True))
+
+    columns = ["On time", "Mean latency", "TPOT p99", "Goodput"]
+    rows = []
+    for name, (value, case) in chosen.items():
+        with_it = results[case, TUNING]
+        without = results[changed[name]]
+        cells = [f"{with_it[column]} → {without[column]}" if column in with_it else "" for column in columns]
+        rows.append([f"`{name}`", f"{getattr(TUNING, name):g} → {value:g}", str(case), *cells])
+    print_table("Without each tuned number", ["Number", "Value", "Traffic", *columns], rows)
+
+
+if __name__ == "__main__":
+    run_cli(app)
