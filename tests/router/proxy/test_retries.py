@@ -237,7 +237,7 @@ async def test_a_known_error_is_not_held_behind_other_requests():
 @pytest.mark.parametrize("error", [KeyError, ConnectionError])
 async def test_a_policy_that_raises_for_a_held_request_fails_only_that_one(error, caplog):
     def policy(job, view):
-        if len(view.sessions) < 3:
+        if len(r.router.scheduler.fleet.sessions) < 3:
             return None
         if job.request.tokens > 1000:
             raise error("".join(("private", " words")))

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import secrets
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,9 @@ import yaml
 
 from router.core import chain_seed, chain_tokens
 from router.profiles import load_profile
-from tests.rig import PATHS, until
+from tests.rig import PATHS, Answer, until
+from tests.router.proxy.keys import records_of
+from tests.router.proxy.sliced import counts
 from tests.suites.engines import mooncake, sglang, vllm
 from tests.suites.engines.processes import CONTEXT, KV_TOKEN_BYTES, Pair, metric, prose
 from tests.suites.engines.routed import KEYS, WAIT_S, check, greedy, prove_isolation, routed
@@ -95,6 +98,43 @@ async def test_a_session_that_moves_loads_its_kv(pooled):
         await until(lambda: len(records) == 2)
         assert abs(records[1].predicted_cached_tokens - records[1].cached_tokens) <= 2 * pair.block_size
         assert await rig.metric("kv_pool_loads_total", result="loaded") == 1
+
+
+async def test_a_sliced_request_gets_the_text_and_the_cached_tokens_of_one_piece(pooled):
+    pair = pooled.pair
+    dialects = list(PATHS) if pooled.engine == "vllm" else ["chat", "completions"]
+    profile = pooled.profile.with_name("cpu.yaml")  # at this speed, each slice is the shortest: 256 tokens
+    profile.write_text(yaml.safe_dump(yaml.safe_load(pooled.profile.read_text()) | {"prefill_token_s": 0.01}))
+    settings = {"aggregators": [], "policy": "aggregate", "profile": str(profile), "slice_s": 0.1}
+    async with routed(pair, **settings) as rig:
+        records = records_of(rig)
+        await rig.ask("chat", greedy(pair, "chat", "Hello", tokens=1), "another session")
+        for dialect in dialects:
+            opening = prose(2 * pair.block_size)
+            document = greedy(pair, dialect, f"{opening} {prose(600)}\nDescribe the house:", tokens=12)
+            whole_salt = {"cache_salt": secrets.token_hex()}
+            sliced_salt = {"cache_salt": secrets.token_hex()}
+            for salt in whole_salt, sliced_salt:
+                await ask_directly(rig, pair.home, dialect, greedy(pair, dialect, opening, tokens=1) | salt)
+            whole = await ask_directly(rig, pair.home, dialect, document | whole_salt)
+
+            before = await pooled.tokens(pair.home)
+            sliced = await rig.ask(dialect, document | sliced_salt)
+            computed = (await pooled.tokens(pair.home) - before)["computed"]
+            await rig.settled()
+            record = records[-1]
+            print(f"{dialect}: {record.slices} slices, {computed} computed, {counts(sliced)}, {sliced.text!r}")
+            assert record.slices >= 2
+            assert computed <= record.prompt_tokens
+            assert sliced.text
+            assert sliced.text == whole.text
+            assert counts(sliced) == counts(whole)
+            assert pair.block_size <= record.cached_tokens <= 3 * pair.block_size
+
+
+async def ask_directly(rig, url, dialect, document):
+    async with rig.client.post(url + PATHS[dialect], json=document) as reply:
+        return Answer(reply.status, reply.headers, await reply.read())
 
 
 async def test_check_passes_the_pair(pooled):

@@ -51,7 +51,7 @@ def _pair(logs, port, sends, receives, **environment):
 def launched(logs, port, *flags, **environment):
     common = (
         f"--served-model-name {MODEL} --host 127.0.0.1 --port {port} --max-model-len {CONTEXT} --enforce-eager "
-        f"--block-size {BLOCK_SIZE} --dtype float32 --kv-cache-memory-bytes {2**30}"
+        f"--block-size {BLOCK_SIZE} --dtype float32 --kv-cache-memory-bytes {2**30} --enable-scale-out"
     )
     # `vllm serve` looks for a distribution named vllm, which this build is not.
     command = [TOOLS / "vllm/venv/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", TOOLS / "model"]

@@ -31,10 +31,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def fleet(tmp_path_factory):
+def fleet(tmp_path_factory, request):
+    """Two small servers. A test that gives another size and profile has them replaced, since the ports are fixed."""
+    size, profile = getattr(request, "param", (2, PROFILE))
     log = tmp_path_factory.mktemp("testbed") / "servers.log"
-    with start_fleet(2, log, PROFILE, kv_events=True, flags=FLAGS) as started:
-        save_profile(PROFILE, started.scratch / "profile.yaml")
+    with start_fleet(size, log, profile, kv_events=True, flags=FLAGS) as started:
+        save_profile(profile, started.scratch / "profile.yaml")
         yield started
 
 

@@ -7,7 +7,8 @@ import pytest
 from bench.testbed.fleet import MODEL
 from router import Config
 from router.preflight import check_fleet
-from tests.router.proxy.test_slices import ENDS, counts, in_slices, tell_clients
+from tests.router.proxy.sliced import counts
+from tests.suites.engines.vllm import tokens_by_source
 from tests.suites.testbed.support import KEYS, as_key, new_text, request, served
 
 SYSTEM = "You are a coding agent."
@@ -35,23 +36,24 @@ def agent_request(dialect, text):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("dialect", ["chat", "completions", "messages", "responses", "/inference/v1/generate"])
-async def test_a_request_finds_its_slices_cached_and_its_client_is_not_told_so(router, monkeypatch, dialect, stream):
+async def test_a_request_finds_its_slices_cached_and_its_client_is_not_told_so(router, fleet, dialect, stream):
     document = agent_request(dialect, new_text(3000)) | {"stream": stream, "cache_salt": secrets.token_hex()}
     if stream and dialect not in ("messages", "responses"):
         document["stream_options"] = {"include_usage": True}
-    async with router(1, api_keys=KEYS) as r:
+    async with router(1, api_keys=KEYS, slice_s=0) as r:
         whole = await r.ask(dialect, document | {"cache_salt": secrets.token_hex()}, headers=as_key("a"))
-        await r.settled()
-        seen = in_slices(r)
-        record = await served(r, dialect, document, headers=as_key("a"))
-        count, first, second = seen
-        assert count == record.prompt_tokens
-        assert [first.cached_tokens, second.cached_tokens, record.cached_tokens] == [0, *ENDS]
-
-        tell_clients(monkeypatch, 0)
-        sliced = await r.ask(dialect, document, headers=as_key("b"))
-        assert seen[-2].cached_tokens == 0
-        assert counts(sliced) == counts(whole)
+    async with router(1, api_keys=KEYS, slice_s=0.05) as r:
+        await served(r, "chat", request("chat", "hi"), "another session", as_key("a"))
+        for name in "a", "b":  # the second finds none of the first's slices
+            before = await tokens_by_source(fleet.urls[0])
+            sliced = await r.ask(dialect, document, headers=as_key(name))
+            await r.settled()
+            counted = await tokens_by_source(fleet.urls[0]) - before
+            record = r.records[-1]
+            assert record.slices >= 1
+            assert record.cached_tokens == 0
+            assert counted["local_compute"] == record.prompt_tokens
+            assert counts(sliced) == counts(whole)
 
 
 async def test_router_check_finds_that_slices_work_in_every_dialect(fleet):
