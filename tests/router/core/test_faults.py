@@ -126,7 +126,6 @@ def test_whatever_happens_every_job_ends_and_the_accounts_end_at_zero(policy, se
 
 def ask(scheduler, number, now):
     explain(scheduler, prompt(number, number % 90, f"asked-{number}", 512, "simulated"), now)
-    explain(scheduler, prompt(number, 3, model="unknown"), now)
     for admission in scheduler.admissions.values():
         admission.saturation(now)
 

@@ -79,7 +79,7 @@ def test_a_held_job_goes_when_its_longest_wait_is_over():
 
 
 def test_a_full_queue_refuses_batch_work_first():
-    made = scheduler(always_waits, max_queue=2)
+    made = scheduler(lambda job, view: None, max_queue=2)
     person, batch = made.arrive(prompt(1, 1), 0), made.arrive(prompt(2, 1, batch=True), 0)
     second = made.arrive(prompt(3, 1), 0)
     assert made.has_ended(batch)
@@ -88,13 +88,21 @@ def test_a_full_queue_refuses_batch_work_first():
     assert list(made.queue) == [person, second]
 
 
+def test_a_policy_is_told_whether_the_queue_has_room_for_a_job():
+    made = scheduler(always_waits, max_queue=1)
+    made.arrive(prompt(1, 1, batch=True), 0)
+    assert made.arrive(prompt(2, 1), 0).waits.reason == "policy"
+    assert made.arrive(prompt(3, 1), 0).plan
+
+
 def test_max_active_auto_caps_a_worker_at_the_tuners_advice():
     made = scheduler(homes="a", max_active="auto")
     served(made, prompt(1, 45))  # 1,000 tokens of KV hold two requests of 456
     jobs = [made.arrive(prompt(n, 1), 0) for n in range(3)]
     assert [bool(job.plan) for job in jobs] == [True, True, False]
     made.finish(jobs[0], 1)
-    assert made.poll(1) == [jobs[2]] and jobs[2].plan
+    assert made.poll(1) == [jobs[2]]
+    assert jobs[2].plan
 
 
 def test_explaining_changes_nothing():

@@ -3,12 +3,15 @@
 Prompts are in thousands of tokens.
 """
 
+import math
+
 import pytest
 
 from router.core.admission.controller import NEWCOMER_WAIT_S
 from router.core.events import TimingSpoiled
 from router.core.job import Refusal, Wait
 from router.core.request import Request, Usage
+from router.core.tuning import TUNING
 from tests.router.core import desk
 from tests.router.core.desk import replying, served
 from tests.router.core.policies.test_aggregate import prompt
@@ -187,7 +190,8 @@ def test_host_memory_is_room_for_idle_sessions(host_tokens, fits):
 def test_queued_prefill_fills_a_fleet_that_has_memory():
     made = desk.scheduler("sticky", "a", kv_tokens=10**8, admission=True)
     jobs = [made.arrive(prompt(story, 60), 0) for story in range(1, 31)]  # 14 s each
-    assert 5 < sum(job.admitted for job in jobs) < 20
+    limit_s = TUNING.queued_prefill_s * TUNING.peak
+    assert sum(job.admitted for job in jobs) == math.ceil(limit_s / jobs[0].leg.prefill_s)
 
 
 def test_a_retry_keeps_its_place_and_so_does_a_client_that_gave_up():

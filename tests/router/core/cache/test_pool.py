@@ -80,14 +80,18 @@ def test_a_slow_pool_is_learnt_from_its_loads_and_then_sessions_stay(streams):
     assert where(made.arrive(prompt(1, 101), now + 5)) == ("a", None, "home")
 
 
+def prefill_s_on_b(made):
+    return explain(made, prompt(1, 101), 10)["workers"][1]["plans"][0]["own_s"]
+
+
 def test_sessions_stay_while_the_pool_does_not_answer():
     served(made := pooled(), prompt(1, 100, pinned_to="a"))
     made.arrive(prompt(2, 40, pinned_to="a"), 10)
     made.pool_observed(made.fleet.kv_pools[0], False)
     assert where(made.arrive(prompt(1, 101), 10)) == ("a", None, "home")
-    assert made.fleet.workers["b"].cache.lookup(prompt(1, 101), 10).tokens == 0
+    assert prefill_s_on_b(made) > 30
     made.pool_observed(made.fleet.kv_pools[0], True)
-    assert made.fleet.workers["b"].cache.lookup(prompt(1, 101), 10).tokens == 100_000
+    assert prefill_s_on_b(made) < 1
 
 
 def test_misses_pause_a_pool_for_ever_longer_and_one_load_ends_that():

@@ -6,7 +6,7 @@ import pytest
 from router.core.cost.model import CostModel
 from router.core.request import Usage
 from router.core.sessions.idle import MOST_SESSIONS, IdleSessions
-from router.core.sessions.think_times import Outlook
+from router.core.sessions.think_times import HORIZON_S, Outlook
 from tests.router.core import desk
 from tests.router.core.desk import PROFILE
 
@@ -111,4 +111,5 @@ def test_resting_sums_follow_arrivals_departures_and_age():
     resting.discard("20")
     assert resting.expected(1)[0] == 50 * (MOST_SESSIONS - 1)
     assert resting.expected(60) == (0, 0, 0)
+    resting.refresh(HORIZON_S)
     assert not resting
