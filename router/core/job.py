@@ -43,6 +43,7 @@ class Wait(StrEnum):
 
     ADMISSION = auto()
     MEMORY = auto()
+    PREFIX = auto()
     BUSY = auto()
     NO_SPARE = auto()
     MAX_ACTIVE = auto()

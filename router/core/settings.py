@@ -11,7 +11,7 @@ from pydantic_settings import NoDecode
 from router.core.tuner import DEFAULT_TABLE, DEFAULT_WINDOW, BatchTuner
 
 DEFAULT_POLICY = "aggregate"
-PATIENCE_S = 3600.0
+PATIENCE_S = 3600
 
 
 class TunerSettings(BaseModel, extra="forbid"):
@@ -102,7 +102,7 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     handoff: str = Field("nixl", description="How KV leaves an aggregator: `nixl`, `mooncake`, or with a pool `store`")
     kv_pool: KvPools = Field([], description="The KV pool that workers share, or a list of them")
     block_size: PositiveInt = Field(512, description="Tokens in a block of the prefix index")
-    max_wait_s: float = Field(120, ge=0, description="Longest that a request is held in the router; 0 never holds")
+    max_wait_s: float = Field(120, ge=0, description="Longest wait in the router before a leg; 0 never holds")
     admission: bool | None = Field(None, description="Admit only the sessions that fit; default: under `aggregate`")
     batch_share: float = Field(0.1, ge=0, le=1, description="Share of GPU time that batch work is guaranteed")
     batch_max_wait_s: float | None = Field(

@@ -51,6 +51,7 @@ class Hit(NamedTuple):
     blocks: int = 0  # of `coming_tokens`
     tier: Tier | None = None  # the farthest that it loads from
     load_tokens: int = 0  # from that one
+    coming_from: object = None  # the job, or another replica's turn, that brings `coming_tokens`
 
 
 @dataclass(slots=True)
@@ -85,7 +86,8 @@ class Cache:
                     load_s += tier.load_s(loaded)
                 known = matched
         ready, queued, coming, ready_at = known, known, known, now
-        for other in self.in_flight.values() if known < len(blocks) else ():
+        coming_from = None
+        for owner, other in self.in_flight.items() if known < len(blocks) else ():
             if len(other.blocks) > known and other.blocks[known] == blocks[known]:
                 common = common_blocks(other.blocks, blocks)
                 if now >= other.presumed_at:
@@ -93,12 +95,14 @@ class Cache:
                 elif not other.can_be_passed:
                     queued = max(queued, common)
                 if common > coming:
-                    coming, ready_at = common, other.ready_at
+                    coming, ready_at, coming_from = common, other.ready_at, owner
         tokens = request.reusable(ready)
         if coming == ready:
             return Hit(tokens, load_s, tokens, tokens, now, ready, source, loaded)
         queued_tokens = request.reusable(max(ready, queued))
-        return Hit(tokens, load_s, queued_tokens, request.reusable(coming), ready_at, coming, source, loaded)
+        return Hit(
+            tokens, load_s, queued_tokens, request.reusable(coming), ready_at, coming, source, loaded, coming_from
+        )
 
     def store(self, blocks: Sequence[int], tokens: int) -> None:
         """In the worker's own tiers."""

@@ -10,7 +10,7 @@ from router.core.worker import Worker
 
 
 def aggregate(job: Job, view: View) -> Plan | Wait:
-    """Return the cheapest plan for a job. Only a cold prompt may be told to wait."""
+    """Return the cheapest plan for a job. Only a prompt that no worker has yet may be told to wait."""
     if home := _warm_home(job, view):
         return view.plan(job, home)
     if not job.request.blocks and job.request.tokens < view.settings.heavy_threshold:
@@ -22,6 +22,8 @@ def aggregate(job: Job, view: View) -> Plan | Wait:
     if not plans:
         return Wait.MEMORY
     best = min(_on_a_free_aggregator(job, plans) or plans, key=attrgetter("cost_s"))
+    if view.may_wait and _waits_for_a_handoff(job, view, best.prefiller):
+        return Wait.PREFIX
     if view.may_wait and _waits_for_a_quieter_worker(job, view, best.prefiller):
         return Wait.BUSY
     return view.plan(job, best.home.worker, best.aggregator)
@@ -59,6 +61,16 @@ def _has_memory(job: Job, view: View, home: Offer) -> bool:
         return True
     wait_left = (job.wait_ends_at - view.now) / (job.wait_ends_at - job.arrived_at)
     return home.fill <= 1 - job.statistics.headroom(view.tuning) * wait_left
+
+
+def _waits_for_a_handoff(job: Job, view: View, prefiller: Offer) -> bool:
+    """Return whether the job's prefix is being computed elsewhere for this worker, and is worth waiting for."""
+    worker = prefiller.worker
+    hit = worker.cache.lookup(job.request, view.now)
+    if hit.coming_tokens == hit.queued_tokens or hit.coming_from in worker.queued:
+        return False
+    saved_s = view.cost.prefill_s(hit.coming_tokens - hit.queued_tokens, hit.queued_tokens)
+    return saved_s >= view.tuning.brief_s and abs(hit.ready_at - view.now) < view.settings.allowed_ttft_s(saved_s)
 
 
 def _waits_for_a_quieter_worker(job: Job, view: View, prefiller: Offer) -> bool:
