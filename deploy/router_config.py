@@ -10,7 +10,7 @@ from inputs import InputError
 RELOADED = """
 admin_key admission aggregators api_keys batch_max_wait_s batch_share cors_origins default_model drain_moves_per_s
 failures heavy_threshold limits max_active max_queue max_sessions max_wait_s metrics_key model_aliases models policy
-session_headers session_ttl_s tpot_target_s trusted_gateways trusted_trainers ttft_target_s tuner warmup_s
+session_headers session_ttl_s slice_s tpot_target_s trusted_gateways trusted_trainers ttft_target_s tuner warmup_s
 worker_api_key workers
 """.split()
 """Any other stays a variable, so that a change to it restarts the router, and a misspelt one is only warned of."""
