@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from router.core.cache.tiers import Hit
-from router.core.job import Job
+from router.core.job import Job, Wait
 from router.core.tuning import Tuning
 from router.core.view import View, through_pool
 from router.core.worker import Worker
@@ -177,7 +177,8 @@ class Costs:
         workers = list(dict.fromkeys([*self.homes, *view.aggregators]))
         prefilling_share = sum([worker.backlog_s(view.now) > 0 for worker in workers]) / len(workers)
         offers = {worker: Offer(self.job, view, worker, prefilling_share) for worker in workers}
-        if self.job.first_turn:
+        has_waited_for_its_prefix = self.job.waits.reason is Wait.PREFIX
+        if self.job.first_turn and not has_waited_for_its_prefix:
             _discount_copies([offers[home] for home in self.homes])
         return offers
 
