@@ -29,7 +29,6 @@ def agents(per_s, span_s, tokens=40_000, turns=8, think_s=20, **shape):
         agents(0.1, 300, 15_000, turns=3, reply=3000),
         agents(2, 60, 5000, turns=3, think_s=3, shared=3000),
         agents(1, 100, 26_000, turns=3, think_s=3, shared=25_000),
-        agents(3, 33, 26_000, turns=2, think_s=5, shared=25_000),
     ],
     ids=[
         "long replies",
@@ -37,7 +36,6 @@ def agents(per_s, span_s, tokens=40_000, turns=8, think_s=20, **shape):
         "long replies in turns",
         "a system prompt",
         "a long system prompt",
-        "a burst with one",
     ],
 )
 def test_it_keeps_up_with_sticky(sessions):

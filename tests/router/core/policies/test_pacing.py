@@ -44,14 +44,15 @@ def test_a_warm_turn_behind_a_cold_prefill_has_its_first_token_within_two_second
     assert warm.ttft_s < 2
 
 
-def test_slices_are_growing_prefixes_of_about_slice_s_and_cost_little():
-    run = Traffic([neighbour(), COLD]).run()
+@pytest.mark.parametrize("slice_s", [1.2, 3])
+def test_slices_are_growing_prefixes_of_about_slice_s_and_cost_little(slice_s):
+    run = Traffic([neighbour(), COLD], settings={"slice_s": slice_s}).run()
     *slices, last = [send.leg for send in run.sends("cold")]
     cold = run.record("cold")
     assert {leg.kind for leg in slices} == {LegKind.SLICE}
     assert last.kind is LegKind.REPLY
     assert all(later.cached_tokens == earlier.tokens for earlier, later in pairwise([*slices, last]))
-    assert all(end_s - start_s == pytest.approx(1.2, rel=0.2) for start_s, end_s in cold.slices)
+    assert all(end_s - start_s == pytest.approx(slice_s, rel=0.2) for start_s, end_s in cold.slices)
     assert cold.ttft_s < 1.1 * Traffic([COLD]).run().record("cold").ttft_s
     assert cold.cached_tokens == 0
 
@@ -73,8 +74,9 @@ def test_a_running_reply_gets_gaps_and_keeps_its_pace():
         ([neighbour(), COLD], {"settings": {"slice_s": 0}}),
         ([neighbour(), COLD], {"settings": {"max_wait_s": 0}}),
         ([neighbour(), COLD], {"policy": "sticky"}),
+        ([neighbour(), COLD], {"policy": "cache-aware"}),
     ],
-    ids=["no other session", "cheap already", "slice_s is 0", "max_wait_s is 0", "a plain policy"],
+    ids=["no other session", "cheap already", "slice_s is 0", "max_wait_s is 0", "a plain policy", "a rival"],
 )
 def test_where_a_prompt_goes_at_once_and_in_one_piece(sessions, options):
     [send] = Traffic(sessions, **options).run().sends("cold")
