@@ -55,10 +55,10 @@ class CostUpdate:
         amounts = self._prefill_amounts(usage)
         new_tokens = amounts[0]
         computing_s = cost.prefill.seconds(amounts) * self._worker.speed.slowness.prefill
-        if not timing.alone:
+        if self._leg.tier_load and (timing.alone or timing.fits):
+            self._from_load(new_tokens, took_s, computing_s + self._leg.tokenize_s + self._leg.queue_s)
+        elif not timing.alone:
             self._from_its_turn(usage, timing)
-        elif self._leg.tier_load:
-            self._from_load(new_tokens, took_s, computing_s + self._leg.tokenize_s)
         elif self._leg.kind is not LegKind.SLICE and 2 * new_tokens < self._leg.tokens:
             # An engine tokenizes all of a warm turn, on a CPU that may be busy. That says nothing of its GPU.
             _learn_remainder(cost.tokenize, (self._leg.tokens,), took_s, computing_s)

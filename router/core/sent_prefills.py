@@ -22,6 +22,7 @@ class PrefillTiming(NamedTuple):
 
     alone: bool = False  # if so, all the time since it was sent was its own
     front_s: float | None = None  # for which it was the first of the engine's prefills, where that is known
+    fits: bool = False  # whether it surely did not wait for memory
 
 
 class SentPrefills:
@@ -96,4 +97,4 @@ class SentPrefills:
             if sent is not ended:
                 self.busy_until = max(self.busy_until, sent.ends_at)
         del self._sent[job]
-        return PrefillTiming(ended.alone, front_s)
+        return PrefillTiming(ended.alone, front_s, ended.fits)
