@@ -138,7 +138,7 @@ class Candidate(NamedTuple):
         return prefill | home | {"move_s": self.move_s}
 
 
-def _discount_copies(offers: list[Offer]) -> None:
+def _discount_copies(offers: list[Offer], tuning: Tuning) -> None:
     """Make it cheaper to copy a shared prefix, the more crowded the workers that have it are.
 
     Otherwise one system prompt would draw every session to one worker, since each would have to pay for the whole copy.
@@ -152,7 +152,7 @@ def _discount_copies(offers: list[Offer]) -> None:
         crowding = (1 + warm_sessions) / (1 + offer.sessions)
         if cached < most_cached and crowding > 1:
             copy_s = min(offer.prefill_s, offer.view.cost.prefill_s(most_cached - cached, cached))
-            offer.copy_s = copy_s * (1 - 1 / crowding**2)
+            offer.copy_s = copy_s * (1 - 1 / crowding**tuning.crowding_power)
 
 
 @dataclass
@@ -179,7 +179,7 @@ class Costs:
         offers = {worker: Offer(self.job, view, worker, prefilling_share) for worker in workers}
         has_waited_for_its_prefix = self.job.waits.reason is Wait.PREFIX
         if self.job.first_turn and not has_waited_for_its_prefix:
-            _discount_copies([offers[home] for home in self.homes])
+            _discount_copies([offers[home] for home in self.homes], view.tuning)
         return offers
 
     def candidates(self) -> list[Candidate]:

@@ -75,7 +75,7 @@ class Pacer:
             if not job.slicing:
                 return NeedsIds(job)
             leg = first_slice(job, leg, job.settings.slice_s)
-        start_at = self._start_at(job, leg, now)
+        start_at = self._start_at(job, leg, len(waiting), now)
         return Ready(job, leg) if start_at <= now + TIMER_S else min(start_at, _must_go_at(most_urgent))
 
     def _is_worth_slicing(self, job: Job, leg: Leg, now: float) -> bool:
@@ -90,13 +90,13 @@ class Pacer:
         others_could_gain = worker.active > 1 or any(session is not job.session for session in sessions)
         return others_could_gain and worker.slices.allows(job.request, now)
 
-    def _start_at(self, job: Job, leg: Leg, now: float) -> float:
+    def _start_at(self, job: Job, leg: Leg, waiting: int, now: float) -> float:
         """Return when to send a leg, so that it reaches the GPU as soon as the replies there allow."""
         tuning = self._tuning
         worker = leg.worker
         if leg.prefill_s < tuning.brief_s:
             return now
-        gap = tuning.slice_gap if leg.kind is LegKind.SLICE else tuning.whole_gap
+        gap = tuning.slice_gap if leg.kind is LegKind.SLICE else tuning.whole_gap / waiting
         gpu_at = worker.paced_until + gap * leg.prefill_s
         replies = [each for each in cast(set[Job], worker.jobs) if _is_replying(each, worker)]
         if gpu_at > now:
