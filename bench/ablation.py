@@ -6,7 +6,6 @@ Each row takes one number away, or sets it to the plainest value that it could h
 import dataclasses
 import gc
 import math
-from collections.abc import Callable
 from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from bench.isolation import team_traffic
 from bench.policy.fleets import Setting
 from bench.policy.runs import DRAIN_S, LIMITS, count_window
 from bench.policy.traffic import TRAFFIC
@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
     setting: Setting
     load: float
-    kind: str = "steady"  # or `overload`, or `beside batch work`
+    kind: str = "steady"  # or `overload`, `beside batch work` or `with one system prompt`
 
     def __str__(self) -> str:
         setting = self.setting
@@ -52,6 +52,7 @@ CLAUDE_CODE_POOL = Case(Setting("claude-code", "h20", "pool"), 0.075)
 MOONCAKE = Case(Setting("mooncake", "h20", "gpu"), 0.78)
 PREFIXES = Case(Setting("prefixes", "roomy", "gpu"), 36)
 CHAT = Case(Setting("chat", "h20", "gpu"), 9.9)
+SYSTEM_PROMPT = Case(Setting("agentic", "h20", "private"), 0.25, "with one system prompt")
 OVERLOAD = Case(Setting("claude-code", "h20", "private"), 0.2, "overload")
 FLOOD = Case(Setting("rag", "roomy", "gpu"), 90, "overload")
 BESIDE_BATCH = Case(Setting("agentic", "h20", "gpu"), 0.2, "beside batch work")
@@ -65,6 +66,7 @@ ABLATIONS = {
     "packing": (0, MOONCAKE),
     "balance": (0, PREFIXES),
     "full": (0, CLAUDE_CODE_POOL),
+    "crowding_power": (0, SYSTEM_PROMPT),
     "headroom": (0, CLAUDE_CODE_GPU),
     "brief_s": (0, CHAT),
     "long_prefill": (math.inf, MOONCAKE),
@@ -86,6 +88,8 @@ def records_of(case: Case, tuning: Tuning, seed: int, traces: Path) -> list[Reco
     """Simulate a case, and return the records of its interactive requests."""
     traffic = TRAFFIC[case.setting.workload]
     workload = traffic.draw(traces, case.load, seed, traffic.span_s)
+    if case.kind == "with one system prompt":
+        workload = team_traffic(case.load, seed, caches=1)
     simulation = Simulation(workload, dataclasses.replace(case.setting.ours(), tuning=tuning))
     if case.kind == "overload":
         return [*simulation.records(traffic.span_s + DRAIN_S), *simulation.proxy.open_records()]
@@ -130,9 +134,8 @@ def main(
     chosen = {name: ABLATIONS[name] for name in number or ABLATIONS}
     changed = {name: (case, dataclasses.replace(TUNING, **{name: value})) for name, (value, case) in chosen.items()}
     runs = list(dict.fromkeys([*((case, TUNING) for _, case in chosen.values()), *changed.values()]))
-    measure: Callable[[tuple[Case, Tuning]], dict[str, str]] = partial(figures, traces)
     with Pool() as pool:
-        results = dict(zip(runs, pool.map(measure, runs, chunksize=1), strict=True))
+        results = dict(zip(runs, pool.map(partial(figures, traces), runs, chunksize=1), strict=True))
 
     columns = ["On time", "Mean latency", "TPOT p99", "Goodput"]
     rows = []

@@ -16,7 +16,7 @@ class Tuning:
     packing: float = 0.9
     balance: float = 0.2
     full: float = 2
-    crowding_power: float = 3  # how quickly a shared prefix gets cheaper to copy, as its workers get more crowded
+    crowding_power: float = 2  # how quickly a shared prefix gets cheaper to copy, as its workers get more crowded
     headroom: float = 0.2  # of a cache, kept free for growth if every session comes back
 
     # When its prefill is sent.
