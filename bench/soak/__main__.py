@@ -30,7 +30,10 @@ from bench.soak.router_faults import ROUTER_FAULTS, RouterProcess, trouble
 from loadgen.fleet import Fleet, expected_reply
 from loadgen.fleet.generation import UNREACHABLE_HOST
 from loadgen.fleet.worker import Worker
+from loadgen.runs.results.folder import save_profile
 from router.console import JsonFlag, print_json, run_async, run_cli, stderr, stdout
+from router.core import Profile
+from router.profiles import load_profile
 from tests.rig import ADMIN_KEY, PATHS, Answer, body, until, words
 
 FLEET_SPEED = 100
@@ -43,7 +46,18 @@ MEMORY_GROWTH = 1.05
 """Allowed from the third of ten readings, when the router is warm, to the last."""
 FAULTS = ("kill", "restart", "freeze", "sleep", "slow", "fail", "cut", "hold", "lose_transfers", "drain", "remove")
 FAULTS += ("garble", "unload", "throttle")
+SLICE_FAULTS = ("kill", "restart", "freeze", "sleep", "fail", "garble", "remove", "misrender")
+"""These also wait for a slice to be inside a worker, and strike then."""
+REQUESTS_PER_SLICE_FAULT = 400
+PROMPT_WORDS = {20: 59, 700: 30, 1600: 9, 7000: 2}
+"""The lengths of first turns, and how many in 100 have each."""
+PREFILL_PAIR_S = 3e-8
+"""On the wall clock. It makes the longest prompts take several slices, and leaves the others quick."""
 REQUESTS_PER_ROUTER_FAULT = 2000
+IN_MID_SLICE = ", in mid-slice"
+POLICIES = ("aggregate", "aggregate", "threshold")
+"""They take turns. On so busy a fleet the default policy hands off little, and `threshold` never slices."""
+REQUESTS_PER_POLICY = 1000
 ADAPTER = "adapter"
 ENDS = {"chat": b"[DONE]", "completions": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
 LEDGER = (
@@ -56,6 +70,7 @@ LEDGER = (
 )
 SETTINGS = {
     "heavy_threshold": 1000,
+    "slice_s": 0.11,
     "max_active": CLIENTS // 2,  # so that requests are held whenever two workers are out
     "max_sessions": 500,
     "warmup_s": 1,
@@ -108,7 +123,7 @@ class Traffic:
             name = f"{self._seed}-{self._sessions}"
             dice = random.Random(name)
             dialect, session = dice.choice(list(PATHS)), dice.choice([{"x-session-id": name}, {}])
-            turns = [name + words(dice.choices([20, 700, 1600], [6, 3, 1])[0], name)]
+            turns = [name + words(dice.choices(list(PROMPT_WORDS), list(PROMPT_WORDS.values()))[0], name)]
             for turn in range(dice.randint(1, 6)):
                 if self.sent < self._total:
                     self.sent += 1
@@ -174,11 +189,23 @@ class Chaos:
                 faults.create_task(self._inflict(worker, fault, random.Random(self._dice.random())))
             self._over = True
 
-    async def _inflict(self, worker: Worker, fault: str, dice: random.Random) -> None:
+    async def strike_slices(self, traffic: Traffic, total: int) -> None:
+        dues = range(REQUESTS_PER_SLICE_FAULT, total, REQUESTS_PER_SLICE_FAULT)
+        for due, fault in zip(dues, cycle(SLICE_FAULTS)):
+            await until(lambda due=due: traffic.sent >= due, None)
+            await until(lambda: self._over or self._slicing(), None)
+            for worker in self._slicing()[:1]:
+                await self._inflict(worker, fault, random.Random(due), f"{fault}{IN_MID_SLICE}")
+
+    def _slicing(self) -> list[Worker]:
+        """Return the workers that have a slice inside, and no fault."""
+        return [worker for worker in self._victims if _has_a_slice(worker) and not self._turns[worker].locked()]
+
+    async def _inflict(self, worker: Worker, fault: str, dice: random.Random, name: str | None = None) -> None:
         async with self._turns[worker]:
             if self._over:
                 return
-            self.faults[fault] += 1
+            self.faults[name or fault] += 1
             longest_s = 6 if fault in ("freeze", "throttle") else 0.6  # some freezes pass hang_s
             await self._begin(worker, fault, dice)
             await asyncio.sleep(dice.uniform(0.1, longest_s))
@@ -187,7 +214,7 @@ class Chaos:
 
     async def _begin(self, worker: Worker, fault: str, dice: random.Random) -> None:
         match fault:
-            case "kill" | "freeze" | "sleep" | "slow":
+            case "kill" | "freeze" | "sleep" | "slow" | "misrender":
                 getattr(worker, fault)()
             case "throttle":
                 worker.slow(30)
@@ -204,33 +231,45 @@ class Chaos:
             case "hold" | "lose_transfers":
                 getattr(worker, fault)(dice.randint(1, 4))
             case "drain":
-                await self._admin("POST", "drain", url=worker.url)
+                await _admin(self._client, "POST", "drain", url=worker.url)
             case "remove":
-                await self._admin("DELETE", "workers", url=worker.url)
+                await _admin(self._client, "DELETE", "workers", url=worker.url)
 
     async def _mend(self, worker: Worker, fault: str) -> None:
         if fault == "kill":
             await worker.restart()
         elif fault == "drain":
-            await self._admin("DELETE", "drain", url=worker.url)
+            await _admin(self._client, "DELETE", "drain", url=worker.url)
         elif fault == "remove":
             role = "combined" if worker.index else "aggregator"
-            await self._admin("POST", "workers", **_endpoint(worker), role=role)
+            await _admin(self._client, "POST", "workers", **_endpoint(worker), role=role)
         worker.settings = worker.settings.changed(loras=ADAPTER)
         worker.thaw()
         worker.wake()
         worker.slow(1)
         worker.fail(count=0)
 
-    async def _admin(self, method: str, route: str, **document: object) -> None:
-        async with self._client.request(
-            method, f"/admin/{route}", json=document, headers={"x-api-key": ADMIN_KEY}
-        ) as r:
-            r.raise_for_status()
+
+async def _admin(client: aiohttp.ClientSession, method: str, route: str, **document: object) -> None:
+    async with client.request(method, f"/admin/{route}", json=document, headers={"x-api-key": ADMIN_KEY}) as reply:
+        reply.raise_for_status()
+
+
+def _has_a_slice(worker: Worker) -> bool:
+    """A slice asks for one token, as a prefill leg does. But it has none of the client's fields, such as `store`."""
+    options = [job.ask.options for rank in worker.ranks for job in rank.jobs]
+    return any(each.limit == 1 and each.ignore_eos and each.store is None for each in options)
 
 
 def _endpoint(worker: Worker) -> dict[str, str | None]:
     return {"url": worker.url, "bootstrap_url": worker.bootstrap_url}
+
+
+def _on_the_wall_clock(profile: Profile) -> Profile:
+    """Return a profile with the prefill and transfer times that the router will see of the sped-up fleet."""
+    times = ("prefill_token_s", "prefill_pair_s", "transfer_base_s")
+    faster = {name: getattr(profile, name) / FLEET_SPEED for name in times}
+    return profile.model_copy(update=faster | {"link_bytes_per_s": profile.link_bytes_per_s * FLEET_SPEED})
 
 
 @asynccontextmanager
@@ -238,6 +277,8 @@ async def _router(fleet: Fleet, folder: Path, result: Result) -> AsyncIterator[R
     aggregator, *workers = map(_endpoint, fleet.workers)
     config = {"aggregators": [aggregator], "workers": workers, "handoff": fleet.settings.connector, "port": 0}
     config |= SETTINGS | {"admin_key": ADMIN_KEY, "state_file": str(folder / "state.json")}
+    config["profile"] = str(folder / "profile.yaml")
+    save_profile(_on_the_wall_clock(fleet.profile), folder / "profile.yaml")
     (folder / "router.yaml").write_text(json.dumps(config))
     log = folder / "router.log"
     lines, pipe = os.pipe()
@@ -274,6 +315,14 @@ async def _trouble_the_router(
         await trouble(router, client, fault)
 
 
+async def _change_policies(config_path: Path, client: aiohttp.ClientSession, traffic: Traffic, total: int) -> None:
+    config = json.loads(config_path.read_text())
+    for due, policy in zip(range(0, total, REQUESTS_PER_POLICY), cycle(POLICIES)):
+        await until(lambda due=due: traffic.sent >= due, None)
+        config_path.write_text(json.dumps(config | {"policy": policy}))
+        await _admin(client, "POST", "reload")
+
+
 async def _scrape(client: aiohttp.ClientSession) -> Counter[str]:
     """Each series without its `router_`, and summed over the workers."""
     async with client.get("/metrics") as reply:
@@ -295,6 +344,7 @@ async def _soak(requests: int, seed: int, handoff: str, folder: Path) -> Result:
     result, began = Result(seed), time.monotonic()
     settings = {"handoff": handoff, "lease_s": LEASE_S * FLEET_SPEED, "overrides": {1: {"load_failure": "fail"}}}
     settings["loras"] = ADAPTER
+    settings["profile"] = load_profile().model_copy(update={"prefill_pair_s": PREFILL_PAIR_S * FLEET_SPEED})
     async with Fleet(4, speed=FLEET_SPEED, **settings) as fleet, _router(fleet, folder, result) as router:
         url, process = router.url, router.process
         result.readings.append(_read(process, 0))
@@ -302,6 +352,8 @@ async def _soak(requests: int, seed: int, handoff: str, folder: Path) -> Result:
             traffic, chaos = Traffic(client, requests, seed, fleet.urls[-1]), Chaos(client, fleet.workers[:-1], seed)
             for work in *(traffic.converse() for _ in range(CLIENTS)), chaos.follow(traffic, requests):
                 tasks.create_task(work)
+            tasks.create_task(chaos.strike_slices(traffic, requests))
+            tasks.create_task(_change_policies(folder / "router.yaml", client, traffic, requests))
             tasks.create_task(_trouble_the_router(router, client, traffic, requests, chaos.faults))
             for tenth in range(1, 11):
                 await until(lambda tenth=tenth: traffic.sent >= requests * tenth // 10, None)
@@ -325,10 +377,13 @@ async def _inspect_at_rest(fleet: Fleet, url: str, process: psutil.Process, resu
     result.readings.append(last)
     async with aiohttp.ClientSession(url) as client:
         totals = await _scrape(client)
-    shown = ("retries_total ", "handoffs_total ", "transfers_total ", "worker_outages_total ")
+    shown = ("retries_total ", "handoffs_total ", "transfers_total ", "worker_outages_total ", "slices_total ")
     result.router_counts = {name: int(count) for name, count in totals.items() if name.startswith(shown)}
     checks = {f"router_{name} is zero": name in totals and not totals[name] for name in LEDGER} | {
         "every worker is back": totals["worker_up"] == len(fleet.workers),
+        "prefills were sliced": totals["slices_total done"] > 0,
+        "prompts were handed off": totals["handoffs_total completed"] > 0,
+        "faults struck in mid-slice": any(name.endswith(IN_MID_SLICE) for name in result.faults),
         "the engines are idle": not any(worker.active or worker.pinned for worker in fleet.workers),
         "open files are flat": last.open_files <= first.open_files + len(fleet.workers),
         "memory is flat": last.rss_mib <= settled.rss_mib * MEMORY_GROWTH,
@@ -354,7 +409,7 @@ def _show(result: Result) -> None:
 
 @cli.command()
 def soak(
-    requests: Annotated[int, typer.Option(min=100)] = 50_000,
+    requests: Annotated[int, typer.Option(min=5000)] = 50_000,
     seed: int = 1,
     handoff: Annotated[str, typer.Option(metavar="nixl|mooncake|store")] = "nixl",
     out: Annotated[Path | None, typer.Option(help="Keep the router's config and logs in this folder.")] = None,

@@ -213,6 +213,7 @@ class Proxy:
             self.legs.handoffs.ended(ctx, ctx.transfer, usage)
         self.legs.slices.release(ctx)
         ctx.heartbeat = ctx.leg = None
+        ctx.failure = None  # its traceback holds this context, and a cycle would wait for a full collection
         self.legs.notify(lambda each: each.ended(record, job))
         ctx.trace.ended(record)
 

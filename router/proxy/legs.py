@@ -39,7 +39,6 @@ class Legs:
     async def run(self, ctx: Context, job: Job, worker_auth: Callable[[], Mapping[str, str] | None]) -> None:
         """Carry out the scheduler's commands for a job, until there is a reply or an error to give."""
         ctx.heartbeat = _opening_heartbeat(ctx) if job.request.streams else None
-        failure: LegFailed | None = None
         while True:
             command = await self.dispatcher.next_command(job)
             ctx.headers.update(worker_auth() or {})  # a reload may have changed the key while the request waited
@@ -49,10 +48,9 @@ class Legs:
                         await self._send(ctx, command)
                         if command.leg.kind is LegKind.REPLY:
                             return
-                    except LegFailed as failed:
+                    except LegFailed as failure:
                         if ctx.complete:
                             return  # only the end of the connection was missing
-                        failure = failed
                         await self._report_failure(ctx, job, failure)
                 case commands.Tokenize(_, worker):
                     await self._tokenize(ctx, job, worker)
@@ -60,13 +58,13 @@ class Legs:
                     await self.handoffs.written(ctx)
                     self.dispatcher.tell(events.KvWritten(job))
                 case commands.CancelHandoff():
-                    assert failure
-                    self.handoffs.failed(ctx, failure)
+                    assert ctx.failure
+                    self.handoffs.failed(ctx, ctx.failure)
                 case commands.Refuse():
                     raise refusal_error(job)
                 case commands.GiveUp():
-                    assert failure
-                    raise failure
+                    assert ctx.failure
+                    raise ctx.failure
 
     async def _tokenize(self, ctx: Context, job: Job, worker: Worker) -> None:
         ctx.timeline.waited(job, self.clock.now())
@@ -81,9 +79,9 @@ class Legs:
         record = ctx.record
         if record.queue_s is None:
             record.queue_s = leg.sent_at - job.arrived_at
-        if record.retries < job.attempts.reroutes and ctx.failure_cause:
+        if record.retries < job.attempts.reroutes and ctx.failure:
             record.retries += 1
-            self.metrics.retries(ctx.failure_cause).inc()
+            self.metrics.retries(ctx.failure.cause).inc()
         if leg.kind is LegKind.REPLY and ctx.transfer and not ctx.transfer.has_decode_leg:
             self.handoffs.before_decode_leg(ctx, job)
         show_plan(ctx, job)
@@ -115,7 +113,7 @@ class Legs:
             self.metrics.slices("failed").inc()
         if failure.is_abort and ctx.leg and ctx.leg.abort_was_asked:
             raise failure
-        ctx.failure_cause = failure.cause
+        ctx.failure = failure
         self.dispatcher.tell(events.AttemptFailed(job, facts, self.failures.max_attempts))
 
     async def _home_leg(self, ctx: Context, job: Job) -> None:

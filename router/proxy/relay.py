@@ -25,11 +25,7 @@ async def relay(
 ) -> None:
     if response.status >= 400:
         error = engine_error(response.status, body := await _read_some(response, permit))
-        failure = LegFailed(Cause.STATUS, error)
-        is_reworded = failure.is_too_long or error.status == 429 or error.status >= 500  # so that clients act on it
-        if not is_reworded:
-            failure.as_sent = _as_sent(response, body)
-        raise failure
+        raise _refusal(response, error, body)
     if response.status >= 300:
         raise _invalid(response)
     if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
@@ -74,6 +70,14 @@ def check_reply(response: ClientResponse, body: bytes, whole: bool, generates: b
         raise _invalid(response, _as_sent(response, body) if has_output else None)
     if generates and not has_output:  # it may be right in a way that we do not know, if no worker does better
         raise _invalid(response, _as_sent(response, body))
+
+
+def _refusal(response: ClientResponse, error: ApiError, body: bytes) -> LegFailed:
+    failure = LegFailed(Cause.STATUS, error)
+    is_reworded = failure.is_too_long or error.status == 429 or error.status >= 500  # so that clients act on it
+    if not is_reworded:
+        failure.as_sent = _as_sent(response, body)
+    return failure
 
 
 def _invalid(response: ClientResponse, as_sent: web.Response | None = None) -> LegFailed:

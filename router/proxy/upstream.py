@@ -52,11 +52,13 @@ class Call(NamedTuple):
 
 
 class LegFailed(Exception):
-    def __init__(self, cause: Cause, error: ApiError | None = None, as_sent: web.Response | None = None) -> None:
+    def __init__(
+        self, cause: Cause, error: ApiError | None = None, as_sent: web.Response | None = None, timed_out: bool = False
+    ) -> None:
         self.cause = cause
         self.error = error or ApiError(*_ERRORS.get(cause, (502, "worker_failed", "The worker's reply broke off.")))
         self.as_sent = as_sent  # the worker's own reply, where the client should get that
-        self.timed_out = False
+        self.timed_out = timed_out
 
     @property
     def is_abort(self) -> bool:
@@ -171,9 +173,7 @@ class Upstream:
             timed_out = isinstance(error, aiohttp.ConnectionTimeoutError)
             if timed_out and self.clock.lag.explains(self.client.connect_s, ctx.lost_s):
                 raise LegFailed(Cause.STALE, ApiError(503, "router_busy", "The router is short of CPU time.")) from None
-            failure = LegFailed(Cause.HUNG if leg.deadline.expired() else _cause(error))
-            failure.timed_out = timed_out
-            raise failure from None
+            raise LegFailed(Cause.HUNG if leg.deadline.expired() else _cause(error), timed_out=timed_out) from None
         finally:
             member.legs.remove(leg)
             if response:

@@ -117,24 +117,26 @@ async def rehearse(engine, folder, scraped):
             await replay(source.workload(0.15, seed, 40), Target(url, fleet.model), writer, SPEED, seed)
             scraped.records += writer.run.records
 
-        async def play_until(*queries):
-            """Whether a fault is met depends on where requests go."""
+        async def play_until(*queries, fault=lambda: None):
+            """Whether a fault is met depends on where requests go. `fault` is called before each round."""
             for _ in range(MOST_ROUNDS):
+                fault()
                 await asyncio.gather(*map(play, routers))
                 await scraped.until(f"sum(router_requests_total) >= {len(scraped.records)}")
                 if all([await asyncio.to_thread(scraped.now, query) for query in queries]):
                     return
-            pytest.fail(f"never saw all of {queries}")
+            pytest.fail(f"never saw {[query for query in queries if not scraped.now(query)]}")
 
         await play_until('router_transfers_total{result="arrived"} > 0')
-        aggregator.fail(500, 1)
+        # A slice that fails is followed by the rest in one piece, so each worker fails twice.
+        await play_until('router_handoffs_total{outcome="prefill_failed"} > 0', fault=lambda: aggregator.fail(500, 2))
         for home in homes:
-            home.lose_transfers(1), home.cut(1), home.fail(500, 1)
+            home.lose_transfers(1), home.cut(1), home.fail(500, 2)
         await play_until(
             'router_transfers_total{result="recomputed"} > 0',
-            'router_handoffs_total{outcome="prefill_failed"} > 0',
             'router_requests_total{outcome="cut"} > 0',
             "router_retries_total > 0",
+            'router_slices_total{result="done"} > 0',
         )
         last_round = asyncio.create_task(play_until())
         await until(lambda: any(home.active for home in homes), PATIENCE_S)
