@@ -4,7 +4,6 @@ It uses the router's own queue, refusals and `Retry-After`, so that only the rul
 """
 
 from router.core.admission.controller import Admission
-from router.core.admission.queue import Tier
 from router.core.cost.model import ModelStatistics
 from router.core.fleet import Fleet
 from router.core.job import Job, Standing
@@ -34,7 +33,7 @@ class Concur(Admission):
         """An agent that has left the window must be admitted again."""
         if job.session.id in self._agents:
             return Standing.ADMITTED
-        return max(Standing.RETURNING, super().standing(job))
+        return max(Standing.RELATED, super().standing(job))
 
     def advance(self, now: float) -> None:
         super().advance(now)
@@ -65,5 +64,5 @@ class Concur(Admission):
             self._prompt_tokens += usage.prompt_tokens or 0
             self._hit_tokens += usage.cached_tokens or 0
 
-    def _has_room(self, tier: Tier, now: float) -> bool:
+    def _has_room(self, batch: bool, standing: Standing, now: float) -> bool:
         return len(self._agents) < self._window

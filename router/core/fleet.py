@@ -197,7 +197,7 @@ class Fleet:
         home = self.workers.get(session.home or "")
         if home and session.turns and not session.active:
             idle = home.idle_batch if session.batch else home.idle
-            idle.add(session.id, session.last_seen, session.turns, session.tokens)
+            idle.add(session)
 
     def leave_idle(self, session: Session) -> None:
         if home := self.workers.get(session.home or ""):

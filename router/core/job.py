@@ -76,7 +76,8 @@ class Standing(IntEnum):
     """A job's claim to admission. The lowest goes first."""
 
     ADMITTED = auto()  # it, or an earlier turn of its session
-    RETURNING = auto()  # it seems to belong to a conversation that was admitted, or it is too small to matter
+    RELATED = auto()  # a sub-agent or a side call of a running session
+    RETURNING = auto()  # it holds an earlier reply that the router does not know, or it is too small to matter
     NEW = auto()
 
 

@@ -26,6 +26,7 @@ from router.core.slices import Slicing
 from router.core.worker import Worker
 
 RECHECK_S = 0.2  # jobs with no plan are looked at this often, since backlogs shrink and workers come back
+SLOW_RECHECK_S = 1.0
 TRIES = 4  # a pass leaves a lane once this many of its jobs must wait, so that its cost does not grow with the queue
 INSTANT_S = 0.02  # a prefill that is shorter than this is not worth a timer
 
@@ -153,11 +154,11 @@ class Lifecycle:
             self._take_turns(worker, now)
         if now >= self._recheck_at:
             admissions = list(self._placement.admissions.values())
-            self._recheck_at = math.inf
+            self._recheck_at = now + RECHECK_S
             for admission in admissions:
                 self._offer(admission, now)
-            if any(admission.queue for admission in admissions):
-                self._recheck_at = now + RECHECK_S
+            if not any(admission.queue for admission in admissions):
+                self._recheck_at = math.inf
 
     # Time
 
@@ -218,7 +219,10 @@ class Lifecycle:
         if displaced := queue.displaced_by(job):
             self._refuse(displaced, Refusal.QUEUE_FULL, admission, now)
         lane = f"{job.request.model} {job.session.home}"
-        queue.add(job, Entry(Tier(job.request.batch, Standing.ADMITTED), lane, (job.arrived_at,), job.wait_ends_at))
+        retry_at = job.wait_ends_at
+        if wait in (Wait.BUSY, Wait.PREFIX):  # these end with time, even behind jobs that must go on waiting
+            retry_at = min(retry_at, now + SLOW_RECHECK_S)
+        queue.add(job, Entry(Tier(job.request.batch, Standing.ADMITTED), lane, (job.arrived_at,), retry_at))
 
     def _refuse(self, job: Job, refusal: Refusal, admission: Admission, now: float) -> None:
         admission.queue.discard(job)
@@ -242,7 +246,8 @@ class Lifecycle:
         while job := admission.next_to_admit(now):
             self._admit(job, admission, now)
             self._place(job, now)
-        for job in queue.overdue(now):
+        for job in list(queue.overdue(now)):
+            queue.discard(job)  # if it must wait after all, it gets a new deadline
             self._place(job, now)
 
     # Taking turns on a worker
@@ -264,7 +269,6 @@ class Lifecycle:
 
     def _take_turns(self, worker: Worker, now: float) -> None:
         """Send what is due from a worker's queue, and note when to look again."""
-        self._turns_at.pop(worker, None)
         while worker.queued:
             step = self._pacer.next_step(worker, now)
             if isinstance(step, Ready):
@@ -278,6 +282,7 @@ class Lifecycle:
             else:
                 self._turns_at[worker] = step
                 return
+        self._turns_at.pop(worker, None)
 
     def _send(self, job: Job, leg: Leg, now: float) -> None:
         self._ledger.sent(job, leg, now)

@@ -2,6 +2,7 @@
 
 from router.core.job import Job, Phase
 from router.core.leg import Leg, LegKind, TierLoad
+from router.core.slices import UNCACHED_BLOCKS
 from router.core.worker import Worker
 
 SLICE_STEP_TOKENS = 256  # a slice ends on a multiple of this, so that engines cache all of it
@@ -49,7 +50,8 @@ def first_slice(job: Job, whole: Leg, slice_s: float) -> Leg:
     cost = job.statistics.cost
     start = whole.cached_tokens
     slowness = whole.prefill_s / cost.prefill_s(whole.tokens - start, start)
-    end = start + cost.prefill_tokens(slice_s / slowness, start)
+    # In a shorter slice, the engine's count of cached tokens could not tell a hit from a miss.
+    end = start + max(cost.prefill_tokens(slice_s / slowness, start), UNCACHED_BLOCKS * job.settings.block_size)
     end = max(round(end / SLICE_STEP_TOKENS), start // SLICE_STEP_TOKENS + 1) * SLICE_STEP_TOKENS
     if end >= whole.tokens:
         return whole

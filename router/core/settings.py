@@ -110,7 +110,7 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     )
     ttft_target_s: float = Field(2, ge=0, description="A first token is late after this plus twice its prefill time")
     tpot_target_s: float = Field(0.03, ge=0, description="A reply is late if its mean time for a token is over this")
-    max_queue: int = Field(1024, ge=0, description="Most requests held at once for one model")
+    max_queue: int = Field(1024, ge=0, description="Most requests that wait for a plan, for one model")
     max_active: PositiveInt | Literal["auto"] | None = Field(
         None, description="Most requests on one worker at once; `auto` follows the batch tuner"
     )

@@ -205,6 +205,7 @@ class Worker:
     def release(self, job: Work, now: float) -> None:
         request = job.request
         self.prefills.end(job, now)
+        self.paced_until = min(self.paced_until, max(now, self.prefills.busy_until))
         self.queued.pop(job, None)
         self.jobs.remove(job)
         self.replying.discard(job)

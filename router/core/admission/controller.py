@@ -47,8 +47,9 @@ class Admission:
             return Standing.ADMITTED
         table = self._fleet.sessions
         kin = [*table.named(request.session_name or ""), *table.named(request.parent_name or "")]
-        holds_a_reply = request.opening is False  # the router has forgotten it, or never knew it
-        if holds_a_reply or not request.blocks or any(session.served.blocks for session in kin):
+        if any(session.served.blocks for session in kin):
+            return Standing.RELATED
+        if request.opening is False or not request.blocks:
             return Standing.RETURNING
         return Standing.NEW
 
@@ -57,18 +58,23 @@ class Admission:
         settings = job.settings
         if job.admitted or job.standing is Standing.ADMITTED or not settings.admits_sessions:
             return None
-        tier = Tier(job.request.batch, job.standing)
-        if self._has_room(tier, now) and self._is_next(job, tier, now):
+        if self._has_room(job.request.batch, job.standing, now) and self._is_next(job):
             return None
-        lane = self.queue.lanes(tier).get(job.request.key, [])
+        lane = self.queue.lanes(Tier.of(job)).get(job.request.key, [])
         is_full = job not in self.queue and len(lane) >= settings.max_queue
         return Refusal.OVERLOADED if is_full or now >= self._deadline(job) else Wait.ADMISSION
 
     def next_to_admit(self, now: float) -> Job | None:
         """Return the waiting session that there is room for."""
         for tier in WAITING_TIERS:
-            if self.queue.lanes(tier) and self._has_room(tier, now) and not self._is_behind_a_tier(tier):
-                return self._first_of(tier)
+            if not self.queue.lanes(tier) or self._is_behind_a_tier(tier):
+                continue
+            # Finding the first costs more with many keys, so see first whether any of them could start.
+            best_standing = min(tier.standing, Standing.RETURNING) if self.queue.returning else tier.standing
+            if self._has_room(tier.batch, best_standing, now):
+                first = self._first_of(tier)
+                if first.standing is best_standing or self._has_room(tier.batch, first.standing, now):
+                    return first
         return None
 
     def load(self, now: float, with_batch: bool = True) -> float:
@@ -92,9 +98,9 @@ class Admission:
         """
         request = job.request
         asked_at = self.places.first_asked_at(job)
-        in_order = asked_at < job.arrived_at or request.batch or request.patient or job.standing is Standing.RETURNING
-        order = (0, asked_at) if in_order else (1, -asked_at)
-        return Entry(Tier(request.batch, job.standing), request.key, order, self._deadline(job))
+        in_order = asked_at < job.arrived_at or request.batch or request.patient or job.standing is not Standing.NEW
+        order = (job.standing, 0, asked_at) if in_order else (job.standing, 1, -asked_at)
+        return Entry(Tier.of(job), request.key, order, self._deadline(job))
 
     # Events
 
@@ -133,24 +139,24 @@ class Admission:
         if job.standing is Standing.NEW and not job.request.batch:
             self._refused_share += ((result == "refused") - self._refused_share) / self._tuning.overload_sessions
 
-    def _has_room(self, tier: Tier, now: float) -> bool:
-        if tier.batch and self._batch_is_starved():
+    def _has_room(self, batch: bool, standing: Standing, now: float) -> bool:
+        if not self.statistics.settings.admits_sessions or (batch and self._batch_is_starved()):
             return True
         workers = self._workers()
-        if not workers or (not tier.batch and any(worker.is_idle(now) for worker in workers)):
+        if not workers or (not batch and any(worker.is_idle(now) for worker in workers)):
             return True
-        return max(self.meter.measure(workers, now, tier.batch)) < self._allowed_load(tier)
+        return max(self.meter.measure(workers, now, batch)) < self._allowed_load(batch, standing)
 
-    def _allowed_load(self, tier: Tier) -> float:
+    def _allowed_load(self, batch: bool, standing: Standing) -> float:
         """Return the load below which a session is admitted.
 
         A refusal costs all of a session's turns, so a passing peak is let in. As refusals show that it is not
         passing, the bar comes down to a load that the fleet can keep on time.
         """
         tuning = self._tuning
-        if tier.batch:
+        if batch:
             return 1.0
-        if tier.standing is Standing.RETURNING:
+        if standing is not Standing.NEW:
             return tuning.peak
         passing = max(0.0, 1 - self._refused_share / tuning.overload_share)
         return 1 + (tuning.peak - 1) * passing
@@ -164,9 +170,10 @@ class Admission:
             return any(other.batch for other in ahead)
         return bool(ahead)
 
-    def _is_next(self, job: Job, tier: Tier, now: float) -> bool:
+    def _is_next(self, job: Job) -> bool:
         if not self.queue:
             return True
+        tier = Tier.of(job)
         if self._is_behind_a_tier(tier):
             return False
         if not self.queue.lanes(tier):
@@ -185,7 +192,7 @@ class Admission:
         settings = job.settings
         if job.request.batch or job.request.patient:
             return job.arrived_at + settings.patience_s
-        if job.standing is Standing.RETURNING:
+        if job.standing is not Standing.NEW:
             return job.arrived_at + settings.max_wait_s
         return job.arrived_at + min(NEWCOMER_WAIT_S, settings.max_wait_s)
 

@@ -72,12 +72,15 @@ class LoadMeter:
         return max(on_gpu, in_any_tier) / (1 - self._queue.statistics.headroom(self._tuning))
 
     def _lateness(self, live_tokens: float) -> float:
-        """Recent turns show how full the fleet was then. Scale that by how much is live now."""
+        """Recent turns show how full the fleet was then. Scale that by how much is live now.
+
+        A few late turns may be chance, and say little about a busier fleet, so they are hardly scaled.
+        """
         if not self._late_share or self._usual_live_tokens <= 0:
             return 0.0
-        tuning = self._tuning
-        load_then = math.pow(self._late_share / tuning.late_share, 1 / tuning.late_power)
-        return load_then * live_tokens * self._weight / self._usual_live_tokens
+        lateness = self._late_share / self._tuning.late_share
+        growth = max(0.0, live_tokens) * self._weight / self._usual_live_tokens
+        return math.pow(lateness, 1 / self._tuning.late_power) * math.pow(growth, min(1.0, lateness))
 
 
 def held_prefill_s(queue: WaitQueue, batch: bool) -> float:

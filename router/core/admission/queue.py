@@ -17,8 +17,13 @@ class Tier(NamedTuple):
     batch: bool
     standing: Standing
 
+    @classmethod
+    def of(cls, job: Job) -> "Tier":
+        """Any client can make a prompt look returning, so that counts only against its own key's new sessions."""
+        return cls(job.request.batch, Standing.NEW if job.standing is Standing.RETURNING else job.standing)
 
-TIERS = [Tier(batch, standing) for batch in (False, True) for standing in Standing]
+
+TIERS = [Tier(batch, each) for batch in (False, True) for each in Standing if each is not Standing.RETURNING]
 
 
 class Entry(NamedTuple):
@@ -34,6 +39,7 @@ class WaitQueue:
     def __init__(self, statistics: ModelStatistics) -> None:
         self.statistics = statistics
         self.held_tokens = {False: 0, True: 0}  # that admitted jobs will add, by whether they are batch work
+        self.returning = 0  # jobs of that standing
         self._entries: dict[Job, Entry] = {}
         self._tiers: dict[Tier, dict[str, list[Job]]] = {tier: {} for tier in TIERS}
         self._held: Counter[str] = Counter()  # admitted jobs, by model or adapter
@@ -84,6 +90,7 @@ class WaitQueue:
 
     def add(self, job: Job, entry: Entry) -> None:
         self._entries[job] = entry
+        self.returning += job.standing is Standing.RETURNING
         insort(self._tiers[entry.tier].setdefault(entry.lane, []), job, key=self.order)
         heapq.heappush(self._deadlines, (entry.deadline, next(self._count), job))
         if entry.tier.standing is Standing.ADMITTED:
@@ -94,6 +101,7 @@ class WaitQueue:
         entry = self._entries.pop(job, None)
         if entry is None:
             return
+        self.returning -= job.standing is Standing.RETURNING
         lanes = self._tiers[entry.tier]
         lanes[entry.lane].remove(job)
         if not lanes[entry.lane]:

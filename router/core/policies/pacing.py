@@ -14,6 +14,7 @@ from router.core.next_leg import first_slice, whole_leg
 from router.core.tuning import Tuning
 from router.core.worker import QueuedPrefill, Worker
 
+MOST_QUEUED = 64  # on one worker, which bounds the cost of choosing. The rest of a flood queues in the engine
 TIMER_S = 0.001  # no timer is finer
 LAST_PIECE = 1.25  # slices' worth of prefill that goes with the request itself, so that no slice is a sliver
 
@@ -38,7 +39,8 @@ class Pacer:
 
     def goes_at_once(self, job: Job, leg: Leg) -> bool:
         """Return whether a leg skips the worker's queue."""
-        return leg.prefill_s < self._tuning.brief_s or not job.settings.paces_prefills or not job.request.generates
+        is_paced = job.settings.paces_prefills and job.request.generates
+        return not is_paced or leg.prefill_s < self._tuning.brief_s or len(leg.worker.queued) >= MOST_QUEUED
 
     def sent(self, leg: Leg) -> None:
         """Start the replies' next gap where this leg should end."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from router.core.sessions.session import Session
 from router.core.sessions.think_times import HORIZON_S, Outlook
 
 MOST_SESSIONS = 64  # the newest; where more fit in a worker they are small, and losing one costs little
@@ -15,7 +16,9 @@ Forecast = Callable[[int, float], Outlook]  # of a session's turns so far and it
 class _Idle(NamedTuple):
     since: float
     turns: int
-    tokens: int
+    tokens: float  # of its own
+    prefix: int  # the last block of what it shares with other sessions
+    prefix_tokens: float
 
 
 class Expected(NamedTuple):
@@ -57,16 +60,22 @@ class IdleSessions:
 
     def _summed(self, now: float) -> Expected:
         tokens = sessions = sessions_soon = 0.0
+        prefixes: dict[int, float] = {}  # a shared one is held once, for the session that is likeliest to need it
         for idle in self._sessions.values():
             ever, soon = self.forecast(idle.turns, max(0.0, now - idle.since))
             tokens += ever * idle.tokens
+            prefixes[idle.prefix] = max(prefixes.get(idle.prefix, 0.0), ever * idle.prefix_tokens)
             sessions += ever
             sessions_soon += soon
-        return Expected(tokens, sessions, sessions_soon)
+        return Expected(tokens + sum(prefixes.values()), sessions, sessions_soon)
 
-    def add(self, session_id: str, since: float, turns: int, tokens: int) -> None:
-        self.discard(session_id)
-        idle = self._sessions[session_id] = _Idle(since, turns, tokens)
+    def add(self, session: Session) -> None:
+        self.discard(session.id)
+        shared = min(session.shared, len(session.blocks))
+        prefix = session.blocks[shared - 1] if shared else 0
+        prefix_tokens = session.tokens * shared / session.length if shared else 0.0
+        idle = _Idle(session.last_seen, session.turns, session.tokens - prefix_tokens, prefix, prefix_tokens)
+        self._sessions[session.id] = idle
         self._count(idle, 1)
         if len(self._sessions) > MOST_SESSIONS:
             self.discard(next(iter(self._sessions)))
