@@ -6,6 +6,7 @@ import pytest
 from router.core.cost.model import CostModel
 from router.core.request import Usage
 from router.core.sessions.idle import MOST_SESSIONS, IdleSessions
+from router.core.sessions.session import Session, Turn
 from router.core.sessions.think_times import HORIZON_S, Outlook
 from tests.router.core import desk
 from tests.router.core.desk import PROFILE
@@ -106,7 +107,7 @@ def test_resting_sums_follow_arrivals_departures_and_age():
     resting = IdleSessions()
     resting.forecast = lambda turns, idle_s: Outlook(0.5, 0.25) if idle_s < 60 else Outlook(0, 0)
     for number in range(MOST_SESSIONS + 10):
-        resting.add(str(number), 0, 1, 100)
+        resting.add(Session(str(number), None, Turn(), turns=1, tokens=100))
     assert resting.expected(0) == (50 * MOST_SESSIONS, MOST_SESSIONS / 2, MOST_SESSIONS / 4)
     resting.discard("20")
     assert resting.expected(1)[0] == 50 * (MOST_SESSIONS - 1)

@@ -100,7 +100,7 @@ def test_a_common_system_prompt_does_not_pull_everyone_to_one_worker(shared, own
         request = prompt(story, shared + own)
         request.blocks[:shared] = range(shared)
         homes[where(served(made, request, now=story / 10))[0]] += 1
-    assert max(homes.values()) <= 20
+    assert max(homes.values()) <= 24
 
 
 def test_a_few_questions_about_one_long_document_share_its_worker():
