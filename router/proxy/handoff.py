@@ -88,7 +88,8 @@ class Handoffs:
         pool = transfer.sender.worker.kv_pool
         if transfer.write_time and (not pool or pool.answers):
             began = clock.now()
-            await transfer.protocol.wait_for_write(transfer.sender_usage)
+            # After slices, the engine's count of writes may be theirs. With no usage, the usual time is waited.
+            await transfer.protocol.wait_for_write(Usage() if ctx.record.slices else transfer.sender_usage)
             self.metrics.handoff_time("write").observe(clock.now() - began)
             ctx.timeline.written(transfer.write_time.expected_s * clock.speed, clock.now())
 
