@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -14,15 +13,13 @@ from router.engines import Fields, Handoff, WriteTime
 from router.engines.slices import TokenIds
 from router.proxy import engine_ids
 from router.proxy.callers import Caller
+from router.proxy.leg_failed import LegFailed
 from router.proxy.limiter import Permit
 from router.proxy.parser import ParsedRequest
 from router.proxy.reply import Reply
 from router.proxy.timeline import Timeline
 from router.telemetry import Outcome, Record, Trace
 from router.workers import Audited, Failed, Leg, Member
-
-if TYPE_CHECKING:
-    from router.proxy.upstream import LegFailed
 
 
 @dataclass(slots=True, eq=False)
@@ -72,7 +69,7 @@ class Context:
     kept_ids: KeptIds | None = None
     leg: Leg | None = None  # the latest
     reader: ReplyReader | None = None  # of the latest leg to a home
-    failure: "LegFailed | None" = None  # of the latest leg that failed
+    failure: LegFailed | None = None  # of the latest leg that failed
     failed: list[Failed] = field(default_factory=list)  # legs of which it is not yet known whose fault they were
     lost_s: float = 0.0  # that the event loop had lost when the latest leg left
     client_lagged: bool = False  # whether the reply has had to wait for it

@@ -13,8 +13,9 @@ from router.core import Leg as PlannedLeg
 from router.dialects import as_dict, engine_error, try_loads
 from router.engines import Fields, Handoff, HandoffError, Sender, Store, TransportError, WriteTime
 from router.proxy.context import Context, Transfer
+from router.proxy.leg_failed import LegFailed
 from router.proxy.relay import check_reply
-from router.proxy.upstream import LegFailed, Upstream
+from router.proxy.upstream import Upstream
 from router.runtime import Tasks
 from router.telemetry import Metrics, Outcome
 from router.workers import Failures, Leg, TransferAudit

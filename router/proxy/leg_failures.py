@@ -12,7 +12,7 @@ from router.core import Cause, Failure, Job, LegKind, Phase, Refusal
 from router.engines import EngineClient, TransportError, is_out_of_sockets
 from router.proxy.context import Context
 from router.proxy.crashes import Crashes
-from router.proxy.upstream import LegFailed
+from router.proxy.leg_failed import LegFailed
 from router.workers import BorrowedKeys, Failed, Leg, Member, Models, Outliers, Source, State, WorkerPool
 
 LIFE_CHECK_S = 0.5

@@ -12,10 +12,11 @@ from router.proxy import engine_ids, relay
 from router.proxy.context import Context
 from router.proxy.dispatcher import Dispatcher, refusal_error
 from router.proxy.handoff import Handoffs
+from router.proxy.leg_failed import LegFailed
 from router.proxy.leg_failures import LegFailures
 from router.proxy.reporting import show_plan
 from router.proxy.slices import Slices
-from router.proxy.upstream import LegFailed, Upstream
+from router.proxy.upstream import Upstream
 from router.runtime import Clock, Tasks
 from router.telemetry import Metrics, Observer, Outcome
 from router.workers import Failures, Leg

@@ -7,10 +7,10 @@ from aiohttp import ClientResponse, web
 from router.core import Cause
 from router.dialects import ApiError, ReplyReader, engine_error, try_loads
 from router.proxy import headers
+from router.proxy.leg_failed import LegFailed
 from router.proxy.limiter import Permit
 from router.proxy.reply import Reply
 from router.proxy.tap import tap
-from router.proxy.upstream import LegFailed
 from router.workers import Leg
 
 WHOLE_REPLY_BYTES = 4 * 2**20  # an unstreamed reply up to this size is read whole, for its usage and for a retry

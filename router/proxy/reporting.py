@@ -3,8 +3,8 @@
 from router.core import Job, Usage
 from router.dialects import ABORTED, ApiError
 from router.proxy.context import Context
+from router.proxy.leg_failed import LegFailed
 from router.proxy.quotas import OverQuota
-from router.proxy.upstream import LegFailed
 from router.runtime import logs
 from router.telemetry import Outcome, is_on_time
 

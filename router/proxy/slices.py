@@ -12,8 +12,9 @@ from router.dialects import DIALECTS, ApiError, Body, ReplyReader, engine_error
 from router.engines import Engine, TransportError, slices
 from router.proxy import engine_ids
 from router.proxy.context import Context, KeptIds
+from router.proxy.leg_failed import LegFailed
 from router.proxy.limiter import Permit
-from router.proxy.upstream import Call, LegFailed, Payload, Upstream, engine_edits
+from router.proxy.upstream import Call, Payload, Upstream, engine_edits
 from router.workers import Leg, Member
 
 TOKENIZE_TIMEOUT_S = 10  # an engine takes under a second for 128,000 tokens

@@ -7,11 +7,10 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import aiohttp
-from aiohttp import web
 from yarl import URL
 
 from router.core import Cause, Phase
-from router.dialects import ABORTED, CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED, REMOVE, ApiError, Body, Dialect, Edits, Form
+from router.dialects import REMOVE, ApiError, Body, Dialect, Edits, Form
 from router.engines import (
     Engine,
     EngineClient,
@@ -25,15 +24,12 @@ from router.engines import (
 from router.proxy import engine_ids
 from router.proxy.context import Context
 from router.proxy.crashes import check_token_ids, token_id_lists
+from router.proxy.leg_failed import LegFailed
 from router.proxy.settings import ApiKey
 from router.runtime import Clock
 from router.workers import Leg, Member, Outliers, WorkerPool
 
 Read = Callable[[aiohttp.ClientResponse, Leg], Awaitable[None]]
-_ERRORS = {
-    Cause.CONNECT: (502, "worker_unreachable", "The worker cannot be reached."),
-    Cause.HUNG: (504, "worker_hung", "The worker has stopped making progress."),
-}
 _url = lru_cache(1024)(partial(URL, encoded=True))  # a URL keeps what aiohttp has worked out from it
 
 
@@ -49,25 +45,6 @@ class Call(NamedTuple):
     path: str  # with its query
     payload: Callable[[], Awaitable[Payload]]  # made only once the worker is known to be up
     computes: bool  # whether it needs the model
-
-
-class LegFailed(Exception):
-    def __init__(
-        self, cause: Cause, error: ApiError | None = None, as_sent: web.Response | None = None, timed_out: bool = False
-    ) -> None:
-        self.cause = cause
-        self.error = error or ApiError(*_ERRORS.get(cause, (502, "worker_failed", "The worker's reply broke off.")))
-        self.as_sent = as_sent  # the worker's own reply, where the client should get that
-        self.timed_out = timed_out
-
-    @property
-    def is_abort(self) -> bool:
-        return self.error.code == ABORTED
-
-    @property
-    def is_too_long(self) -> bool:
-        """A valid answer, and the same on every worker."""
-        return self.error.code in (CONTEXT_EXCEEDED, MAX_TOKENS_EXCEEDED)
 
 
 @dataclass
