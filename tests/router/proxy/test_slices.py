@@ -107,8 +107,8 @@ async def test_the_log_the_metrics_and_the_quota_count_only_what_was_cached_befo
         assert await r.metric("model_tokens_total", kind="cached") == 2 * BLOCK
 
 
-async def test_slices_of_under_a_block_are_not_counted_as_cached_either():
-    async with slicing(block_size=4096) as r:
+async def test_the_shortest_slices_are_not_counted_as_cached_either():
+    async with slicing(slice_s=0.01) as r:
         answer, record = await served(r, "chat", body("chat", PROMPT))
     assert record.slices >= 2
     assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
