@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MOST_OVERRUN = 1.5  # times its prediction. Any longer, and the engine has probably held back its first token
 DISTURBING_SHARE = 0.25  # an engine fills a prefill's last step with the next one. A smaller one barely delays it
 
 
@@ -82,11 +83,13 @@ class SentPrefills:
         if ended is None:
             return PrefillTiming()
         front_s = None
+        took_s = min(ended.seconds, now - ended.ready_at)
         if self.is_first(job):
+            took_s = min(MOST_OVERRUN * ended.seconds, now - max(ended.ready_at, self.front_since))
             front_s = now - self.front_since if ended.fits else None
             self.front_since = max(self.front_since, now)
         self.tokens -= ended.tokens
-        self._ended_s += min(ended.seconds, max(0.0, now - ended.ready_at))
+        self._ended_s += max(0.0, took_s)
 
         self.busy_until = now
         is_later = False

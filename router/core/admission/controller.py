@@ -19,6 +19,7 @@ from router.core.worker import Worker
 NEWCOMER_WAIT_S = 45.0  # under the 60 s read timeout of common proxies
 RETRY_AFTER_S = 10.0  # short, since a retry waits in line anyway
 RETRY_SPREAD = 0.25  # so that retries do not come together
+LEAST_SERVED_SHARE = 0.1  # that saturation assumes, so that a flood cannot run away with an autoscaler
 WAITING_TIERS = [tier for tier in TIERS if tier.standing is not Standing.ADMITTED]
 
 
@@ -88,7 +89,8 @@ class Admission:
             return 1.0
         running = sum([worker.active + worker.idle.expected(now).sessions for worker in workers])
         waiting = sum([not job.admitted for job in self.queue])
-        return self.load(now) * max(1 + waiting / max(1.0, running), 1 / max(0.1, 1 - self._refused_share))
+        kept_out = max(waiting / (waiting + max(1.0, running)), self._refused_share)
+        return self.load(now) / max(LEAST_SERVED_SHARE, 1 - kept_out)
 
     def entry(self, job: Job) -> Entry:
         """Return the place in the queue of a session that must wait.

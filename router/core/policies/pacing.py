@@ -5,6 +5,7 @@ the router, where a short one can pass a long one, and a long one goes in slices
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 from router.core.fleet import Fleet
@@ -15,6 +16,7 @@ from router.core.tuning import Tuning
 from router.core.worker import QueuedPrefill, Worker
 
 MOST_QUEUED = 64  # on one worker, which bounds the cost of choosing. The rest of a flood queues in the engine
+STARVING_S = 15.0
 TIMER_S = 0.001  # no timer is finer
 LAST_PIECE = 1.25  # slices' worth of prefill that goes with the request itself, so that no slice is a sliver
 
@@ -57,28 +59,26 @@ class Pacer:
 
     def next_step(self, worker: Worker, now: float) -> Ready | NeedsIds | float:
         """Return what to do now for the worker's queue, or else when to ask again."""
-        queue = cast(dict[Job, QueuedPrefill], worker.queued)
-        waiting = [job for job in queue if job.waits.reason]
+        waiting = [job for job in cast(Iterable[Job], worker.queued) if job.waits.reason]
         if not waiting:
             return math.inf
         most_urgent = min(waiting, key=_must_go_at)
         if now >= _must_go_at(most_urgent) or not worker.up:  # on a dead worker the leg fails, and goes elsewhere
             return Ready(most_urgent, whole_leg(most_urgent, worker, now))
 
-        # The least prefill left goes first, which keeps the mean wait low. One that does not fit would block others.
-        room_tokens = _room_tokens(worker, waiting)
-        contenders = [job for job in waiting if job.request.tokens <= room_tokens]
-        contenders += [job for job in queue if job in worker.prefills]
-        job = min(contenders, key=lambda each: (each.request.batch, queue[each].seconds), default=None)
-        if job is None or job in worker.prefills:  # nothing fits, or the first one's slice is running
-            return _must_go_at(most_urgent)
+        neediest = min(waiting, key=_starves_at)
+        is_starving = now >= _starves_at(neediest)
+        look_again_at = min(_must_go_at(most_urgent), _starves_at(neediest))
+        job = neediest if is_starving else _shortest(worker, waiting)
+        if job is None:
+            return look_again_at
         leg = whole_leg(job, worker, now)
         if self._is_worth_slicing(job, leg, now):
             if not job.slicing:
                 return NeedsIds(job)
             leg = first_slice(job, leg, job.settings.slice_s)
-        start_at = self._start_at(job, leg, len(waiting), now)
-        return Ready(job, leg) if start_at <= now + TIMER_S else min(start_at, _must_go_at(most_urgent))
+        start_at = now if is_starving else self._start_at(job, leg, len(waiting), now)
+        return Ready(job, leg) if start_at <= now + TIMER_S else min(start_at, look_again_at)
 
     def _is_worth_slicing(self, job: Job, leg: Leg, now: float) -> bool:
         slice_s = job.settings.slice_s
@@ -135,6 +135,24 @@ class Pacer:
                 ahead_s = gain * (free_at - each.reply.at - stalled_s) - stalled_s
             least_ahead_s = min(least_ahead_s, ahead_s)
         return free_at + (leg.prefill_s - least_ahead_s) / gain
+
+
+def _shortest(worker: Worker, waiting: list[Job]) -> Job | None:
+    """Return the job with the least prefill left, which keeps the mean wait low. Return None while its slice runs.
+
+    One that does not fit the GPU is passed over, since it would block the engine's queue.
+    """
+    queue = cast(dict[Job, QueuedPrefill], worker.queued)
+    room_tokens = _room_tokens(worker, waiting)
+    contenders = [job for job in waiting if job.request.tokens <= room_tokens]
+    contenders += [job for job in queue if job in worker.prefills]
+    job = min(contenders, key=lambda each: (each.request.batch, queue[each].seconds), default=None)
+    return None if job in worker.prefills else job
+
+
+def _starves_at(job: Job) -> float:
+    """Return when a late job has been passed over for so long that its next leg goes at once."""
+    return math.inf if job.request.batch else max(job.first_token_due_at, job.waits.since + STARVING_S)
 
 
 def _must_go_at(job: Job) -> float:

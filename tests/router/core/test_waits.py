@@ -60,8 +60,15 @@ def test_a_flood_queues_in_the_engine_past_a_limit():
     made = fleet(kv_tokens=2_000_000, admission=False)
     for story in range(1, 200):
         made.arrive(prompt(story, 6000), 0)
+    made.poll(2)
     assert len(made.fleet.workers["a"].queued) == MOST_QUEUED
     assert sum(isinstance(command, Send) for command in made.commands) == 199 - MOST_QUEUED
+
+
+def test_a_long_prefill_goes_on_under_a_steady_stream_of_shorter_ones():
+    shorter = [session(f"short-{number}", number / 2, 7000, reply=1) for number in range(200)]
+    run = Traffic([*shorter, session("long", 1, 20_000)], settings={"admission": False}).run()
+    assert run.record("long").ttft_s < 60
 
 
 def test_prompts_that_hold_a_reply_do_not_keep_another_key_out():
