@@ -26,7 +26,7 @@ from router.core.slices import Slicing
 from router.core.worker import Worker
 
 RECHECK_S = 0.2  # jobs with no plan are looked at this often, since backlogs shrink and workers come back
-SLOW_RECHECK_S = 1.0
+SLOW_RECHECK_S = 1.0  # and this often, where a wait ends with time and the job is not among a lane's first
 TRIES = 4  # a pass leaves a lane once this many of its jobs must wait, so that its cost does not grow with the queue
 INSTANT_S = 0.02  # a prefill that is shorter than this is not worth a timer
 

@@ -16,7 +16,7 @@ from router.core.tuning import Tuning
 from router.core.worker import QueuedPrefill, Worker
 
 MOST_QUEUED = 64  # on one worker, which bounds the cost of choosing. The rest of a flood queues in the engine
-STARVING_S = 15.0
+STARVING_S = 15.0  # that a late job waits for a leg, before it goes ahead of shorter ones
 TIMER_S = 0.001  # no timer is finer
 LAST_PIECE = 1.25  # slices' worth of prefill that goes with the request itself, so that no slice is a sliver
 
