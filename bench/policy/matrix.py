@@ -170,17 +170,17 @@ AGENTIC_TIERS = "agentic/h20/private"
 CLAUDE_CODE_TIERS = "claude-code/h20/private"
 CLAUDE_CODE_POOL = "claude-code/h20/pool"
 DEPLOYMENT_CHOICES = {
-    "agentic/aggregator": Choice(AGENTIC_TIERS, "One worker is an aggregator", _aggregator, 0.635),
-    "agentic/nvlink": Choice(AGENTIC_TIERS, "An aggregator, on NVLink", _aggregator_on_nvlink, 0.635),
-    "claude-code/aggregator": Choice(CLAUDE_CODE_TIERS, "One worker is an aggregator", _aggregator, 0.0663),
-    "claude-code/nvlink": Choice(CLAUDE_CODE_TIERS, "An aggregator, on NVLink", _aggregator_on_nvlink, 0.0663),
-    "claude-code/no-slices": Choice(CLAUDE_CODE_TIERS, "No slices", _no_slices, 0.0503),
-    "claude-code/short-chunks": Choice(CLAUDE_CODE_TIERS, "Prefill chunks of 2,048", _short_chunks, 0.0663),
-    "claude-code/shortest-first": Choice(CLAUDE_CODE_TIERS, "Shortest prefill first", _shortest_first, 0.0663),
-    "claude-code/tiers-25": Choice(CLAUDE_CODE_TIERS, "Tiers load at 25 GB/s", _tiers_at(25), 0.0676),
-    "claude-code/pool-6": Choice(CLAUDE_CODE_POOL, "The pool loads at 6 GB/s", _pool_at(6), 0.0718),
-    "claude-code/pool-3": Choice(CLAUDE_CODE_POOL, "The pool loads at 3 GB/s", _pool_at(3), 0.0566),
-    "claude-code/pool-1": Choice(CLAUDE_CODE_POOL, "The pool loads at 1 GB/s", _pool_at(1), 0.0345),
+    "agentic/aggregator": Choice(AGENTIC_TIERS, "One worker is an aggregator", _aggregator, 0.647),
+    "agentic/nvlink": Choice(AGENTIC_TIERS, "An aggregator, on NVLink", _aggregator_on_nvlink, 0.66),
+    "claude-code/aggregator": Choice(CLAUDE_CODE_TIERS, "One worker is an aggregator", _aggregator, 0.0625),
+    "claude-code/nvlink": Choice(CLAUDE_CODE_TIERS, "An aggregator, on NVLink", _aggregator_on_nvlink, 0.0625),
+    "claude-code/no-slices": Choice(CLAUDE_CODE_TIERS, "No slices", _no_slices, 0.0483),
+    "claude-code/short-chunks": Choice(CLAUDE_CODE_TIERS, "Prefill chunks of 2,048", _short_chunks, 0.065),
+    "claude-code/shortest-first": Choice(CLAUDE_CODE_TIERS, "Shortest prefill first", _shortest_first, 0.0638),
+    "claude-code/tiers-25": Choice(CLAUDE_CODE_TIERS, "Tiers load at 25 GB/s", _tiers_at(25), 0.0677),
+    "claude-code/pool-6": Choice(CLAUDE_CODE_POOL, "The pool loads at 6 GB/s", _pool_at(6), 0.069),
+    "claude-code/pool-3": Choice(CLAUDE_CODE_POOL, "The pool loads at 3 GB/s", _pool_at(3), 0.0503),
+    "claude-code/pool-1": Choice(CLAUDE_CODE_POOL, "The pool loads at 1 GB/s", _pool_at(1), 0.0374),
 }
 
 
