@@ -177,8 +177,9 @@ class Costs:
         workers = list(dict.fromkeys([*self.homes, *view.aggregators]))
         prefilling_share = sum([worker.backlog_s(view.now) > 0 for worker in workers]) / len(workers)
         offers = {worker: Offer(self.job, view, worker, prefilling_share) for worker in workers}
+        starts_a_conversation = self.job.first_turn and self.job.request.opening is not False
         has_waited_for_its_prefix = self.job.waits.reason is Wait.PREFIX
-        if self.job.first_turn and not has_waited_for_its_prefix:
+        if starts_a_conversation and not has_waited_for_its_prefix:
             _discount_copies([offers[home] for home in self.homes], view.tuning)
         return offers
 
