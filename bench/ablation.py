@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
     setting: Setting
     load: float
-    kind: str = "steady"  # or `overload`, `beside batch work` or `with one system prompt`
+    kind: str = "steady"  # `records_of` has the others
 
     def __str__(self) -> str:
         setting = self.setting
@@ -50,11 +50,13 @@ CLAUDE_CODE = Case(Setting("claude-code", "h20", "private"), 0.064)
 CLAUDE_CODE_GPU = Case(Setting("claude-code", "h20", "gpu"), 0.033)
 CLAUDE_CODE_POOL = Case(Setting("claude-code", "h20", "pool"), 0.075)
 MOONCAKE = Case(Setting("mooncake", "h20", "gpu"), 0.78)
+MOONCAKE_POOL = Case(Setting("mooncake", "h20", "pool"), 0.94)
+WHOLE = Case(Setting("claude-code-whole", "h20", "private"), 0.0133)
 PREFIXES = Case(Setting("prefixes", "roomy", "gpu"), 36)
 CHAT = Case(Setting("chat", "h20", "gpu"), 9.9)
 SYSTEM_PROMPT = Case(Setting("agentic", "h20", "private"), 0.25, "with one system prompt")
 OVERLOAD = Case(Setting("claude-code", "h20", "private"), 0.2, "overload")
-FLOOD = Case(Setting("rag", "roomy", "gpu"), 90, "overload")
+FLOOD = Case(Setting("agentic", "h20", "gpu"), 3, "overload, KV size unreported")
 BESIDE_BATCH = Case(Setting("agentic", "h20", "gpu"), 0.2, "beside batch work")
 
 # Each number's value in the ablation, and its traffic.
@@ -62,15 +64,15 @@ ABLATIONS = {
     "work": (1, CLAUDE_CODE),
     "stall": (0, MOONCAKE),
     "stalled": (0, AGENTIC_POOL),
-    "stalled_replies": (math.inf, CLAUDE_CODE_GPU),
-    "packing": (0, MOONCAKE),
+    "stalled_replies": (math.inf, WHOLE),
+    "packing": (0, MOONCAKE_POOL),
     "balance": (0, PREFIXES),
     "full": (0, CLAUDE_CODE_POOL),
     "crowding_power": (0, SYSTEM_PROMPT),
     "headroom": (0, CLAUDE_CODE_GPU),
     "brief_s": (0, CHAT),
     "long_prefill": (math.inf, MOONCAKE),
-    "pace": (1, AGENTIC),
+    "pace": (1, PREFIXES),
     "slice_gap": (0, AGENTIC),
     "whole_gap": (0, AGENTIC),
     "queued_prefill_s": (math.inf, FLOOD),
@@ -91,7 +93,10 @@ def records_of(case: Case, tuning: Tuning, seed: int, traces: Path) -> list[Reco
     if case.kind == "with one system prompt":
         workload = team_traffic(case.load, seed, caches=1)
     simulation = Simulation(workload, dataclasses.replace(case.setting.ours(), tuning=tuning))
-    if case.kind == "overload":
+    if case.kind.endswith("KV size unreported"):
+        for worker in simulation.proxy.scheduler.fleet.workers.values():
+            worker.reports_kv_size = False
+    if case.kind.startswith("overload"):
         return [*simulation.records(traffic.span_s + DRAIN_S), *simulation.proxy.open_records()]
     if case.kind == "beside batch work":
         assert traffic.source
@@ -105,7 +110,7 @@ def figures(traces: Path, run: tuple[Case, Tuning]) -> dict[str, str]:
     gc.set_threshold(100_000)  # at the usual rate, collections would keep walking the traces
     case, tuning = run
     runs = [records_of(case, tuning, seed, traces) for seed in SEEDS]
-    if case.kind == "overload":
+    if case.kind.startswith("overload"):
         span_s = TRAFFIC[case.setting.workload].span_s
         windows = [count_window(records, span_s) for records in runs]
         goodput = sum(window.on_time for window in windows) / sum(window.length_s for window in windows)
