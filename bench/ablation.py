@@ -50,8 +50,6 @@ CLAUDE_CODE = Case(Setting("claude-code", "h20", "private"), 0.064)
 CLAUDE_CODE_GPU = Case(Setting("claude-code", "h20", "gpu"), 0.033)
 CLAUDE_CODE_POOL = Case(Setting("claude-code", "h20", "pool"), 0.075)
 MOONCAKE = Case(Setting("mooncake", "h20", "gpu"), 0.78)
-MOONCAKE_POOL = Case(Setting("mooncake", "h20", "pool"), 0.94)
-WHOLE = Case(Setting("claude-code-whole", "h20", "private"), 0.0133)
 PREFIXES = Case(Setting("prefixes", "roomy", "gpu"), 36)
 CHAT = Case(Setting("chat", "h20", "gpu"), 9.9)
 SYSTEM_PROMPT = Case(Setting("agentic", "h20", "private"), 0.25, "with one system prompt")
@@ -64,15 +62,12 @@ ABLATIONS = {
     "work": (1, CLAUDE_CODE),
     "stall": (0, MOONCAKE),
     "stalled": (0, AGENTIC_POOL),
-    "stalled_replies": (math.inf, WHOLE),
-    "packing": (0, MOONCAKE_POOL),
     "balance": (0, PREFIXES),
     "full": (0, CLAUDE_CODE_POOL),
     "crowding_power": (0, SYSTEM_PROMPT),
     "headroom": (0, CLAUDE_CODE_GPU),
     "brief_s": (0, CHAT),
     "long_prefill": (math.inf, MOONCAKE),
-    "pace": (1, PREFIXES),
     "slice_gap": (0, AGENTIC),
     "whole_gap": (0, AGENTIC),
     "queued_prefill_s": (math.inf, FLOOD),

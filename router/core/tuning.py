@@ -12,8 +12,6 @@ class Tuning:
     work: float = 8
     stall: float = 1.25
     stalled: float = 1.2
-    stalled_replies: float = 4  # lone replies' worth of backlog, past which more of it is no worse
-    packing: float = 0.9
     balance: float = 0.2
     full: float = 2
     crowding_power: float = 2  # how quickly a shared prefix gets cheaper to copy, as its workers get more crowded
@@ -22,7 +20,6 @@ class Tuning:
     # When its prefill is sent.
     brief_s: float = 0.1  # a prefill that is shorter than this never waits
     long_prefill: float = 5  # it lets replies end first, if stalling them would cost this many replies' time
-    pace: float = 0.87  # of `tpot_target_s`: how slow prefills may make a reply
     slice_gap: float = 1.5  # seconds that replies get before a slice, for each second of it
     whole_gap: float = 0.27  # the same, before a prefill that leads straight to a reply
 

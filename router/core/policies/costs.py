@@ -19,7 +19,7 @@ from router.core.worker import Worker
 class Offer:
     """What one worker could do for one job, and the state that it is in."""
 
-    def __init__(self, job: Job, view: View, worker: Worker, prefilling_share: float) -> None:
+    def __init__(self, job: Job, view: View, worker: Worker) -> None:
         cost = view.cost
         tokens = job.request.tokens
         hit = worker.cache.lookup(job.request, view.now)
@@ -29,7 +29,6 @@ class Offer:
         self.worker = worker
         self.view = view
         self.tokens = tokens
-        self.prefilling_share = prefilling_share  # of all the workers, those that have a prefill to do
         self.new_tokens = tokens - hit.coming_tokens
         self.prefill_s = cost.prefill_s(self.new_tokens, hit.coming_tokens) * slowness.prefill
         self.is_cold = 2 * self.new_tokens >= tokens
@@ -77,12 +76,7 @@ def _decode(offer: Offer, tuning: Tuning) -> float:
 
 def _stalled(offer: Offer, tuning: Tuning) -> float:
     """Its own reply stands still during the other requests' prefills."""
-    return tuning.stalled * min(offer.backlog_s, tuning.stalled_replies * offer.reply_s)
-
-
-def _packing(offer: Offer, tuning: Tuning) -> float:
-    """A reply that runs alone takes a whole GPU. That matters when prefills could use it."""
-    return tuning.packing * offer.prefilling_share * offer.reply_s / (1 + offer.worker.active)
+    return tuning.stalled * offer.backlog_s
 
 
 def _balance(offer: Offer, tuning: Tuning) -> float:
@@ -100,11 +94,11 @@ def _full(offer: Offer, tuning: Tuning) -> float:
 
 
 def _too_slow(offer: Offer, tuning: Tuning) -> float:
-    """A batch that is too large makes every reply in it miss its pace."""
+    """A batch that is too large makes every reply in it late."""
     view = offer.view
     worker = offer.worker
     step_s = view.cost.step_s(worker.active + 1, worker.active_tokens + offer.tokens)
-    return tuning.full * view.cost.reply_tokens * max(0.0, step_s - tuning.pace * view.settings.tpot_target_s)
+    return tuning.full * view.cost.reply_tokens * max(0.0, step_s - view.settings.tpot_target_s)
 
 
 Term = Callable[[Offer, Tuning], float]
@@ -112,7 +106,6 @@ PREFILL_TERMS: dict[str, Term] = {"work_s": _work, "queue_s": _queue, "stall_s":
 HOME_TERMS: dict[str, Term] = {
     "decode_s": _decode,
     "stalled_s": _stalled,
-    "packing_s": _packing,
     "balance_s": _balance,
     "full_s": _full,
     "too_slow_s": _too_slow,
@@ -175,8 +168,7 @@ class Costs:
     def offers(self) -> dict[Worker, Offer]:
         view = self.view
         workers = list(dict.fromkeys([*self.homes, *view.aggregators]))
-        prefilling_share = sum([worker.backlog_s(view.now) > 0 for worker in workers]) / len(workers)
-        offers = {worker: Offer(self.job, view, worker, prefilling_share) for worker in workers}
+        offers = {worker: Offer(self.job, view, worker) for worker in workers}
         starts_a_conversation = self.job.first_turn and self.job.request.opening is not False
         has_waited_for_its_prefix = self.job.waits.reason is Wait.PREFIX
         if starts_a_conversation and not has_waited_for_its_prefix:

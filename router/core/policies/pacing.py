@@ -121,8 +121,8 @@ class Pacer:
             return now
 
         step_s = job.statistics.cost.step_s(len(replies), sum([each.request.tokens for each in replies]))
-        allowed_step_s = self._tuning.pace * job.settings.tpot_target_s
-        gain = allowed_step_s / (step_s * worker.speed.slowness.decode) - 1  # seconds ahead, for each one of decoding
+        step_s *= worker.speed.slowness.decode
+        gain = job.settings.tpot_target_s / step_s - 1  # seconds ahead, for each one of decoding
         if gain <= 0:
             return math.inf
         free_at = max(now, worker.prefills.busy_until)
