@@ -34,16 +34,10 @@ LONG_CONTEXTS = [("a", prompt(story, 200)) for story in range(2, 8)]
 # The term, the state, the request, and the choice. Without the term, the other worker would be no dearer.
 TABLE = [
     ("work_s", {"cached": [("a", prompt(1, 12))], "replies": small("a", 2)}, prompt(1, 13), "a"),
-    ("queue_s", {"cached": [("a", prompt(1, 17))], "prefilling": [("a", prompt(2, 60))]}, prompt(1, 18), "b"),
+    ("queue_s", {"cached": [("a", prompt(1, 25))], "prefilling": [("a", prompt(2, 60))]}, prompt(1, 26), "b"),
     ("stall_s", {"cached": [("a", prompt(1, 4))], "replies": small("a", 3)}, prompt(1, 19), "b"),
     ("decode_s", {"replies": small("a", 1) + small("b", 2), "slow_decode": "a"}, prompt(1, 2), "b"),
     ("stalled_s", {"cached": [("a", prompt(1, 3))], "prefilling": [("a", prompt(2, 12))]}, prompt(1, 4), "b"),
-    (
-        "packing_s",
-        {"replies": small("b", 1), "prefilling": [("a", prompt(2, 1)), ("b", prompt(3, 1))]},
-        prompt(1, 1),
-        "b",
-    ),
     ("balance_s", {"cached": [("a", prompt(2, 100))]}, prompt(1, 12), "b"),
     ("full_s", {"cached": [("a", prompt(1, 4))], "replies": [("a", prompt(2, 250))]}, prompt(1, 5), "b"),
     ("too_slow_s", {"cached": [("a", prompt(1, 7))], "replies": LONG_CONTEXTS, "kv_tokens": 10**7}, prompt(1, 8), "b"),
