@@ -91,15 +91,15 @@ STARTS = {
     "agentic/h20/gpu": Starts(0.453, 0.622),
     "agentic/h20/private": Starts(0.453, 0.647),
     "agentic/h20/pool": Starts(None, 0.7),
-    "claude-code/h20/gpu": Starts(0.0251, 0.0319),
-    "claude-code/h20/private": Starts(0.0455, 0.065),
+    "claude-code/h20/gpu": Starts(0.0251, 0.0332),
+    "claude-code/h20/private": Starts(0.0455, 0.0625),
     "claude-code/h20/pool": Starts(0.0704, 0.0732),
     "claude-code-whole/h20/gpu": Starts(0.00431, 0.00536),
-    "claude-code-whole/h20/private": Starts(0.0107, 0.0133),
+    "claude-code-whole/h20/private": Starts(0.0107, 0.0136),
     "claude-code-whole/h20/pool": Starts(None, 0.0169),
     "mooncake/h20/gpu": Starts(0.634, 0.773),
     "mooncake/h20/private": Starts(None, 0.888),
-    "mooncake/h20/pool": Starts(None, 0.942),
+    "mooncake/h20/pool": Starts(None, 0.924),
 }
 
 ROWS = {name: Row(Setting(*name.split("/")), load, STARTS.get(name)) for name, load in LOADS.items()}
