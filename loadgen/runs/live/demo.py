@@ -24,6 +24,7 @@ from loadgen.runs.results.folder import Run, RunWriter, Setup, load_results
 from loadgen.traces.trace import Trace
 from router import Config, serve
 from router.console import run_async
+from router.core import DEFAULT_POLICY
 from router.profiles import load_profile
 
 POLICIES = ("aggregate", "threshold", "cache-aware")
@@ -81,9 +82,8 @@ class Demo:
             settings=self.settings | layout,
         )
         async with Fleet(WORKERS, profile=profile, speed=self.speed) as fleet:
-            urls = {"aggregators": fleet.urls[:aggregators], "workers": fleet.urls[aggregators:]}
-            rehearsal = {"speed": self.speed, "port": 0, "access_log": False, "failures": FAILURES}
-            async with serve(Config.model_validate(urls | rehearsal), policy=new_policy(policy)) as router:
+            config = router_config(policy, fleet.urls[:aggregators], fleet.urls[aggregators:], self.speed)
+            async with serve(config, policy=new_policy(policy)) as router:
                 await asyncio.sleep(POLICIES.index(policy) * STAGGER_S)
                 writer = RunWriter(self.folder / policy, setup)
                 await replay(
@@ -94,3 +94,18 @@ class Demo:
                     clients=Clients(SDK_RETRIES),
                     until_s=self.until_s,
                 )
+
+
+def router_config(policy: str, aggregators: list[str], workers: list[str], speed: float) -> Config:
+    """Return the router's config for one policy. Only our default has admission and slices: the rules are plain."""
+    return Config.model_validate(
+        {
+            "policy": policy if policy == DEFAULT_POLICY else "sticky",
+            "aggregators": aggregators,
+            "workers": workers,
+            "speed": speed,
+            "port": 0,
+            "access_log": False,
+            "failures": FAILURES,
+        }
+    )

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import time
 
+import pytest
+
+from loadgen.runs.live import demo as the_demo
 from loadgen.runs.results.folder import load_results
 
 
@@ -31,3 +34,10 @@ def test_ctrl_c_ends_every_process_and_keeps_what_had_ended(tmp_path):
     output, errors = demo.communicate()  # returns only when the children have let go of the pipes too
     assert (demo.returncode, b"Traceback" in errors) == (130, False)
     assert sum(run["score"]["requests"] for run in json.loads(output)["runs"]) > 0
+
+
+@pytest.mark.parametrize("policy", the_demo.POLICIES)
+def test_the_rules_run_with_no_admission_and_no_slices(policy):
+    config = the_demo.router_config(policy, [], ["http://127.0.0.1:8100"], speed=1)
+    assert config.admits_sessions == (policy == "aggregate")
+    assert config.paces_prefills == (policy == "aggregate")
