@@ -91,7 +91,7 @@ class Peers:
             unpublished = admission.places.unpublished
             places = [(request, now - since) for request, since in unpublished]
             unpublished.clear()
-            states[model] = AdmissionState(held_prefill_s(admission.queue, batch=False), places)
+            states[model] = AdmissionState(held_prefill_s(admission.queue), places)
         return states
 
     def is_newer(self, told: Session, ties: bool = False) -> bool:

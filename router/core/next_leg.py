@@ -69,4 +69,14 @@ def receiving_leg(job: Job, sender: Worker, home: Worker, now: float) -> Leg:
     tokens = job.request.tokens
     transfer_s = job.statistics.cost.transfer_s(tokens - job.predicted_cached, sender.is_far_from(home))
     queue_s = max(0.0, home.engine_backlog_s(now) - transfer_s)
-    return Leg(LegKind.REPLY, home, now, tokens, tokens, 0.0, transfer_s, queue_s, 0.0)
+    return Leg(
+        kind=LegKind.REPLY,
+        worker=home,
+        sent_at=now,
+        tokens=tokens,
+        cached_tokens=tokens,
+        tokenize_s=0.0,
+        load_s=transfer_s,
+        queue_s=queue_s,
+        prefill_s=0.0,
+    )

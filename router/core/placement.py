@@ -91,9 +91,7 @@ class Placement:
         )
 
     def _ask_policy(self, job: Job, view: View) -> Plan | Wait:
-        name = job.settings.policy
-        policy = self.policy if job.settings is self._settings or not self._names_a_policy(job) else POLICIES[name]
-        choice = self.consult(policy, job, view) or Wait.POLICY
+        choice = self.consult(self._policy_for(job), job, view) or Wait.POLICY
         if isinstance(choice, Wait):
             return choice
         home, aggregator, _ = choice
@@ -102,10 +100,11 @@ class Placement:
             raise ValueError("a plan needs a home in the fleet, and any aggregator must be another worker of it")
         return choice
 
-    def _names_a_policy(self, job: Job) -> bool:
+    def _policy_for(self, job: Job) -> Policy:
+        """Return the policy that the job's model names, or else the router's."""
         models = self._settings.models
         own = models.get(self._fleet.names.key_in(models, job.statistics.name))
-        return bool(own and own.policy)
+        return POLICIES[own.policy] if own and own.policy else self.policy
 
 
 def _within_limits(job: Job, wait: Wait, admission: Admission, now: float) -> Wait | Refusal:

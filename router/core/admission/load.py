@@ -38,7 +38,7 @@ class LoadMeter:
         tuning = self._tuning
         open_tokens = float(queue.held_tokens[False])
         idle_tokens = 0.0
-        prefill_s = self.held_elsewhere_s + held_prefill_s(queue, batch=False)
+        prefill_s = self.held_elsewhere_s + held_prefill_s(queue)
         for worker in workers:
             open_tokens += max(0, worker.open_tokens - worker.batch_tokens)
             idle_tokens += worker.idle.expected(now).tokens
@@ -83,9 +83,9 @@ class LoadMeter:
         return math.pow(lateness, 1 / self._tuning.late_power) * math.pow(growth, min(1.0, lateness))
 
 
-def held_prefill_s(queue: WaitQueue, batch: bool) -> float:
-    """Return the prefill of the admitted jobs that wait for a worker."""
-    return sum([job.ideal_prefill_s for job in queue.held(batch)])
+def held_prefill_s(queue: WaitQueue) -> float:
+    """Return the prefill of the admitted interactive jobs that wait for a worker."""
+    return sum([job.ideal_prefill_s for job in queue.held(batch=False)])
 
 
 def was_late_by_load(job: Job, usage: Usage, now: float) -> bool:
