@@ -24,7 +24,7 @@ from loadgen.cli.scheduler_options import (
     latency_limits,
 )
 from loadgen.cli.trace_options import LoadOption, SpanOption, print_new_notes, takes_trace
-from loadgen.replay.client import Target, find_model
+from loadgen.replay.client import Target, find_context, find_model
 from loadgen.replay.replay import replay as replay_workload
 from loadgen.report.show import show_and_exit
 from loadgen.runs.clients import SDK_RETRIES
@@ -71,11 +71,15 @@ def replay(
     """Replay the trace, save the run, and show its score. After Ctrl-C, show the requests that had ended."""
     demand = Demand(source=source, load=load, span_s=span, seed=seed, retries=retries, crowd=crowd)
     demand = demand.with_surge_options(surge, surge_at, surge_for)
-    workload = demand.workload()
-    print_new_notes(workload.notes, source)
-
+    worker_profile = load_profile(profile)
     target = Target(url, model, api_key, chat=prompts is PromptForm.chat, timeout_s=timeout)
     target = replace(target, model=run_async(find_model(target)))
+
+    context = run_async(find_context(target)) or worker_profile.context
+    demand = replace(demand, source=source.within_context(context))
+    workload = demand.workload()
+    notes = print_new_notes(workload.notes, source)
+
     settings = {
         **demand.describe(),
         "salt": str(salt),
@@ -89,10 +93,11 @@ def replay(
         name=name or target.root.authority,
         source="live",
         trace=source.name,
-        profile=load_profile(profile),
+        profile=worker_profile,
         limits=latency_limits(ttft_limit, tpot_limit),
         settings=settings,
-        caveats=source.caveats(workload),
+        notes=notes,
+        caveats=demand.source.caveats(workload),
     )
 
     folder = new_folder(out, "replay")

@@ -27,7 +27,7 @@ from loadgen.cli.scheduler_options import (
     latency_limits,
     scheduler_settings,
 )
-from loadgen.cli.trace_options import LoadOption, SpanOption, cut_to_context, takes_trace
+from loadgen.cli.trace_options import LoadOption, SpanOption, print_new_notes, takes_trace
 from loadgen.report.show import show_and_exit
 from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.folder import RunSetup, new_folder, save_run
@@ -101,10 +101,11 @@ def simulate(
         for count in aggregator_counts(name, workers, requested_aggregators)
     ]
 
-    source, notes = cut_to_context(source, worker_profile.context)
-    demand = Demand(source=source, load=load, span_s=span, seed=seed, retries=retries, crowd=crowd)
+    compacted = source.within_context(worker_profile.context)
+    demand = Demand(source=compacted, load=load, span_s=span, seed=seed, retries=retries, crowd=crowd)
     demand = demand.with_surge_options(surge, surge_at, surge_for)
     workload = demand.workload()
+    notes = print_new_notes(workload.notes, source)
 
     folder = new_folder(out, "simulate")
     runs = []
@@ -122,7 +123,7 @@ def simulate(
                 "trace notes": " ".join(workload.notes) or "none",
             },
             notes=notes,
-            caveats=source.caveats(workload),
+            caveats=compacted.caveats(workload),
         )
         records = _run_with_progress(workload, deployment, demand.new_clients())
         runs.append(save_run(folder / deployment.policy, setup, records))

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from loadgen.cli.options import require_positive
 from loadgen.traces.columns import parse_columns
 from loadgen.traces.columns.values import UNIT_S
 from loadgen.traces.workload import TraceSource, open_source
@@ -12,12 +13,12 @@ from loadgen.traces.workload.cuts import Cuts
 from router.console import stderr, with_options
 from router.inputs import InputError, suggest_name
 
-LoadOption = Annotated[
-    float | None,
-    typer.Option("--load", metavar="X", help="Multiple of the recorded rate; sessions/s for a trace with no clock."),
-]
+_LOAD_HELP = "Multiple of the recorded rate; sessions/s for a trace with no clock."
+_SPAN_HELP = "For how long new sessions keep starting."
+
+LoadOption = Annotated[float | None, typer.Option("--load", metavar="X", callback=require_positive, help=_LOAD_HELP)]
 SpanOption = Annotated[
-    float | None, typer.Option("--span", metavar="SECONDS", help="For how long new sessions keep starting.")
+    float | None, typer.Option("--span", metavar="SECONDS", callback=require_positive, help=_SPAN_HELP)
 ]
 
 _TRACE_HELP = "A trace or log: a file, a folder, an archive, or `agentic`."
@@ -44,7 +45,7 @@ def _open_trace(
     min_output: Annotated[int, _option("--min-output", "TOKENS", "Lengthen shorter replies.", min=0)] = 0,
     max_output: Annotated[int | None, _option("--max-output", "TOKENS", "Shorten longer replies.", min=1)] = None,
     context: Annotated[
-        int | None, _option("--context", "TOKENS", "End a session when a turn would not fit.", min=1)
+        int | None, _option("--context", "TOKENS", "End a session at its first longer request.", min=1)
     ] = None,
     main_only: Annotated[bool, _option("--main-only", None, "Leave sub-agents out.")] = False,
 ) -> TraceSource:
@@ -73,18 +74,18 @@ takes_trace = with_options(_open_trace)
 """Gives a command these options, and the trace as its first argument."""
 
 
-def print_new_notes(notes: Sequence[str], source: TraceSource) -> None:
-    """Print a workload's notes, except those of its source, which come first and were printed when it was read."""
-    _print_notes(notes[len(source.notes) :])
+def print_new_notes(notes: Sequence[str], source: TraceSource) -> list[str]:
+    """Print and return a workload's own notes. Those of its source come first, and were printed when it was read."""
+    new_notes = list(notes[len(source.notes) :])
+    _print_notes(new_notes)
+    return new_notes
 
 
 def cut_to_context(source: TraceSource, context: int) -> tuple[TraceSource, list[str]]:
-    """End sessions where they outgrow the engines' context. Also print and return notes on what that leaves out."""
+    """Compact the conversations that outgrow the engines' context. Also print and return notes on what that changes."""
     cut_source = source.within_context(context)
-    notes = [note for note in cut_source.notes if note not in source.notes]
-    if notes:
-        notes.append(f"The profile's context is {context:,} tokens; give a --profile with more to keep them.")
-        stderr.print(*notes, soft_wrap=True)
+    notes = [note for note in cut_source.trace.notes if note not in source.trace.notes]
+    _print_notes(notes)
     return cut_source, notes
 
 

@@ -179,6 +179,28 @@ async def find_model(target: Target) -> str:
     In either case this checks, before a run starts, that the server answers and accepts the key.
     """
     url = target.root / "v1/models"
+    status, cards = await _model_cards(target)
+    if target.model:
+        return target.model
+
+    models = [str(card["id"]) for card in cards if "alias_of" not in card]  # the router marks its aliases
+    if not models:
+        raise InputError(f"{url} answered {status} and lists no model: name one with --model")
+    if len(models) > 1:
+        raise InputError(f"{url} lists {', '.join(models)}: name one with --model")
+    return models[0]
+
+
+async def find_context(target: Target) -> int | None:
+    """Return the context that the server lists for the target's model, or None if it lists none."""
+    _, cards = await _model_cards(target)
+    context = next((card.get("max_model_len") for card in cards if card["id"] == target.model), None)
+    return context if isinstance(context, int) and context > 0 else None
+
+
+async def _model_cards(target: Target) -> tuple[int, list[dict[str, Any]]]:
+    """Return the status of /v1/models, and the entries that it lists."""
+    url = target.root / "v1/models"
     timeout = aiohttp.ClientTimeout(total=_MODELS_TIMEOUT_S)
     try:
         async with connect(target) as http, http.get(url, timeout=timeout) as response:
@@ -188,23 +210,10 @@ async def find_model(target: Target) -> str:
         raise InputError(f"no answer from {url}: {_describe(error)}. Is the server up, and is --url right?") from None
     if status in (401, 403):
         raise InputError(f"{url} answered {status}: give a valid --api-key")
-    if target.model:
-        return target.model
-
-    models = _listed_models(body)
-    if not models:
-        raise InputError(f"{url} answered {status} and lists no model: name one with --model")
-    if len(models) > 1:
-        raise InputError(f"{url} lists {', '.join(models)}: name one with --model")
-    return models[0]
-
-
-def _listed_models(body: bytes) -> list[str]:
-    """Return the models in a reply from /v1/models, leaving out those that the router marks as aliases."""
     try:
-        return [str(entry["id"]) for entry in msgspec.json.decode(body)["data"] if "alias_of" not in entry]
+        return status, [card for card in msgspec.json.decode(body)["data"] if isinstance(card, dict) and "id" in card]
     except (ValueError, LookupError, TypeError):
-        return []
+        return status, []
 
 
 async def send(

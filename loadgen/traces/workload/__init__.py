@@ -3,6 +3,7 @@
 source.py     opens what a command's TRACE argument names, and draws workloads from it at a load
 agentic.py    defines the built-in workload
 cuts.py       leaves parts of a trace out
+compaction.py compacts the conversations that outgrow a context
 arrivals.py   gives sessions their start times
 surge.py      raises the rate of those starts for a while
 caveats.py    says what a verdict must admit about the trace

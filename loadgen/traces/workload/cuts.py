@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from loadgen.traces.trace import Session, Trace, Turn, pause_between
+from loadgen.traces.workload.compaction import compact
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Cuts:
     min_output: int = 0  # in tokens, as are the next two
     max_output: int | None = None
     context: int | None = None  # a session ends at the first turn whose prompt and reply exceed this
+    compact_to: int | None = None  # a conversation is compacted to fit this, and ends only if it cannot be
     main_only: bool = False  # leave out the sub-agents
 
 
@@ -45,9 +47,17 @@ def apply_cuts(trace: Trace, cuts: Cuts) -> Trace:
         result = _cap_pauses(result, cuts.max_think_s)
     if cuts.limit:
         result = _first_requests(result, cuts.limit)
+    result = _with_totals_before_cuts(result, trace)
 
-    is_first_cut = result is not trace and trace.totals_before_cuts is None
-    return replace(result, totals_before_cuts=trace.totals) if is_first_cut else result
+    if cuts.compact_to:
+        compacted = compact(result, cuts.compact_to)
+        result = _with_totals_before_cuts(_fit_context(compacted, cuts.compact_to), compacted)
+    return result
+
+
+def _with_totals_before_cuts(cut: Trace, whole: Trace) -> Trace:
+    is_first_cut = cut is not whole and whole.totals_before_cuts is None
+    return replace(cut, totals_before_cuts=whole.totals) if is_first_cut else cut
 
 
 def sample_sessions(trace: Trace, count: int, seed: int) -> Trace:

@@ -132,11 +132,11 @@ class TraceSource:
         return load * recorded_rate
 
     def within_context(self, context: int) -> "TraceSource":
-        """Return the same source, with sessions that end where they outgrow this context."""
-        cuts = dataclasses.replace(self.cuts, context=min(context, self.cuts.context or context))
+        """Return the same source, with its conversations compacted to fit this context."""
+        cuts = dataclasses.replace(self.cuts, compact_to=context)
         if self.recording is None:
             return TraceSource(None, cuts)
-        return TraceSource(_cut_or_refuse(self.recording, Cuts(min_output=1, context=context)), cuts)
+        return TraceSource(_cut_or_refuse(self.recording, Cuts(min_output=1, compact_to=context)), cuts)
 
     def workload(self, load: float | None = None, seed: int = 1, span_s: float | None = None) -> Trace:
         """Return a workload at this load, in which sessions start for `span_s`.

@@ -42,12 +42,13 @@ class ScriptedServer:
         self.status = 200
         self.headers = {}
         self.models = ["m"]
+        self.context = None
         self.seen = []
 
     async def list_models(self, request):
         if request.headers.get("authorization") == "Bearer wrong":
             raise web.HTTPUnauthorized
-        return web.json_response({"data": [{"id": model} for model in self.models]})
+        return web.json_response({"data": [{"id": model, "max_model_len": self.context} for model in self.models]})
 
     async def generate(self, request):
         self.seen.append((request.path, request.headers, await request.json()))
@@ -225,11 +226,27 @@ async def start_command(server, tmp_path, *starts_s):
     """Start `loadgen replay` on a trace with one request at each of these times."""
     rows = [{"chat_id": n, "parent_chat_id": -1, "timestamp": start_s} for n, start_s in enumerate(starts_s)]
     sizes = {"input_length": 1024, "output_length": 3, "hash_ids": [1, 2]}
-    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(row | sizes) + "\n" for row in rows))
+    return await start_command_on(server, tmp_path, [row | sizes for row in rows])
+
+
+async def start_command_on(server, tmp_path, rows):
+    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     arguments = ["replay", "trace.jsonl", "--url", server.url, "--time-unit", "s", "--out", "out", "--json"]
     return await asyncio.create_subprocess_exec(
         sys.executable, "-m", "loadgen.cli", *arguments, cwd=tmp_path, stdout=asyncio.subprocess.PIPE
     )
+
+
+async def test_the_command_compacts_a_conversation_to_the_context_that_the_server_lists(server, tmp_path):
+    server.context = 8_192
+    rows = [
+        {"session_id": "a", "timestamp": 0, "think_time": 0, "input_length": length, "output_length": 3}
+        for length in (6_000, 9_000)
+    ]
+    process = await start_command_on(server, tmp_path, rows)
+    output, _ = await process.communicate()
+    assert json.loads(output)["warnings"][0].startswith("Compacted 1 of 1 session to fit the context of 8,192 tokens.")
+    assert [body["max_tokens"] for _, _, body in server.seen] == [3, 250, 3]
 
 
 async def test_the_command_exits_1_when_requests_fail(server, tmp_path):

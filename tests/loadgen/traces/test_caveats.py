@@ -29,7 +29,7 @@ def test_only_a_large_cut_is_admitted(path, cuts, expected):
     assert open_source(path, cuts).caveats() == expected
 
 
-def test_the_context_limit_adds_to_the_cuts(path):
+def test_what_cannot_be_compacted_adds_to_the_cuts(path):
     source = open_source(path, Cuts(sessions=160)).within_context(600)
     assert source.caveats()[0].startswith("cuts took 60% of the requests, 73% of the input tokens")
 

@@ -102,7 +102,7 @@ def test_cuts_say_what_they_left_out(open_chat, cuts, kept_times, note):
 
 def test_the_context_limit_takes_only_the_long_requests_of_an_inferred_session(tmp_path):
     path = save(tmp_path, lines(row(0.5, 1024, [1, 2], output_length=900), row(2.5, 1536, [1, 2, 3])))
-    assert times(open_source(str(path)).within_context(1600).workload()) == [2]
+    assert times(open_source(str(path), Cuts(context=1600)).workload()) == [2]
 
 
 def test_conversations_are_replayed_whole_by_default(open_conversations):
