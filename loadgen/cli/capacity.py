@@ -28,7 +28,7 @@ from loadgen.runs.capacity_results import FleetSize
 from loadgen.runs.folder import RunSetup, SearchResult, save_search
 from loadgen.runs.progress import Countdown, Progress
 from loadgen.search import advice
-from loadgen.search.candidates import GpuSplit, candidate_sweeps
+from loadgen.search.candidates import candidate_sweeps, with_default_host_memory
 from loadgen.search.checkpoint import Checkpoint
 from loadgen.search.configs import save_configs
 from loadgen.search.first_guess import FirstGuess, first_guess, mean_pauses_s
@@ -38,6 +38,7 @@ from loadgen.search.seed_run import SearchTraffic
 from loadgen.search.strategies import FullSearch, QuickSearch, SearchStrategy
 from loadgen.search.sweep import LoadSweep
 from loadgen.search.trials import TrialRunner
+from loadgen.simulate.hardware import GpuSplit
 from loadgen.simulate.rival_policies import parse_policy_names
 from loadgen.traces.workload import TraceSource
 from loadgen.traces.workload.caveats import TRUSTED_DURATION_S
@@ -46,7 +47,6 @@ from router.console import JsonFlag, stderr
 _DEFAULT_POLICIES = ["aggregate", "threshold", "sticky", "cache-aware"]
 _SEEDS = 3
 _AGGREGATORS_HELP = "How many of the workers are aggregators; repeat to compare."
-_HOST_KV_HELP = "Host memory for each worker, tried both as private caches and as one pool; 0 for neither."
 _LOAD_HELP = "Your present load, to size a fleet for: sessions/s, or a multiple of a recorded rate."
 _FULL_HELP = "Search every deployment on every seed, which is far slower."
 
@@ -62,10 +62,6 @@ def capacity(
     aggregators: Annotated[
         list[int] | None,
         typer.Option(min=0, metavar="N", help=_AGGREGATORS_HELP, show_default="none, an eighth and a quarter"),
-    ] = None,
-    host_kv: Annotated[
-        int | None,
-        typer.Option(min=0, metavar="TOKENS", help=_HOST_KV_HELP, show_default="the profile's, or 98 GB for each GPU"),
     ] = None,
     load: Annotated[
         float | None,
@@ -86,6 +82,8 @@ def capacity(
     settings = scheduler_settings(heavy_threshold, max_wait, limits)
     policies = parse_policy_names(policy or _DEFAULT_POLICIES)
     splits, split_notes = hardware.splits_for(source.trace)
+    if not hardware.host_memory_given:
+        splits = with_default_host_memory(splits)
     source, cut_notes = cut_to_context(source, min(split.profile.context for split in splits))
 
     # Every TP size is scored against the ideal times of the smallest, or a faster worker would face a stricter SLO.
@@ -98,7 +96,7 @@ def capacity(
         seeds=list(range(seed, seed + _SEEDS)),
         ideal=smallest.profile,
     )
-    sweeps = candidate_sweeps(splits, policies, aggregators or [], host_kv, settings, guess.load)
+    sweeps = candidate_sweeps(splits, policies, aggregators or [], hardware.rdma, settings, guess.load)
     span_notes, caveats = _notes_and_caveats(source, guess, traffic)
     present = None if source.too_short_reason else present_load(source, load)
 

@@ -36,7 +36,7 @@ class RunLog:
         self.specs.append(spec)
         return run_seed(spec, traffic)
 
-    def interrupt(self, *words, after=9):
+    def interrupt(self, *words, after=6):
         """Run a command, stop it after some runs, and return its result."""
         self.specs.clear()
         self.limit = after
@@ -73,7 +73,7 @@ def search_result(*words):
 
 
 def test_a_search_in_real_processes_ends_with_a_config_that_the_router_accepts():
-    fleet = ["--policy", "aggregate", "--workers", 3, "--aggregators", 1]
+    fleet = ["--policy", "aggregate", "--workers", 3, "--aggregators", 1, "--rdma"]
     traffic = ["--span", 20, "--max-turns", 2, "--ttft-limit", 3]
     search = search_result("capacity", "agentic", *fleet, *traffic, "--out", "out")
 
@@ -197,6 +197,10 @@ def test_tp_sizes_are_compared_on_the_same_gpus(runs, tmp_path):
         ("--model model --gpu h20 --tp 4 --gpus 6", "does not divide 6 GPUs"),
         ("--model model --gpu h20 --tp 2 --tp 4 --workers 2", "same GPUs"),
         ("--workers 2 --gpus 2", "not both"),
+        ("--ram 512 --host-kv 0", "not both"),
+        ("--ram lots", "such as 512 or 1.5TB"),
+        ("--host-kv 280000", "over 280,000"),
+        ("--stack sglang", "sglang-store"),
     ],
 )
 def test_an_impossible_fleet_is_refused(tmp_path, options, message):

@@ -6,10 +6,11 @@ from collections import Counter
 import pytest
 
 from loadgen.search.advice import verdict
-from loadgen.search.candidates import GpuSplit, candidate_sweeps
+from loadgen.search.candidates import candidate_sweeps
 from loadgen.search.ranking import recommended
 from loadgen.search.strategies import FullSearch, QuickSearch
 from loadgen.search.sweep import HostMemoryUse
+from loadgen.simulate.hardware import GpuSplit
 from router.scheduling import SchedulerSettings
 from tests.loadgen.search.made_up import PROFILE, MadeUpRunner, bisected
 
@@ -19,7 +20,8 @@ TWO_STEPS = 1.045
 
 
 def search(strategy_class, runner, splits=EIGHT_WORKERS, aggregators=()):
-    sweeps = candidate_sweeps(splits, POLICIES, aggregators, None, SchedulerSettings(), first_load=1)
+    splits = [split.with_host_memory(1e6 * split.token_bytes_per_gpu) for split in splits]
+    sweeps = candidate_sweeps(splits, POLICIES, aggregators, True, SchedulerSettings(), first_load=1)
     strategy = strategy_class(sweeps, runner)
     strategy.run()
     return strategy
