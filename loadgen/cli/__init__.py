@@ -15,6 +15,7 @@ import typer
 from typer.core import TyperCommand
 
 from loadgen.memory import OUT_OF_MEMORY_ADVICE, within_free_memory
+from loadgen.processes import sigterm_as_ctrl_c
 from router.console import new_cli, run_cli
 from router.inputs import InputError
 
@@ -25,7 +26,7 @@ COMMANDS = {
     "simulate": "Run a trace through the router's scheduler and an engine model, in virtual time.",
     "capacity": "Find the highest load that each policy, layout and use of host memory carries, and recommend one.",
     "report": "Compare saved runs, in a table and on one HTML page.",
-    "analyze": "Show a trace's lengths and cache hits, and what the `threshold` policy would offload and transfer.",
+    "analyze": "Show a trace's lengths, cache hits and heavy prefills, and what the `threshold` policy would do.",
     "convert": "Write a trace, or a part or sample of its sessions, as chat-trace JSON lines.",
     "tune": "Print the vLLM and SGLang batch flags that suit a trace.",
     "breakdown": "Split a disaggregated request's latency into prefill, KV transfer and decode.",
@@ -77,4 +78,5 @@ def _not_imported() -> None:
 def main() -> None:
     # No option before the command takes a value, so the first plain word is the command.
     words = [word for word in sys.argv[1:] if not word.startswith("-")]
-    run_cli(build_cli(runnable=words[:1]))
+    with sigterm_as_ctrl_c():
+        run_cli(build_cli(runnable=words[:1]))

@@ -6,7 +6,6 @@ slower. A slower clock is better, because a fast one multiplies this machine's o
 
 import asyncio
 import gc
-import signal
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from loadgen.fleet import SimulatedFleet
+from loadgen.processes import end_with_parent
 from loadgen.replay.client import Target
 from loadgen.replay.replay import replay
 from loadgen.runs.clients import SDK_RETRIES, Clients
@@ -61,7 +61,7 @@ class Demo:
 
     def run(self) -> list[RecordedRun]:
         """Run every policy. Ctrl-C ends the processes with their servers, and keeps the records written so far."""
-        pool = ProcessPoolExecutor(len(POLICIES), initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
+        pool = ProcessPoolExecutor(len(POLICIES), initializer=end_with_parent)
         with suppress(KeyboardInterrupt), TemporaryDirectory() as scratch, pool, Progress() as progress:
             try:
                 futures = []

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
 
+from loadgen.processes import end_with_parent
 from loadgen.runs.score import Score, score
 from loadgen.search.checkpoint import Checkpoint, load_from_checkpoint, save_to_checkpoint
 from loadgen.search.seed_run import RunSummary, SearchTraffic, SeedRunSpec, run_seed
@@ -129,9 +130,9 @@ _traffic: SearchTraffic  # loaded once in each process, since it may hold a larg
 
 def _start_process(traffic_file: Path) -> None:
     global _traffic
+    end_with_parent()
     _traffic = pickle.loads(traffic_file.read_bytes())
     gc.freeze()  # or every full collection would walk the trace
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
 
 
 def _run_and_save(spec: SeedRunSpec, path: Path) -> RunSummary:
