@@ -1,4 +1,4 @@
-"""`loadgen analyze`: a trace's shape, and what the `threshold` policy would do with it."""
+"""`loadgen analyze`: what a trace asks of the default policy, its shape, and the `threshold` study."""
 
 from typing import Annotated
 

@@ -1,6 +1,10 @@
-"""Describes a trace, and what the plain threshold rule would do with it, given unbounded caches and no queues."""
+"""Describes a trace: what matters for the default policy, and what the plain threshold rule would do with it.
+
+Both assume unbounded caches and no queues.
+"""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from msgspec import Struct
@@ -9,8 +13,9 @@ from numpy.typing import NDArray
 from loadgen.formatting import rounded
 from loadgen.runs.score import percentiles
 from loadgen.traces.blocks import UnboundedCache
-from loadgen.traces.trace import Session, Trace, Turn
+from loadgen.traces.trace import Session, Trace, Turn, pause_between
 from loadgen.traces.workload import TraceSource
+from loadgen.traces.workload.cuts import Cuts, apply_cuts
 from router.scheduling import Profile, rendezvous
 
 _SWEPT_THRESHOLDS = (2_000, 5_000, 10_000, 20_000, 40_000, 80_000)
@@ -45,6 +50,31 @@ class TraceShape(Struct):
     heavy_token_share: float  # their share of the tokens that miss that cache
 
 
+class PrefillGroup(Struct):
+    """The prefills of one kind of request, when all earlier prompts are cached."""
+
+    requests: int
+    total_s: float
+    median_s: float | None
+
+
+class Demands(Struct):
+    """What the trace asks of the default policy, once it is compacted to fit the profile's context."""
+
+    light: PrefillGroup
+    heavy_first_turns: PrefillGroup
+    heavy_later_turns: PrefillGroup
+    uncached_prefill_s: float  # if no request had a cache hit
+    sessions_per_worker: float  # how many prompts of the mean length fit in a worker's KV cache
+    pause_p50_s: float | None  # between a session's turns
+    pause_p90_s: float | None
+    notes: list[str]  # on what was compacted or left out
+
+    @property
+    def prefill_s(self) -> float:
+        return self.light.total_s + self.heavy_first_turns.total_s + self.heavy_later_turns.total_s
+
+
 class WhatIf(Struct):
     """What the threshold rule does at one threshold. It offloads a heavy first turn, and runs all others at home."""
 
@@ -76,6 +106,7 @@ class Analysis(Struct):
     combined: int  # the number of workers that keep sessions
     load: float
     load_unit: str
+    demands: Demands | None  # None if no request fits the context
     shape: TraceShape
     rule: WhatIf  # at the chosen threshold
     sweep: list[WhatIf]  # at that threshold and others
@@ -97,7 +128,7 @@ class _RequestColumns(Struct):
 def analyze_trace(
     source: TraceSource, profile: Profile, combined: int, threshold: int, load: float | None, seed: int
 ) -> Analysis:
-    """Return a trace's shape, and what the rule would offload from `combined` workers at several thresholds."""
+    """Return a trace's demands and shape, and what the rule would offload from `combined` workers."""
     load = source.checked_load(load)
     trace = source.recording or source.workload(load, seed)
     timed_turns = trace.requests_in_order()
@@ -120,6 +151,7 @@ def analyze_trace(
         combined=combined,
         load=load,
         load_unit=source.load_unit,
+        demands=_demands(trace, requests, profile, threshold),
         shape=_shape(requests, threshold, duration_s, _logged_hit_ratio(trace)),
         rule=rule,
         sweep=sweep,
@@ -156,6 +188,41 @@ def _match_prefixes(
         session_turns=session_turns,
         session_input_tokens=session_inputs,
     )
+
+
+def _demands(trace: Trace, requests: _RequestColumns, profile: Profile, threshold: int) -> Demands | None:
+    compacted = apply_cuts(trace, Cuts(compact_to=profile.context))
+    if not compacted.sessions:
+        return None
+    if compacted is not trace:
+        requests = _match_prefixes(compacted.requests_in_order(), trace.block_size, combined=1)
+
+    input_tokens = requests.input_tokens
+    new_tokens = requests.new_anywhere
+    prefills_s = _prefills_s(profile, new_tokens, input_tokens)
+    is_heavy = new_tokens >= threshold
+    is_first_turn = requests.session_turns > 0
+    pauses_s = np.array([pause_between(*pair) for session in compacted.sessions for pair in pairwise(session.turns)])
+    pause_p50_s, pause_p90_s, _ = percentiles(pauses_s) if len(pauses_s) else (None, None, None)
+    return Demands(
+        light=_prefill_group(prefills_s[~is_heavy]),
+        heavy_first_turns=_prefill_group(prefills_s[is_heavy & is_first_turn]),
+        heavy_later_turns=_prefill_group(prefills_s[is_heavy & ~is_first_turn]),
+        uncached_prefill_s=float(_prefills_s(profile, input_tokens, input_tokens).sum()),
+        sessions_per_worker=profile.kv_tokens / float(input_tokens.mean()),
+        pause_p50_s=pause_p50_s,
+        pause_p90_s=pause_p90_s,
+        notes=list(compacted.notes[len(trace.notes) :]),
+    )
+
+
+def _prefills_s(profile: Profile, new_tokens: _Counts, input_tokens: _Counts) -> NDArray[np.float64]:
+    return np.asarray(profile.prefill_s(new_tokens, input_tokens - new_tokens))  # type: ignore[arg-type]  # arrays work
+
+
+def _prefill_group(prefills_s: NDArray[np.float64]) -> PrefillGroup:
+    median_s = percentiles(prefills_s)[0] if len(prefills_s) else None
+    return PrefillGroup(requests=len(prefills_s), total_s=float(prefills_s.sum()), median_s=median_s)
 
 
 def _tally(values: _Counts) -> Tally:
@@ -204,8 +271,7 @@ def _what_if(requests: _RequestColumns, threshold: int, profile: Profile, span_s
     offloaded = len(input_tokens)
 
     # The aggregator is assumed to have cached what the home has: mostly the prefixes that all sessions share.
-    cached_tokens = input_tokens - new_tokens
-    prefill_s = float(np.sum(profile.prefill_s(new_tokens, cached_tokens)))  # type: ignore[arg-type]  # arrays work
+    prefill_s = float(_prefills_s(profile, new_tokens, input_tokens).sum())
     transfer_tokens = int(input_tokens.sum())
     transfer_share = transfer_tokens / int(requests.input_tokens.sum())
     transfer_s = offloaded * profile.transfer_s(transfer_tokens / max(1, offloaded))
@@ -247,6 +313,6 @@ def _warnings(requests: _RequestColumns, rule: WhatIf, profile: Profile, load: f
     if too_long:
         warnings.append(
             f"{too_long:,} requests are over the profile's context of {profile.context:,} tokens. "
-            f"They are counted here; --context {profile.context} leaves them out."
+            f"The lengths and the `threshold` study count them as recorded; --context {profile.context} cuts them."
         )
     return warnings

@@ -1,12 +1,19 @@
 """Prints the result of `loadgen analyze`."""
 
-from loadgen.formatting import duration
+from loadgen.formatting import duration, rounded
 from loadgen.report.text import Grid, percent, seconds, whole
-from loadgen.studies.analyze import Analysis, Tally, WhatIf
+from loadgen.studies.analyze import Analysis, Demands, Tally, WhatIf
 from router.console import stdout
 
 
 def print_analysis(analysis: Analysis) -> None:
+    shape = analysis.shape
+    title = f"{analysis.trace}: {shape.requests:,} requests in {shape.sessions:,} sessions"
+    if shape.duration_s is not None:
+        title += f" over {duration(shape.duration_s)}"
+    stdout.print(f"{title}\n", style="bold")
+    if analysis.demands:
+        _print_demands(analysis.demands, analysis.rule.heavy_threshold)
     _print_shape(analysis)
 
     rule = analysis.rule
@@ -18,18 +25,54 @@ def print_analysis(analysis: Analysis) -> None:
 
     stdout.print(f"Other thresholds, at {analysis.load:g} {analysis.load_unit}", style="bold")
     stdout.print(_thresholds_table(analysis.sweep))
-    stdout.print(f"Busy times are computed from the profile {analysis.profile}, not measured.")
+    stdout.print(f"Times are computed from the profile {analysis.profile}, not measured.")
     for warning in analysis.warnings:
         stdout.print(f"Warning: {warning}", style="yellow")
 
 
+def _print_demands(demands: Demands, heavy_threshold: int) -> None:
+    """Print what the default policy has to work with: cache hits to keep, prefills to slice, and memory to share."""
+    stdout.print("What matters for the default policy, `aggregate`", style="bold")
+    for note in demands.notes:
+        stdout.print(note)
+    stdout.print(_prefills_table(demands))
+
+    saving = 1 - demands.prefill_s / demands.uncached_prefill_s
+    stdout.print(f"Cache: hits save up to {percent(saving)} of the prefill time, if sessions stay with their caches.")
+    if demands.heavy_first_turns.requests or demands.heavy_later_turns.requests:
+        stdout.print(
+            f"Stalls: a heavy prefill has {heavy_threshold:,} new tokens or more. In one piece it would stall its "
+            "worker's replies, so the router sends it in slices."
+        )
+    else:
+        stdout.print(f"Stalls: no prefill is heavy, since none has {heavy_threshold:,} new tokens or more.")
+    memory = f"Memory: a worker's KV cache holds {rounded(demands.sessions_per_worker, 2)} prompts of the mean length."
+    if demands.pause_p50_s is not None:
+        memory += (
+            f" A session needs its KV again after a pause of {seconds(demands.pause_p50_s)} (p50) "
+            f"to {seconds(demands.pause_p90_s)} (p90)."
+        )
+    stdout.print(memory)
+    stdout.print("`loadgen capacity` says how many agents a fleet can serve.\n")
+
+
+def _prefills_table(demands: Demands) -> Grid:
+    groups = {
+        "Light": demands.light,
+        "Heavy first turns": demands.heavy_first_turns,
+        "Heavy later turns": demands.heavy_later_turns,
+    }
+    rows = [
+        [name, whole(group.requests), percent(group.total_s / demands.prefill_s), seconds(group.median_s)]
+        for name, group in groups.items()
+    ]
+    return Grid(["", "Requests", "Share of prefill time", "Median prefill"], rows)
+
+
 def _print_shape(analysis: Analysis) -> None:
-    """Print the trace's size, lengths and cache hits."""
+    """Print the trace's lengths and cache hits."""
     shape = analysis.shape
-    title = f"{analysis.trace}: {shape.requests:,} requests in {shape.sessions:,} sessions"
-    if shape.duration_s is not None:
-        title += f" over {duration(shape.duration_s)}"
-    stdout.print(title, style="bold")
+    stdout.print("The trace as recorded", style="bold")
     lengths = {"Input tokens": shape.input_tokens, "Output tokens": shape.output_tokens, "Turns": shape.turns}
     stdout.print(_distributions_table(lengths))
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.loadgen.invoke import document, run
+from tests.loadgen.runs.samples import PROFILE
 from tests.loadgen.traces.samples import lines, row, save
 
 
@@ -20,6 +21,33 @@ def trace_options(tmp_path):
 @pytest.fixture
 def analysis(trace_options):
     return document("analyze", *trace_options, "--combined", 1)
+
+
+def test_the_default_policys_figures_come_first(trace_options):
+    text = run("analyze", *trace_options)
+    assert text.index("What matters for the default policy") < text.index("The `threshold` policy")
+
+
+def test_prefills_are_grouped_by_their_new_tokens_and_their_turn(analysis):
+    demands = analysis["demands"]
+    assert demands["light"]["requests"] == 2
+    assert demands["heavy_first_turns"]["requests"] == 2
+    assert demands["heavy_later_turns"]["requests"] == 1
+    assert demands["heavy_later_turns"]["total_s"] == pytest.approx(5000 * (48e-6 + 6e-9 * 6500))
+    assert demands["sessions_per_worker"] == PROFILE.kv_tokens / 4000
+    assert demands["pause_p90_s"] == 8
+
+
+def test_only_the_default_policys_figures_are_of_the_compacted_trace(tmp_path):
+    rows = [row(0, 100_000, session_id="a"), row(9, 150_000, session_id="a")]
+    analysis = document("analyze", save(tmp_path, lines(*rows)), "--time-unit", "s")
+    assert analysis["demands"]["notes"][0].startswith("Compacted 1 of 1 session")
+    assert analysis["demands"]["heavy_later_turns"]["requests"] == 2
+    assert analysis["shape"]["input_tokens"]["total"] == 250_000
+
+
+def test_analyze_takes_a_trace_in_which_nothing_fits_the_context(tmp_path):
+    assert "1 requests are over" in run("analyze", save(tmp_path, lines(row(0, 500_000))))
 
 
 def test_only_heavy_first_turns_are_offloaded(analysis):
