@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from loadgen.cli.options import OutOption, ProfileOption, SeedOption
+from loadgen.cli.hardware_options import Hardware, takes_hardware
+from loadgen.cli.options import OutOption, SeedOption
 from loadgen.cli.overload_options import (
     CrowdOption,
     Demand,
@@ -35,12 +36,11 @@ from loadgen.runs.progress import Progress
 from loadgen.runs.records import Record
 from loadgen.simulate.deployment import Deployment, WorkerVariant
 from loadgen.simulate.rival_policies import POLICY_NAMES, aggregator_counts, parse_policy_names
-from loadgen.simulate.simulation import Simulation
 from loadgen.traces.trace import Trace
 from loadgen.traces.workload import TraceSource
 from router.console import JsonFlag
 from router.inputs import InputError
-from router.profiles import DEFAULT_PROFILE, load_profile
+from router.profiles import load_profile
 from router.scheduling import DEFAULT_POLICY
 
 POLICY_HELP = f"{', '.join(POLICY_NAMES)} or all; repeat to compare."
@@ -50,13 +50,14 @@ _ADMISSION_HELP = "Admit only the sessions that fit."
 _MIX = re.compile(r"\s*(?P<count>\d{1,9})\s*[:=]\s*(?:(?P<factor>\d{1,6}(?:\.\d+)?)\s*[xX×]?|(?P<profile>.+?))\s*")
 
 
+@takes_hardware
 @takes_trace
 def simulate(
     source: TraceSource,
+    hardware: Hardware,
     policy: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=POLICY_HELP, show_default=DEFAULT_POLICY)
     ] = None,
-    workers: Annotated[int, typer.Option(min=1, max=1024, help="Workers in the fleet, aggregators included.")] = 8,
     aggregators: Annotated[
         int | None, typer.Option(min=0, help=_AGGREGATORS_HELP, show_default="1; half if disaggregated")
     ] = None,
@@ -77,31 +78,29 @@ def simulate(
     max_wait: MaxWaitOption = DEFAULT_MAX_WAIT_S,
     ttft_limit: TtftOption = DEFAULT_TTFT_LIMIT_S,
     tpot_limit: TpotOption = DEFAULT_TPOT_LIMIT_MS,
-    profile: ProfileOption = DEFAULT_PROFILE,
     out: OutOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the same workload under each policy, save the runs, and compare them."""
-    worker_profile = load_profile(profile)
+    split = hardware.one_split_for(source.trace)
     limits = latency_limits(ttft_limit, tpot_limit)
     settings = scheduler_settings(heavy_threshold, max_wait, limits).model_copy(update={"admission": admission})
-    variants = _parse_mix(mix or [], workers)
-    requested_aggregators = [] if aggregators is None else [aggregators]
+    variants = _parse_mix(mix or [], split.workers)
     deployments = [
         Deployment(
             policy=name,
-            profile=worker_profile,
-            workers=workers,
+            profile=split.profile_for(count, has_pool=kv_pool > 0),
+            workers=split.workers,
             aggregators=count,
             settings=settings,
             pool_tokens=kv_pool,
             mixed=variants,
         )
         for name in parse_policy_names(policy or [DEFAULT_POLICY])
-        for count in aggregator_counts(name, workers, requested_aggregators)
+        for count in _aggregator_counts(name, split.workers, aggregators, hardware)
     ]
 
-    compacted = source.within_context(worker_profile.context)
+    compacted = source.within_context(split.profile.context)
     demand = Demand(source=compacted, load=load, span_s=span, seed=seed, retries=retries, crowd=crowd)
     demand = demand.with_surge_options(surge, surge_at, surge_for)
     workload = demand.workload()
@@ -114,7 +113,7 @@ def simulate(
             name=deployment.policy,
             source="simulator",
             trace=source.name,
-            profile=worker_profile,
+            profile=deployment.profile,
             limits=limits,
             settings={
                 **demand.describe(),
@@ -127,7 +126,19 @@ def simulate(
         )
         records = _run_with_progress(workload, deployment, demand.new_clients())
         runs.append(save_run(folder / deployment.policy, setup, records))
-    show_and_exit(folder, runs, as_json=as_json, expects_overload=demand.is_overload)
+    show_and_exit(folder, runs, as_json=as_json, expects_overload=True)  # a refusal is a result, not a failure
+
+
+def _aggregator_counts(policy: str, workers: int, requested: int | None, hardware: Hardware) -> list[int]:
+    """Return the policy's number of aggregators, as a list. A node that cannot hand off has none."""
+    if requested is None and policy == DEFAULT_POLICY and not hardware.can_hand_off:
+        requested = 0
+    counts = aggregator_counts(policy, workers, [] if requested is None else [requested])
+    if any(counts) and not hardware.can_hand_off:
+        raise InputError(
+            f"`{policy}` would hand off to an aggregator, which the stack {hardware.stack} does only with --rdma"
+        )
+    return counts
 
 
 def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
@@ -141,7 +152,7 @@ def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
             )
         count = int(match["count"])
         if len(variants) + count > workers:
-            raise InputError(f"--mix names more workers than the {workers} of --workers")
+            raise InputError(f"--mix names more workers than the fleet's {workers}")
         if match["profile"]:
             variant = WorkerVariant(profile=load_profile(match["profile"]))
         else:
@@ -154,6 +165,8 @@ def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
 
 def _describe_fleet(deployment: Deployment, mix: list[str]) -> dict[str, str]:
     description = {"workers": str(deployment.workers), "aggregators": str(deployment.aggregators)}
+    if deployment.profile.host_kv_tokens:
+        description["host memory"] = f"{deployment.profile.host_kv_tokens:,} tokens for each worker"
     if deployment.pool_tokens:
         description["KV pool"] = f"{deployment.pool_tokens:,} tokens"
     if mix:
@@ -162,6 +175,8 @@ def _describe_fleet(deployment: Deployment, mix: list[str]) -> dict[str, str]:
 
 
 def _run_with_progress(workload: Trace, deployment: Deployment, clients: Clients) -> list[Record]:
+    from loadgen.simulate.simulation import Simulation  # it imports aiohttp, which --help does not need
+
     records: list[Record] = []
     total = "" if clients.crowd else f" of {workload.requests:,}"
     with Progress() as progress:

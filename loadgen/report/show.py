@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loadgen.report import tables
+from loadgen.report.on_time import explain_on_time, first_tokens_on_time
 from loadgen.report.run_warnings import warnings
 from loadgen.report.text import print_lines
 from loadgen.report.verdict import provenance, verdict
@@ -52,7 +53,15 @@ def _print_as_json(page: Path, runs: Sequence[RecordedRun], searches: Sequence[S
         "verdict": verdict(runs, searches),
         "warnings": warnings(runs, searches),
         "report": str(page),
-        "runs": [{"setup": run.setup, "complete": run.complete, "score": run.score} for run in runs],
+        "runs": [
+            {
+                "setup": run.setup,
+                "complete": run.complete,
+                "score": run.score,
+                "first_tokens_on_time_share": first_tokens_on_time(run),
+            }
+            for run in runs
+        ],
         "searches": searches,
     }
     print_json(as_builtins(document))
@@ -63,7 +72,7 @@ def _print_as_tables(page: Path, runs: Sequence[RecordedRun], searches: Sequence
         stdout.print(tables.narrow_runs_table(runs))
     for search in searches:
         stdout.print(tables.capacity_table(search), tables.capacity_caption(search))
-    print_lines(*warnings(runs, searches), provenance(runs, searches), "")
+    print_lines(*explain_on_time(runs), *warnings(runs, searches), provenance(runs, searches), "")
 
     if not searches:
         print_lines(verdict(runs))
