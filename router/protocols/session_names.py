@@ -68,6 +68,12 @@ def session_digest(client_id: str) -> str:
     return xxh3_64_hexdigest(client_id.encode(errors="replace"))
 
 
+def header_session_digest(headers: Mapping[str, str], session_headers: Sequence[str]) -> str | None:
+    """Return the digest of the client's own session id, if a header has it."""
+    name = _first_header(headers, session_headers)
+    return session_digest(name) if name else None
+
+
 def _first_header(headers: Mapping[str, str], names: Sequence[str]) -> str | None:
     """Return the value of the first of these headers that is there and is not empty."""
     for name in names:

@@ -31,6 +31,7 @@ from router.scheduling import Job, LegKind, Scheduler, events
 from router.telemetry import Outcome, RequestRecord, RequestTrace
 
 INTERRUPT_GRACE_S = 1  # for the requests that a shutdown interrupts to send their errors
+MAX_RETRY_AFTER_S = 60  # if it is told to wait longer, Claude Code gives up on the turn
 
 log = logs.get_redacting_logger(__name__)
 
@@ -203,6 +204,8 @@ class Proxy:
         if error.code == "no_worker" and not ctx.started:  # its 503 makes clients retry, but it is no refusal
             record.outcome = Outcome.ERROR
         record.error = error.code
+        if not record.client_session:  # it may have been refused before its body was parsed
+            record.client_session = self.parser.client_session_in_headers(ctx.http)
         ctx.reply.headers |= self._retry_headers(ctx, error)
         response_id = ctx.reader.response_id if ctx.reader and ctx.started else None
         ctx.reply.fail(error, response_id or f"resp_{record.request_id}")
@@ -215,7 +218,7 @@ class Proxy:
         elif ctx.job:
             wait_s = ctx.job.retry_after_s
         if wait_s:
-            real_s = wait_s / self.clock.speed
+            real_s = min(wait_s / self.clock.speed, MAX_RETRY_AFTER_S)
             return {"Retry-After": str(max(1, round(real_s))), "Retry-After-Ms": str(round(real_s * 1000))}
         if ctx.leg and ctx.leg.retry_after.isdecimal():
             return {"Retry-After": ctx.leg.retry_after}

@@ -75,9 +75,12 @@ class Callers:
         """Return the request's API key, or None if the router needs none. Raises ApiError if the request lacks one."""
         if not self.has_keys:
             return None
-        for offered in offered_keys(http):
-            if key := self._keys_by_fingerprint.get(fingerprint(offered)):
+        offered = offered_keys(http)
+        for secret in offered:
+            if key := self._keys_by_fingerprint.get(fingerprint(secret)):
                 return key
+        if offered:  # Claude Code replaces a message that names x-api-key with "Please run /login"
+            raise ApiError(401, "invalid_api_key", "The router does not know this API key. It may have been revoked.")
         raise ApiError(401, "invalid_api_key", "Send one of the router's API keys, as a Bearer token or in x-api-key.")
 
     def caller(self, http: web.BaseRequest) -> Caller:

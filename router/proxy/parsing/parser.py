@@ -21,6 +21,7 @@ from router.protocols import (
     TooDeep,
     as_dict,
     encode_edits,
+    header_session_digest,
     session_name,
 )
 from router.proxy.auth import isolation
@@ -111,6 +112,10 @@ class Parser:
         self._session_headers = session_headers
         self._reader = PromptReader(self._block_size, self._limits.max_json_depth, self._limits.max_media_parts)
         self.lanes.set_limits(self._limits)
+
+    def client_session_in_headers(self, http: web.BaseRequest) -> str | None:
+        """Return the digest of the session id in a request's headers, if they have one."""
+        return header_session_digest(http.headers, self._session_headers)
 
     async def receive(self, http: web.BaseRequest, permit: Permit) -> bytes:
         """Return a request's body, decompressed. Its bytes count against the permit."""

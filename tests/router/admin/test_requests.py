@@ -56,6 +56,17 @@ async def test_requests_are_found_by_whatever_a_user_can_quote():
         assert private.encode() not in everything.data
 
 
+@pytest.mark.parametrize(
+    ("key_name", "error"),
+    [("stranger", "invalid_api_key"), ("ann", "model_not_found"), ("bob", "model_not_allowed")],
+)
+async def test_a_request_that_was_refused_before_it_was_parsed_is_found_by_its_session(key_name, error):
+    async with rig(1, api_keys=[key("ann"), key("bob", models=["small"])], admin_key=ADMIN_KEY) as r:
+        await say(r, "refused", key_name, {"x-claude-code-session-id": SESSION}, model="unknown")
+        (refused,) = await find(r, SESSION)
+    assert refused.record["error"] == error
+
+
 async def test_a_request_that_its_keys_quota_refused_is_found_by_its_session():
     async with rig(1, api_keys=[key("ann", tokens_per_minute=1)], admin_key=ADMIN_KEY) as r:
         for request_id in "served", "refused":

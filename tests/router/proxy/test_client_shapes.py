@@ -9,6 +9,7 @@ from tests.router.proxy.keys import records_of
 
 # For each request, the conversation that it belongs to: main, title or sub-agent.
 CONVERSATIONS = {
+    "claude-code": "mmmm",
     "codex": "mmmm",
     "opencode": "tmmmm",
     "codex-sub-agent": "mms",

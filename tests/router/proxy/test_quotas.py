@@ -45,6 +45,22 @@ async def test_a_key_past_its_tokens_a_minute_is_told_when_to_come_back_and_fail
         assert 10 < int(refused.headers["Retry-After"]) <= 45
 
 
+async def test_a_key_is_never_told_to_wait_so_long_that_claude_code_gives_up():
+    async with rig(1, api_keys=keys(tokens_per_minute=100)) as r:
+        await r.ask("chat", body("chat", words(2000)), headers=KEY)
+        refused = await r.ask("chat", body("chat", "hi"), headers=KEY)
+    assert refused.headers["Retry-After"] == "60"
+    assert refused.headers["Retry-After-Ms"] == "60000"
+
+
+async def test_a_wrong_key_is_told_not_to_retry():
+    async with rig(1, api_keys=keys()) as r:
+        refused = await r.ask("messages", body("messages", "hi"), headers={"x-api-key": "wrong"})
+    assert refused.status == 401
+    assert refused.headers["x-should-retry"] == "false"
+    assert "x-api-key" not in refused.error["message"]  # Claude Code would tell its user to log in
+
+
 async def test_a_quota_refills_by_the_second_and_a_large_prompt_is_paid_off():
     clock = ManualClock()
     key = ApiKey(name="a", tokens_per_minute=600)

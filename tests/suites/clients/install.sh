@@ -2,6 +2,7 @@
 # Puts the real clients in .tools. Needs npm, and takes nginx from the system.
 set -euo pipefail
 
+CLAUDE_CODE=2.1.358
 CODEX=0.177.3
 OPENCODE=1.19.5
 LITELLM=1.108.22
@@ -23,6 +24,11 @@ fi
 if ! bash "$(dirname "$0")/isolated.sh" true; then
     echo "This suite needs a network namespace. Run it as root, or allow unprivileged user namespaces." >&2
     exit 2
+fi
+
+if [ ! -e "$tools/claude-code/installed-$CLAUDE_CODE" ]; then
+    npm install --prefix "$tools/claude-code" --no-audit --no-fund "@anthropic-ai/claude-code@$CLAUDE_CODE"
+    touch "$tools/claude-code/installed-$CLAUDE_CODE"
 fi
 
 if [ ! -e "$tools/agents/installed-$CODEX-$OPENCODE" ]; then

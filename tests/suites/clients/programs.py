@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import signal
+import uuid
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from loadgen.fleet import DEFAULT_MODEL
 
 TOOLS = Path(__file__).parents[3] / ".tools"
 AGENTS = TOOLS / "agents/node_modules/.bin"
+CLAUDE = TOOLS / "claude-code/node_modules/.bin/claude"
 CONTEXT = 131_072
+ALIASES = {"claude-*": DEFAULT_MODEL}
 KEY = f"sk-{secrets.token_hex(32)}"
 """LiteLLM will not start without a strong one."""
 
@@ -49,6 +52,31 @@ async def run(home, *command, **environment):
         async with started(home, *command, output=output, **environment) as process:
             await process.wait()
     return log.read_text()
+
+
+class ClaudeCode:
+    shell = '[[call Bash {"command": "echo $((6 * 7))-lamps"}]]'
+    delegate = '[[call Agent {"description": "Kites", "prompt": "Count kites.", "subagent_type": "general-purpose"}]]'
+
+    def __init__(self, home, url, key="none", **environment):
+        self.home = home
+        self.session_id = str(uuid.uuid4())
+        self._session = ("--session-id", self.session_id)
+        self._environment = {
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_AUTH_TOKEN": key,
+            "CLAUDE_CODE_AUTO_COMPACT_WINDOW": str(CONTEXT),
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "16384",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_TMPDIR": str(home / "tmp"),
+            **environment,
+        }
+
+    async def say(self, text):
+        session = self._session
+        self._session = ("--resume", self.session_id)
+        options = "--print", "--permission-mode", "default", "--allowedTools", "Bash", *session
+        return await run(self.home, CLAUDE, *options, "--", text, **self._environment)
 
 
 class Codex:

@@ -6,7 +6,6 @@ import json
 
 import pytest
 
-from loadgen.fleet import expected_reply
 from loadgen.fleet.api.replies import ResponsesWriter
 from router.proxy import Routes
 from tests import client_shapes
@@ -14,15 +13,10 @@ from tests.rig import until, words
 from tests.router.proxy.test_clients import busy
 from tests.router.proxy.test_overload import crowded
 from tests.suites.clients.programs import Codex, OpenCode, nginx
-from tests.suites.clients.watch import assert_stays_home, first_token_after, received, turns, watched
+from tests.suites.clients.watch import assert_stays_home, first_token_after, last_reply, received, turns, watched
 
 pytestmark = pytest.mark.timeout(600)
 both = pytest.mark.parametrize("agent", [Codex, OpenCode])
-
-
-def last_reply(r):
-    last = next(one for one in reversed(received(r)) if b'"tools"' in one.body)
-    return expected_reply(last.path, json.loads(last.body))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from loadgen.fleet import DEFAULT_MODEL, expected_reply
 from tests import client_shapes
 from tests.rig import HEAVY, PATHS, body, until, words
 from tests.router.proxy.test_clients import BILLING, streamed
-from tests.suites.clients.programs import KEY, litellm, nginx
+from tests.suites.clients.programs import ALIASES, KEY, litellm, nginx
 from tests.suites.clients.watch import assert_stays_home, first_token_after, received, turns, watched
 
 pytestmark = [
@@ -82,7 +82,7 @@ async def assert_conversation_stays_home(r, converse, url, seed):
 
 @pytest.mark.parametrize("converse", [chat, claude_code])
 async def test_a_conversation_through_nginx_stays_home(converse, tmp_path):
-    async with watched(3, 1, model_aliases={"claude-*": DEFAULT_MODEL}) as r, nginx(tmp_path, r.url) as url:
+    async with watched(3, 1, model_aliases=ALIASES) as r, nginx(tmp_path, r.url) as url:
         await assert_conversation_stays_home(r, converse, url, "nginx")
         if converse is claude_code:
             client_shapes.keep("anthropic-sdk-as-claude-code", received(r))

@@ -1,4 +1,4 @@
-"""The logs that the real Codex, OpenCode and LiteLLM write, read by loadgen and held against what the router served."""
+"""The logs that the real agents and LiteLLM write, read by loadgen and compared with what the router served."""
 
 import json
 import re
@@ -11,9 +11,9 @@ from loadgen.traces.read import read_trace
 from router.proxy import Routes
 from tests.loadgen.traces.samples import hits, save, table
 from tests.rig import until, words
-from tests.suites.clients.programs import AGENTS, Codex, OpenCode, litellm, run
+from tests.suites.clients.programs import AGENTS, ALIASES, ClaudeCode, Codex, OpenCode, litellm, run
 from tests.suites.clients.test_gateways import chat, claude_code
-from tests.suites.clients.watch import BLOCK, watched
+from tests.suites.clients.watch import BLOCK, turns, watched
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.filterwarnings("ignore:deprecated")]
 
@@ -60,6 +60,36 @@ def spawning(tmp_path, monkeypatch):
 
     monkeypatch.setattr(ResponsesWriter, "_item", named)
     monkeypatch.setattr(Routes, "handle", held)
+
+
+async def test_claude_code_s_logs_with_a_sub_agent_add_up_to_the_router_s_usage(tmp_path):
+    async with watched(1, model_aliases=ALIASES) as r:
+        client = ClaudeCode(tmp_path, r.url)
+        for text in words(1500), client.shell, client.delegate, "Thank you.":
+            await client.say(text)
+        trace = read_trace(tmp_path / ".claude/projects")
+        usage = (await r.send("GET", "/usage")).json["total"]
+
+    assert_as_served(trace, r)
+    assert [session.parent for session in trace.sessions] == [None, client.session_id]
+    logged = [turn for session in trace.sessions for turn in session.turns]
+    assert usage["requests"] == len(logged)
+    assert usage["prompt_tokens"] == sum(turn.input_tokens for turn in logged)
+    assert usage["cached_tokens"] == sum(turn.logged_cached_tokens for turn in logged)
+    assert usage["output_tokens"] == sum(turn.output_tokens for turn in logged)
+
+
+async def test_claude_code_s_compaction_is_read_as_a_request_though_its_usage_is_not_logged(tmp_path):
+    async with watched(1, model_aliases=ALIASES) as r:
+        client = ClaudeCode(tmp_path, r.url)
+        for text in words(20_000), "Go on.", "/compact", "Thank you.":
+            await client.say(text)
+
+    (session,) = read_trace(tmp_path / ".claude/projects").sessions
+    _, _, compaction, after = session.turns
+    assert compaction.input_tokens == pytest.approx(turns(r)[2].prompt_tokens, rel=0.05)  # it lacks the instructions
+    assert after.input_tokens == turns(r)[-1].prompt_tokens
+    assert after.input_tokens < compaction.input_tokens / 2
 
 
 async def test_codex_s_rollouts_with_a_sub_agent_a_fork_and_a_compaction(tmp_path, spawning):

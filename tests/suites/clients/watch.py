@@ -1,9 +1,11 @@
 """A rig that remembers how each request ended, and what this suite asks of a conversation."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
+from loadgen.fleet import expected_reply
 from tests.rig import rig, until
 
 BLOCK = 512
@@ -31,6 +33,12 @@ def received(rig):
         for request in worker.requests
     }
     return [seen[record.worker, record.request_id] for record, _ in rig.ended if record.worker]
+
+
+def last_reply(rig):
+    """Return the text that the agent's last turn was answered with. A side call has no tools."""
+    last = next(request for request in reversed(received(rig)) if b'"tools"' in request.body)
+    return expected_reply(last.path.partition("?")[0], json.loads(last.body))
 
 
 def assert_stays_home(records, count):
