@@ -48,11 +48,13 @@ async def test_a_wrong_route_would_be_noticed():
 
 
 async def test_every_header_is_sent_or_read():
-    async with rig(1, 1) as r:
+    async with rig(1, 1, admin_key=ADMIN_KEY) as r:
         handed_off = await r.ask("chat", body("chat", words(2 * HEAVY)))
+        without_key = await r.send("GET", "/admin/workers")
         session_headers = r.router.config.session_headers
     # `test_every_route_exists` relies on x-api-key.
     known = [*handed_off.headers, *session_headers, *PROXY_HEADERS, PRIORITY_HEADER, VLLM_PRIORITY_HEADER, "x-api-key"]
+    known += without_key.headers
     documented = {name.lower() for name in words_matching(r"(?i)(?<![\w-])x-[a-z-]+[a-z]")}
     assert "x-router-worker" in documented
     assert documented - {name.lower() for name in known} == set()

@@ -35,7 +35,7 @@ def error_reply(error: ApiError, dialect: Dialect, headers: Mapping[str, str] | 
         response.headers.setdefault("Retry-After", str(DEFAULT_RETRY_AFTER_S))
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
-        response.headers["X-Should-Retry"] = "false"  # or Claude Code retries for minutes before it reports the error
+        response.headers["x-should-retry"] = "false"  # or Claude Code retries for minutes before it reports the error
     return response
 
 
