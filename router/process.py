@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -16,7 +15,7 @@ from router.config import Config
 from router.inputs import InputError
 from router.replication import roster, upgrade
 from router.replication.upgrade import Channel, ChannelLink, Inheritance, Successor
-from router.runtime import Clock
+from router.runtime import Clock, memory
 
 FIND_WORKER_S = 10.0  # for the new process of an upgrade, which otherwise gives up
 
@@ -30,18 +29,13 @@ async def serve_until_signalled(config: Config, read_config: Callable[[], Config
         router = Router(config, policy=None, clock=Clock(config.speed), stack=stack, read_config=read_config)
         process = _Process(router, signals)
         url = await process.start()
-        _tune_garbage_collector()
+        memory.shorten_gc_pauses()
+        memory.release_large_buffers_when_freed()
         log.info("serving on %s with the %s policy", url, config.policy)
         stack.callback(router.tasks.supervise("reload", process.reload_when_signalled).cancel)
         stack.callback(router.tasks.supervise("upgrade", process.upgrade_when_signalled).cancel)
         await signals.stop.wait()
         log.info("shutting down once open requests have finished")
-
-
-def _tune_garbage_collector() -> None:
-    """Keep the collector's pauses short, since each one stalls every stream."""
-    gc.freeze()  # full collections need not walk what start-up made
-    gc.set_threshold(5_000, 1, 60)  # open streams are all young objects, and a large generation of them is slow to walk
 
 
 class _Signals:

@@ -1,4 +1,4 @@
-"""The clock, background tasks, file work and logging, for every part that runs on the event loop."""
+"""The clock, background tasks, file work, logging and memory, for every part that runs on the event loop."""
 
 from router.runtime.clock import Clock
 from router.runtime.tasks import Tasks

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
+import platform
 import socket
 import ssl
 
 import aiohttp
+import psutil
 import pytest
 import trustme
 
@@ -136,3 +138,15 @@ async def test_an_upgrade_refuses_and_cuts_nothing_and_sessions_keep_their_homes
                 await asyncio.sleep(0.2)
                 done.set()
                 assert [len(homes) for homes in await asyncio.gather(*talks)] == [1] * 6
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left as they are")
+async def test_the_memory_that_large_bodies_took_is_given_back(tmp_path):
+    mib = 2**20
+    async with SimulatedFleet(1, speed=100) as fleet, router_process(tmp_path, workers=[fleet.workers[0].url]) as r:
+        process = psutil.Process(r.pid)
+        before = process.memory_info().rss
+        for size_mib in 24, 20, 20:
+            answer = await r.ask("chat", body("chat", "x" * size_mib * mib, model="unknown"))
+            assert answer.status == 404
+        await until(lambda: process.memory_info().rss < before + 12 * mib)
