@@ -1,7 +1,7 @@
 """`make soak`: many requests through a real `router serve`, while workers fail and clients leave at random.
 
-Of the three combined workers, the last is spared every fault, and the router may try three. So some worker can always
-serve, and any request that fails before its first token is the router's fault.
+The last worker is spared every fault, and the router may try all the workers. So some worker can always serve, and any
+request that fails before its first token is the router's fault.
 
 __main__.py       the run, its result and the checks at its end
 clients.py        the conversations, and the check of each reply

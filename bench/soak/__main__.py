@@ -14,7 +14,7 @@ import typer
 
 from bench.scrape import scrape
 from bench.soak.clients import ADAPTER, CLIENT_COUNT, SoakClients
-from bench.soak.router import FLEET_SPEED, RouterUnderTest, start_router
+from bench.soak.router import FLEET_SPEED, WORKERS, RouterUnderTest, start_router
 from bench.soak.router_faults import strike_router
 from bench.soak.worker_faults import IN_MID_SLICE, WorkerFaults
 from bench.tables import print_table
@@ -22,7 +22,6 @@ from loadgen.fleet import SimulatedFleet
 from router.console import JsonFlag, print_json, run_async, run_cli, stderr
 from router.profiles import load_profile
 
-WORKERS = 4  # the first is the aggregator
 LEASE_S = 10
 PREFILL_PAIR_S = 3e-8
 """On the wall clock. It makes the longest prompts take several slices, and leaves the others quick."""

@@ -20,6 +20,7 @@ from loadgen.runs.folder import save_profile
 from router.scheduling import Profile
 from tests.rig import ADMIN_KEY, until
 
+WORKERS = 4  # the first is the aggregator
 FLEET_SPEED = 100
 START_TIMEOUT_S = 60
 SETTINGS = {
@@ -30,6 +31,7 @@ SETTINGS = {
     "warmup_s": 1,
     "drain_moves_per_s": 10,
     "failures": {
+        "max_attempts": WORKERS,  # the aggregator can be a home too, so a request may meet three faulty workers
         "probe_interval_s": 0.5,
         "probe_timeout_s": 2,
         "heartbeat_s": 1,

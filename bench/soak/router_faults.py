@@ -26,7 +26,6 @@ async def strike_router(
     router: RouterUnderTest, client: aiohttp.ClientSession, clients: SoakClients, counts: Counter[str]
 ) -> None:
     """Give the router each fault in turn, after every so many requests."""
-    # The bombs come first. They raise the allocator's high-water mark once, which must happen before memory is read.
     faults: dict[str, Callable[[AsyncExitStack], Awaitable[None]]] = {
         "gzip bombs": lambda _: _send_gzip_bombs(client),
         "router held up": lambda undo: _suspend(router.process, undo),
