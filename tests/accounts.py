@@ -20,6 +20,17 @@ def check_fleet(fleet):
         assert all(key in worker.jobs or isinstance(key, Turn) for key in worker.cache.in_flight)
 
 
+def check_fleet_at_rest(fleet):
+    """Assert that the accounts add up, and that nothing is left of any request."""
+    check_fleet(fleet)
+    for worker in fleet.workers.values():
+        assert not worker.jobs
+        assert not worker.cache.in_flight
+    for session in fleet.sessions:
+        assert not session.active
+        assert not session.pending
+
+
 def check_event_index(index):
     """Assert that an index of KV events agrees with the blocks that it holds."""
     blocks = index._blocks.values()

@@ -11,7 +11,7 @@ from loadgen.simulate.simulation import Simulation
 from loadgen.traces.workload.agentic import BLOCK_SIZE, agentic
 from router.profiles import load_profile
 from router.scheduling import events
-from tests.accounts import check_fleet
+from tests.accounts import check_fleet_at_rest
 
 PROFILE = load_profile().model_copy(update={"block_size": 2048})
 
@@ -61,13 +61,7 @@ class WatchedRun:
 
         for outcome in "failed", "retry", "home":
             assert self._outcomes[outcome] > 0, self._outcomes
-        check_fleet(fleet)
-        for worker in fleet.workers.values():
-            assert not worker.jobs
-            assert not worker.cache.in_flight
-        for session in fleet.sessions:
-            assert not session.active
-            assert not session.pending
+        check_fleet_at_rest(fleet)
 
     def _cached_blocks(self, cache):
         """Return the router's hashes of the blocks that an engine has."""

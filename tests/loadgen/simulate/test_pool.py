@@ -7,7 +7,7 @@ from loadgen.simulate.simulation import Simulation
 from loadgen.traces.workload.agentic import agentic
 from router.profiles import load_profile
 from router.scheduling import SchedulerSettings
-from tests.accounts import check_fleet
+from tests.accounts import check_fleet_at_rest
 
 PROFILE = load_profile()
 SETTINGS = SchedulerSettings(heavy_threshold=10_000)
@@ -29,16 +29,10 @@ def test_through_every_fault_each_request_ends_and_the_accounts_add_up(policy, a
     faults = Faults(errors=0.1, aborts=0.1, crashes=0.01, lost_loads=0.1, pool_dead_s=(90, 130), seed=seed)
     records, proxy = run(seed, policy=policy, aggregators=aggregators, faults=faults, unstreamed=0.3)
     fleet = proxy.scheduler.fleet
-    check_fleet(fleet)
+    check_fleet_at_rest(fleet)
     fleet.kv_pools[0].index.check()
     assert any(record.prefill_worker and not record.error for record in records)
     assert not proxy.open_records()
-    for worker in fleet.workers.values():
-        assert not worker.jobs
-        assert not worker.cache.in_flight
-    for session in fleet.sessions:
-        assert not session.active
-        assert not session.pending
 
 
 def test_every_load_that_is_expected_of_a_working_pool_arrives():
