@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from bench.policy.matrix import DEPLOYMENT_CHOICES, choice_lines, matrix_lines
-from bench.policy.overload import CROWD_SIZES, crowd_lines, demo_lines, overload_lines
+from bench.policy.overload import CROWD_SIZES, crowd_lines, overload_lines, surge_lines
 from bench.policy.report import TableLine, print_lines
 from bench.policy.rows import ROWS
 from bench.policy.saved_runs import PUBLISHED_SEEDS, Bench
@@ -37,7 +37,7 @@ QUICK_ROWS = (
     "rollouts/h20/*",
     "overload/claude-code",
     "crowd/claude-code/48",
-    "demo",
+    "surge",
 )
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -61,7 +61,7 @@ def all_tasks() -> list[TableTask]:
         for agents in sizes:
             lines = partial(crowd_lines, workload=workload, agents=agents)
             tasks.append(TableTask(f"crowd/{workload}/{agents}", workload, lines))
-    return [*tasks, TableTask("demo", "agentic", demo_lines)]
+    return [*tasks, TableTask("surge", "agentic", surge_lines)]
 
 
 def chosen_tasks(patterns: list[str], traces: Path | None) -> list[TableTask]:

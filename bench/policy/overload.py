@@ -1,4 +1,4 @@
-"""Past capacity: sustained overload, crowds of agents, and the demo's surge."""
+"""Past capacity: sustained overload, crowds of agents, and a short surge."""
 
 from dataclasses import replace
 
@@ -9,20 +9,19 @@ from bench.policy.report import TableLine, bold_if, ratio
 from bench.policy.rows import ROWS
 from bench.policy.runs import LIMITS, OverloadCounts
 from bench.policy.saved_runs import Bench
-from loadgen.replay import demo
 from loadgen.report.text import MISSING, percent
 from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.records import Record
 from loadgen.simulate.deployment import Deployment
 from loadgen.simulate.rival_policies import default_aggregators
 from loadgen.simulate.simulation import Simulation
-from loadgen.traces.workload import open_source
+from loadgen.traces.workload import Surge, open_source
 from loadgen.traces.workload.cuts import Cuts
 from router.profiles import load_profile
 
 OVERLOAD = "Sustained overload, with private tiers. Each cell has 1 key, then 500"
 CROWDS = "Turns a second in a crowd, with private tiers"
-DEMO = "The demo's surge, with the SDKs' retries"
+SURGE = "A short surge, with the SDKs' retries"
 
 MULTIPLES = (1.5, 3, 10)
 MANY_KEYS = 500
@@ -30,6 +29,14 @@ MANY_KEYS_SEEDS = 1  # to save time
 # Agents in a crowd: about what the fleet holds, and several times that.
 CROWD_SIZES = {"agentic": (32, 256), "claude-code": (48, 192), "claude-code-whole": (48, 192)}
 CROWD_SPAN_SHARE = 0.5  # a crowd fills the fleet at once
+
+SURGE_POLICIES = ("aggregate", "threshold", "cache-aware")
+SURGE_WORKERS = 8
+SURGE_CUTS = Cuts(max_turns=12)
+LOAD_BEFORE_SURGE = 0.35  # sessions a second, which the best of the rivals' rules carry well
+EIGHTFOLD_SURGE = Surge(8, 82.5, 82.5)  # the second quarter of the span
+SURGE_SPAN_S = 330.0
+SURGE_END_S = 450.0  # an overloaded fleet would need many minutes to finish
 
 # Below these, a cell counts as a loss and is set in bold.
 MIN_GOODPUT = 0.95
@@ -99,25 +106,26 @@ def crowd_lines(bench: Bench, workload: str, agents: int) -> list[TableLine]:
     return [TableLine(CROWDS, cells)]
 
 
-def demo_lines(bench: Bench) -> list[TableLine]:
-    """Simulate the traffic and fleet of `make demo`. A request that has not ended with the run counts as late."""
-    source = open_source("agentic", Cuts(max_turns=demo.MAX_TURNS))
-    surge = demo.surge_for(demo.SPAN_S)
-    workloads = [source.workload_with_surge(demo.LOAD, seed, demo.SPAN_S, surge) for seed in bench.seeds]
+def surge_lines(bench: Bench) -> list[TableLine]:
+    """Simulate a surge on a fleet with GPU memory only. A request that has not ended with the run counts as late."""
+    source = open_source("agentic", SURGE_CUTS)
+    workloads = [
+        source.workload_with_surge(LOAD_BEFORE_SURGE, seed, SURGE_SPAN_S, EIGHTFOLD_SURGE) for seed in bench.seeds
+    ]
     requests = sum(workload.requests for workload in workloads)
     lines = []
-    for policy in demo.POLICIES:
-        deployment = Deployment(policy, load_profile(), demo.WORKERS, default_aggregators(policy, demo.WORKERS))
+    for policy in SURGE_POLICIES:
+        deployment = Deployment(policy, load_profile(), SURGE_WORKERS, default_aggregators(policy, SURGE_WORKERS))
         records: list[Record] = []
         for workload in workloads:
-            records += Simulation(workload, deployment, Clients(SDK_RETRIES)).records(demo.SPAN_S + demo.DRAIN_S)
+            records += Simulation(workload, deployment, Clients(SDK_RETRIES)).records(SURGE_END_S)
         cells = {
             "Policy": f"`{policy}`",
             "On time": percent(sum(map(LIMITS.on_time, records)) / requests),
             "Refused": percent(sum(record.refused for record in records) / requests),
             "Not ended": percent(1 - len(records) / requests),
         }
-        lines.append(TableLine(DEMO, cells))
+        lines.append(TableLine(SURGE, cells))
     return lines
 
 

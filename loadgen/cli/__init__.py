@@ -20,7 +20,7 @@ from router.console import new_cli, run_cli
 from router.inputs import InputError
 
 COMMANDS = {
-    "demo": "Put three policies through a surge, with the real router and simulated workers. About a minute; no GPU.",
+    "demo": "Compare this router with two plain routing rules, on simulated workers. About a minute; no GPU.",
     "fleet": "Run simulated vLLM or SGLang workers on real HTTP ports, with faults that you can inject.",
     "replay": "Send a trace to a live URL on the trace's own schedule, and score the replies.",
     "simulate": "Run a trace through the router's scheduler and an engine model, in virtual time.",

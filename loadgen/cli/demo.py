@@ -1,18 +1,25 @@
-"""`loadgen demo`: three policies under one surge."""
+"""`loadgen demo`: this router and two plain rules, on the same agent traffic."""
+
+from typing import Annotated
+
+import typer
 
 from loadgen.cli.options import OutOption, SeedOption, SpeedOption
 from loadgen.cli.overload_options import Demand
 from loadgen.cli.trace_options import SpanOption
-from loadgen.replay.demo import DRAIN_S, LOAD, MAX_TURNS, POLICIES, SPAN_S, SPEED, WORKERS, Demo, surge_for
-from loadgen.report.show import show_and_exit
+from loadgen.replay.demo import CUTS, DRAIN_S, LOAD, SPAN_S, SPEED, WORKERS, Demo
+from loadgen.report.demo import show_demo
+from loadgen.report.show import exit_with_status, show
 from loadgen.runs.clients import SDK_RETRIES
 from loadgen.runs.folder import new_folder
 from loadgen.traces.workload import open_source
-from loadgen.traces.workload.cuts import Cuts
 from router.console import JsonFlag, stderr
+
+SessionRateOption = Annotated[float, typer.Option("--load", metavar="X", help="New agent sessions a second.")]
 
 
 def demo(
+    load: SessionRateOption = LOAD,
     span: SpanOption = SPAN_S,
     speed: SpeedOption = SPEED,
     seed: SeedOption = 1,
@@ -21,16 +28,26 @@ def demo(
 ) -> None:
     """Run the demo, and compare the policies."""
     span_s = SPAN_S if span is None else span
-    source = open_source("agentic", Cuts(max_turns=MAX_TURNS))
-    demand = Demand(source=source, load=LOAD, span_s=span_s, seed=seed, retries=SDK_RETRIES, surge=surge_for(span_s))
+    demand = Demand(source=open_source("agentic", CUTS), load=load, span_s=span_s, seed=seed, retries=SDK_RETRIES)
     settings = demand.describe()
-    settings["cut"] = f"at most {MAX_TURNS} turns a session; the run ends {DRAIN_S} s after the span"
+    settings["cut"] = (
+        f"at most {CUTS.max_turns} turns a session, pauses of {CUTS.max_think_s} s and replies of {CUTS.max_output:,} "
+        f"tokens; the run ends at most {DRAIN_S} s after the span"
+    )
     workload = demand.workload()
     folder = new_folder(out, "demo")
+    traffic = (
+        f"{len(workload.sessions):,} synthetic coding-agent sessions ({workload.requests:,} requests), "
+        f"starting at {load * 60:g} a minute, on {WORKERS} simulated H20 GPUs"
+    )
     stderr.print(
-        f"Replaying agent traffic at {settings['load']}, under {', '.join(POLICIES)}. Each has the real router and "
-        f"{WORKERS} simulated workers, on a clock that runs {speed:g}× faster.",
+        f"Sending {traffic}. Three routing policies get the same requests, and each has a fleet of its own. "
+        f"The clock runs {speed:g} times faster than real time.",
         soft_wrap=True,
     )
     runs = Demo(workload=workload, folder=folder, speed=speed, until_s=span_s + DRAIN_S, settings=settings).run()
-    show_and_exit(folder, runs, as_json=as_json, expects_overload=True)
+    if runs and as_json:
+        show(folder, runs, as_json=True)
+    elif runs:
+        show_demo(folder, runs, traffic)
+    exit_with_status(runs, expects_overload=True)

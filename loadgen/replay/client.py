@@ -94,6 +94,8 @@ class StreamedReply:
     status: int | None = None
     retry_after_s: float | None = None
     first_token_s: float | None = None
+    last_token_s: float | None = None
+    longest_stall_s: float | None = None  # between two chunks that hold tokens
     token_chunks: int = 0
     finish_reason: str | None = None
     usage: _ChunkUsage = field(default_factory=_ChunkUsage)
@@ -146,13 +148,19 @@ class StreamedReply:
     def _read_choice(self, choice: _ChunkChoice, now_s: float) -> None:
         has_token = choice.has_token
         if has_token:
-            self.token_chunks += 1
+            self._note_tokens(now_s)
         self.finish_reason = choice.finish_reason or self.finish_reason
         if choice.finish_reason in ("abort", "error"):
             self.error = f"the engine ended the reply with {choice.finish_reason!r}"
         elif self.first_token_s is None and (has_token or choice.finish_reason):
             # The finish counts too, since a short reply can be all special tokens, which have no text.
             self.first_token_s = now_s
+
+    def _note_tokens(self, now_s: float) -> None:
+        self.token_chunks += 1
+        if self.last_token_s is not None:
+            self.longest_stall_s = max(self.longest_stall_s or 0, now_s - self.last_token_s)
+        self.last_token_s = now_s
 
 
 def connect(target: Target) -> aiohttp.ClientSession:

@@ -1,4 +1,4 @@
-"""The demo: a surge over HTTP under three policies, each with the real router and a simulated fleet of its own.
+"""The demo: the same traffic over HTTP under three policies, each with the real router and its own simulated fleet.
 
 The policies run at the same time, in a process each. That gives each policy the whole minute, so its clock can run
 slower. A slower clock is better, because a fast one multiplies this machine's own delays too.
@@ -21,32 +21,25 @@ from loadgen.replay.replay import replay
 from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.folder import RecordedRun, RunSetup, RunWriter, load_results
 from loadgen.runs.progress import Progress
-from loadgen.simulate.rival_policies import default_aggregators, new_policy
+from loadgen.simulate.rival_policies import new_policy
 from loadgen.traces.trace import Trace
-from loadgen.traces.workload import Surge
+from loadgen.traces.workload.cuts import Cuts
 from router import Config, serve
 from router.console import run_async
 from router.profiles import load_profile
 from router.scheduling import DEFAULT_POLICY
 
-POLICIES = ("aggregate", "threshold", "cache-aware")
+# The rivals are the best-known plain rule, and the one that carries the most of this traffic in the benchmarks.
+POLICIES = (DEFAULT_POLICY, "cache-aware", "least-prefill")
 WORKERS = 8
-LOAD = 0.35  # sessions a second, which the best of the rivals' rules carry well
-SPAN_S = 330.0
-MAX_TURNS = 12
-SPEED = 7.0
-SURGE = 8  # times the load
-SURGE_SHARES = (0.25, 0.25)  # the surge's start and length, as shares of the span
-DRAIN_S = 120  # the run ends this long after the span. An overloaded fleet would need many minutes to finish
+LOAD = 0.6  # sessions a second: about the most at which the best plain rule has 90% of these requests on time
+SPAN_S = 270.0
+CUTS = Cuts(max_turns=10, max_think_s=10, max_output=1_000)  # so that the last session ends soon after the span
+DRAIN_S = 180  # the run ends at most this long after the span. An overloaded fleet would need many minutes
+SPEED = 6.0
 _STAGGER_S = 0.3  # between the policies' starts, or each request would be due in all three processes at once
 # No worker fails here, and probing each one every simulated second would take more CPU than the traffic does.
 _PROBE_INTERVAL_S = 60
-
-
-def surge_for(span_s: float) -> Surge:
-    """Return the demo's surge for a span of this length."""
-    start_share, length_share = SURGE_SHARES
-    return Surge(SURGE, round(start_share * span_s, 1), round(length_share * span_s, 1))
 
 
 @dataclass(frozen=True)
@@ -99,8 +92,7 @@ class Demo:
 
     async def _serve_and_replay(self, policy: str, url_file: Path) -> None:
         profile = load_profile()
-        aggregators = default_aggregators(policy, WORKERS)
-        layout = {"workers": str(WORKERS), "aggregators": str(aggregators), "clock": f"{self.speed:g}×"}
+        layout = {"workers": str(WORKERS), "clock": f"{self.speed:g}×"}
         setup = RunSetup(
             name=policy,
             source="simulated fleet",
@@ -109,7 +101,7 @@ class Demo:
             settings=self.settings | layout,
         )
         async with SimulatedFleet(WORKERS, profile=profile, speed=self.speed) as fleet:
-            config = router_config(policy, fleet.urls[:aggregators], fleet.urls[aggregators:], self.speed)
+            config = router_config(policy, fleet.urls, self.speed)
             async with serve(config, policy=new_policy(policy)) as router:
                 url_file.write_text(router.url)
                 await asyncio.sleep(POLICIES.index(policy) * _STAGGER_S)
@@ -123,7 +115,7 @@ class Demo:
                 )
 
 
-def router_config(policy: str, aggregators: list[str], workers: list[str], speed: float) -> Config:
+def router_config(policy: str, workers: list[str], speed: float) -> Config:
     """Return the router's config for one policy.
 
     Only the default policy gets admission control and sliced prefills. The others run with the settings of `sticky`.
@@ -131,7 +123,6 @@ def router_config(policy: str, aggregators: list[str], workers: list[str], speed
     return Config.model_validate(
         {
             "policy": policy if policy == DEFAULT_POLICY else "sticky",
-            "aggregators": aggregators,
             "workers": workers,
             "speed": speed,
             "port": 0,

@@ -168,6 +168,7 @@ class _Player:
             sent_s=sent_s,
             first_token_s=reply.first_token_s,
             end_s=self._now_s(),
+            longest_stall_s=reply.longest_stall_s,
             input_tokens=reply.usage.prompt_tokens or turn.input_tokens,
             output_tokens=output_tokens,
             cached_tokens=details.cached_tokens if details else None,

@@ -31,11 +31,15 @@ def show(
 
 
 def show_and_exit(folder: Path, runs: Sequence[RecordedRun], *, as_json: bool, expects_overload: bool = False) -> None:
-    """Show the runs. Then exit with an error status after Ctrl-C, or if a request failed unexpectedly."""
-    if not runs:
-        raise SystemExit(EXIT_INTERRUPTED)
-    show(folder, runs, as_json=as_json)
-    if not all(run.complete for run in runs):
+    """Show the runs, and set the exit status."""
+    if runs:
+        show(folder, runs, as_json=as_json)
+    exit_with_status(runs, expects_overload=expects_overload)
+
+
+def exit_with_status(runs: Sequence[RecordedRun], *, expects_overload: bool) -> None:
+    """Exit with an error status after Ctrl-C, or if a request failed unexpectedly. Otherwise return."""
+    if not runs or not all(run.complete for run in runs):
         raise SystemExit(EXIT_INTERRUPTED)
     failures = [record for run in runs for record in run.records if record.error is not None]
     if expects_overload:

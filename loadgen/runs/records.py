@@ -18,7 +18,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     sent_s: float
     first_token_s: float | None = None
     end_s: float
-    longest_stall_s: float | None = None  # between two tokens of the reply. Only the simulator knows it
+    longest_stall_s: float | None = None  # between two tokens of the reply
     slices: tuple[tuple[float, float], ...] = ()  # each slice's start and end. Only the simulator knows them
     input_tokens: int
     output_tokens: int

@@ -209,6 +209,14 @@ def test_the_first_token_is_not_the_role_or_a_heartbeat_however_bytes_are_split(
     assert reply.error is None
 
 
+def test_the_longest_stall_is_between_two_tokens_and_a_heartbeat_does_not_end_it():
+    token = delta(content="a")
+    reply = StreamedReply()
+    for now_s, chunk in [(0, ROLE), (20, token), (21, token), (23, b": keep-alive\n\n"), (25, token), (26, token)]:
+        reply.feed(chunk, now_s)
+    assert reply.longest_stall_s == 4
+
+
 @pytest.mark.parametrize("url", ["h:1", "http://h:1/", "http://h:1/v1/", "http://h:1/v1/chat/completions"])
 def test_a_url_is_taken_as_people_give_it(url):
     assert str(Target(url).root / "v1/models") == "http://h:1/v1/models"
