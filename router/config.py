@@ -70,7 +70,7 @@ class Tls(BaseModel, extra="forbid"):
     """The certificates for HTTPS, toward clients and toward workers."""
 
     cert: FilePath | None = Field(None, description="Certificate chain (PEM) with which to serve HTTPS")
-    key: FilePath | None = Field(None, description="Its private key, if that is a file of its own")
+    key: FilePath | None = Field(None, description="The certificate's private key, if it is in a separate file")
     worker_ca: FilePath | None = Field(None, description="CA (PEM) to trust for `https://` workers")
 
     def for_clients(self, context: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
@@ -102,30 +102,60 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
 
     version: Version1 = Field(1, description="The version of this format")
     host: Host = Field("127.0.0.1", description="Address to listen on")
-    port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one")
-    workers: Listed[Endpoint] = Field([], description="Combined workers")
-    aggregators: Listed[Endpoint] = Field([], description="Workers for heavy cold prefills, listed as `workers` are")
-    profile: str = Field(DEFAULT_PROFILE, description="First guess at costs: a shipped profile's name, or a file")
-    speed: float = Field(1, gt=0, description="Runs the clock faster, for rehearsals with `loadgen fleet`")
-    model_aliases: dict[str, str] = Field({}, description="Names, or patterns with `*`, and the models that they mean")
-    default_model: str | None = Field(None, description="For bodies that name no model, where several are served")
-    session_headers: Listed[str] = Field(list(SESSION_HEADERS), description="Headers that name a session, in order")
-    api_keys: Listed[ConfiguredKey] = Field([], description="With any, every proxied route needs one")
-    keys_file: Path | None = Field(None, description="More keys, kept by `router keys`. With it, one is always needed")
-    trusted_gateways: Listed[IPvAnyNetwork] = Field([], description="Networks whose `x-router-priority` is believed")
-    trusted_trainers: Listed[IPvAnyNetwork] = Field([], description="Networks that may edit `/workers` with no key")
-    cors_origins: Listed[Origin] = Field([], description="Origins whose pages may call the router, or `*` for all")
+    port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 picks a free one")
+    workers: Listed[Endpoint] = Field([], description="The combined workers, which both prefill and decode")
+    aggregators: Listed[Endpoint] = Field(
+        [], description="Workers set aside for heavy prefills, in the same form as `workers`"
+    )
+    profile: str = Field(
+        DEFAULT_PROFILE, description="The workers' expected speed: the name of a built-in profile, or a file"
+    )
+    speed: float = Field(
+        1, gt=0, description="Speeds up the router's clock. Use it only with `loadgen fleet` at the same speed"
+    )
+    model_aliases: dict[str, str] = Field(
+        {}, description="Maps names that clients ask for, or patterns with `*`, to served models"
+    )
+    default_model: str | None = Field(None, description="The model for requests that name none, if several are served")
+    session_headers: Listed[str] = Field(
+        list(SESSION_HEADERS), description="Request headers that name a session, in order of preference"
+    )
+    api_keys: Listed[ConfiguredKey] = Field(
+        [], description="Clients' API keys. If there are any, every request to a worker needs one"
+    )
+    keys_file: Path | None = Field(
+        None, description="A file of more keys, managed by `router keys`. If set, every request to a worker needs a key"
+    )
+    trusted_gateways: Listed[IPvAnyNetwork] = Field(
+        [], description="Networks whose `x-router-priority` header is trusted"
+    )
+    trusted_trainers: Listed[IPvAnyNetwork] = Field(
+        [], description="Networks that may add and remove workers through `/workers` without a key"
+    )
+    cors_origins: Listed[Origin] = Field([], description="Origins whose web pages may call the router, or `*` for all")
     worker_api_key: Secret | None = Field(None, description="The engines' `--api-key`")
-    admin_key: Secret | None = Field(None, description="Turns `/admin` on")
-    metrics_key: Secret | None = Field(None, description="Lets a scraper read each key's series in `/metrics`")
-    allow_anonymous: bool = Field(True, description="Whether it may serve beyond loopback with no API keys")
+    admin_key: Secret | None = Field(
+        None, description="The key for `/admin`, the status page and all keys' usage. Without it, `/admin` is off"
+    )
+    metrics_key: Secret | None = Field(
+        None, description="The key that lets Prometheus read per-key metrics from `/metrics`"
+    )
+    allow_anonymous: bool = Field(
+        True, description="Whether the router may listen on a non-loopback address without API keys"
+    )
     access_log: bool = Field(True, description="Write one JSON line for each request to stdout")
     capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
-    state_file: Path | None = Field(None, description="Keeps sessions' homes and what was learnt across a restart")
-    usage_dir: Path | None = Field(None, description="Keeps each key's usage, in place of the default folder")
-    otlp_endpoint: AnyHttpUrl | None = Field(None, description="An OTLP/HTTP receiver of spans; needs the `otel` extra")
+    state_file: Path | None = Field(
+        None, description="File that keeps sessions' home workers and learned timings across a restart"
+    )
+    usage_dir: Path | None = Field(None, description="Folder for each key's usage totals, instead of the default one")
+    otlp_endpoint: AnyHttpUrl | None = Field(
+        None, description="Send OpenTelemetry spans to this OTLP/HTTP URL; needs the `otel` extra"
+    )
     kv_events: bool = Field(False, description="Follow the engines' KV events; needs the `events` extra")
-    kv_events_nudge: bool = Field(False, description="Keep an idle vLLM stepping, so that it reports a cache reset")
+    kv_events_nudge: bool = Field(
+        False, description="Send an idle vLLM tiny requests, so that it reports a cache reset promptly"
+    )
     valkey: ValkeySettings | None = None
     kubernetes: KubernetesSettings | None = None
     tls: Tls = Tls()

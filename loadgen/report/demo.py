@@ -25,13 +25,20 @@ def _waits_s(run: RecordedRun, *, first_turns: bool) -> list[float]:
     return [wait_s for wait_s in waits_s if wait_s is not None]
 
 
-def _long_waits(run: RecordedRun) -> int:
-    """Return how many follow-up turns waited long for their first token."""
-    return sum(wait_s > LONG_WAIT_S for wait_s in _waits_s(run, first_turns=False))
+def _long_follow_up_waits(run: RecordedRun) -> str:
+    return whole(sum(wait_s > LONG_WAIT_S for wait_s in _waits_s(run, first_turns=False)))
 
 
-def _longest_wait(run: RecordedRun, *, first_turns: bool) -> str:
-    return seconds(max(_waits_s(run, first_turns=first_turns), default=None))
+def _longest_follow_up_wait(run: RecordedRun) -> str:
+    return seconds(max(_waits_s(run, first_turns=False), default=None))
+
+
+def _longest_first_wait(run: RecordedRun) -> str:
+    return seconds(max(_waits_s(run, first_turns=True), default=None))
+
+
+def _late(run: RecordedRun) -> str:
+    return whole(run.sample.requests - run.sample.on_time)
 
 
 def _mean_first_wait(run: RecordedRun) -> str:
@@ -45,11 +52,11 @@ def _longest_stall(run: RecordedRun) -> str:
 
 
 _ROWS: dict[str, Callable[[RecordedRun], str]] = {
-    f"Follow-up turns that waited over {LONG_WAIT_S} s": lambda run: whole(_long_waits(run)),
-    "Longest wait of a follow-up turn": lambda run: _longest_wait(run, first_turns=False),
+    f"Follow-ups that waited over {LONG_WAIT_S} s": _long_follow_up_waits,
+    "Longest wait of a follow-up": _longest_follow_up_wait,
     "Longest pause in mid-reply": _longest_stall,
     "Mean wait of a first turn": _mean_first_wait,
-    "Longest wait of a first turn": lambda run: _longest_wait(run, first_turns=True),
+    "Longest wait of a first turn": _longest_first_wait,
     "Requests on time": lambda run: percent(run.score.on_time_share),
     "Requests refused or unfinished": lambda run: whole(run.score.failed),
 }
@@ -78,7 +85,8 @@ def _legend(runs: Sequence[RecordedRun], traffic: str) -> list[str]:
     limits = runs[0].setup.limits
     return [
         f"Traffic: {traffic}. No real GPU was used.",
-        f"A wait is the time to first token. On time means a wait of at most {limits.ttft_s:g} s plus "
+        "A wait is the time to first token. A follow-up is any turn after a session's first.",
+        f"On time means a wait of at most {limits.ttft_s:g} s plus "
         f"{limits.ttft_factor:g} times the request's own prefill, and then {1 / limits.tpot_s:.0f} tokens a second.",
         *(f"{name} {description}." for name, description in _RIVALS.items()),
     ]
@@ -93,14 +101,13 @@ def conclusion(runs: Sequence[RecordedRun]) -> list[str]:
     if problems := warnings(runs):
         return ["These figures do not give a fair comparison:", *(f"- {problem}" for problem in problems)]
     ours, *rivals = runs
-    follow_ups = len(_waits_s(ours, first_turns=False))
 
-    def theirs(figure: Callable[[RecordedRun], object]) -> str:
+    def theirs(figure: Callable[[RecordedRun], str]) -> str:
         return " and ".join(f"{figure(run)} with {run.setup.name}" for run in rivals)
 
     return [
-        f"With this router, {_long_waits(ours)} of {follow_ups:,} follow-up turns waited over {LONG_WAIT_S} s, against "
-        f"{theirs(_long_waits)}. It cuts long prefills into slices, and lets short turns and replies run between them.",
-        f"That can delay big first prompts. Its slowest waited {_longest_wait(ours, first_turns=True)}, against "
-        f"{theirs(lambda run: _longest_wait(run, first_turns=True))}.",
+        f"With this router, {_late(ours)} of {ours.score.requests:,} requests were late, against {theirs(_late)}.",
+        f"The longest pause in a reply was {_longest_stall(ours)}, against {theirs(_longest_stall)}.",
+        "This router cuts long prefills into slices, and runs short turns and replies between them. That can delay "
+        f"big first prompts: the slowest waited {_longest_first_wait(ours)}, against {theirs(_longest_first_wait)}.",
     ]

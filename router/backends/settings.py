@@ -13,15 +13,19 @@ PortName = Annotated[str, Field(pattern=r"^[a-z0-9-]*[a-z][a-z0-9-]*$")]
 class FailureSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     """The config's `failures` section."""
 
-    max_attempts: PositiveInt = Field(3, description="Most workers that one request reaches")
-    eject_after: PositiveInt = Field(5, description="Failures in a row that eject a worker, if its peers do better")
-    probe_interval_s: PositiveFloat = Field(1, description="Time between looks at a worker's health and metrics")
-    probe_timeout_s: PositiveFloat = Field(5, description="Time for a worker to answer a probe or take a connection")
-    heartbeat_s: PositiveFloat = Field(15, description="Silence on a stream before a heartbeat")
-    hang_s: PositiveFloat = Field(150, description="Time that a busy worker may show no progress, past its prefill")
-    max_silence_s: PositiveFloat = Field(1800, description="Time that one request may hear nothing from its worker")
-    handoff_grace_s: PositiveFloat = Field(20, description="Time that a prefill leg may run past thrice its prediction")
-    bar_s: PositiveFloat = Field(60, description="Time without handoffs for a pair whose transfers keep failing")
+    max_attempts: PositiveInt = Field(3, description="Maximum workers that one request is tried on")
+    eject_after: PositiveInt = Field(5, description="Failures in a row that eject a worker, if other workers succeed")
+    probe_interval_s: PositiveFloat = Field(1, description="Time between probes of a worker's health and metrics")
+    probe_timeout_s: PositiveFloat = Field(5, description="Time for a worker to answer a probe or accept a connection")
+    heartbeat_s: PositiveFloat = Field(15, description="Time without output after which a stream gets a heartbeat")
+    hang_s: PositiveFloat = Field(
+        150, description="Time that a busy worker may make no progress, plus three times its longest prefill"
+    )
+    max_silence_s: PositiveFloat = Field(1800, description="Time that one request may receive nothing from its worker")
+    handoff_grace_s: PositiveFloat = Field(
+        20, description="Time that a handoff's prefill may take, beyond three times its predicted time"
+    )
+    bar_s: PositiveFloat = Field(60, description="Pause in handoffs between two workers whose transfers keep failing")
     shutdown_delay_s: float = Field(0, ge=0, description="Time after SIGTERM in which new requests are still served")
     shutdown_grace_s: float = Field(120, ge=0, description="Time after that for open requests to finish")
 
@@ -30,8 +34,12 @@ class KubernetesSettings(BaseModel, extra="forbid"):
     """The config's `kubernetes` section."""
 
     selector: str = Field(min_length=1, description="Label selector of the engines' pods, such as `app=vllm`")
-    namespace: str | None = Field(None, description="Where they are; by default the router's own namespace")
+    namespace: str | None = Field(None, description="The pods' namespace; by default the router's own")
     port: PortNumber | PortName = Field(8000, description="The engines' port: a number, or a container port's name")
-    scheme: Literal["http", "https"] = Field("http", description="What the engines speak on that port")
-    role_label: str = Field("prefill-router/role", description="Set to `aggregator` on the pods that are one")
-    kubeconfig: FilePath | None = Field(None, description="For a router outside the cluster; inside, leave it out")
+    scheme: Literal["http", "https"] = Field("http", description="`http` or `https`, for that port")
+    role_label: str = Field(
+        "prefill-router/role", description="A pod with this label set to `aggregator` is an aggregator"
+    )
+    kubeconfig: FilePath | None = Field(
+        None, description="A kubeconfig file, only for a router that runs outside the cluster"
+    )

@@ -27,15 +27,19 @@ Port = Annotated[int, Field(gt=0, lt=65536)]
 class Endpoint(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
     """One worker: an engine's address, and which of its data-parallel ranks is meant."""
 
-    url: str = Field(description="The engine's address. A plain URL can stand for the whole entry")
+    url: str = Field(description="The engine's address. An entry can also be just this URL")
     rank: int | None = Field(
-        None, ge=0, lt=65536, description="One data-parallel rank; by default each rank is a worker"
+        None, ge=0, lt=65536, description="Use only this data-parallel rank. By default, every rank becomes a worker"
     )
-    node: Name | None = Field(None, description="Its machine, so that handoffs can stay inside one")
-    profile: Name | None = Field(None, description="Its own, where its GPUs are not those of the fleet's `profile`")
+    node: Name | None = Field(None, description="A name for the worker's machine, so that handoffs can stay within it")
+    profile: Name | None = Field(None, description="The worker's own profile, if its GPUs differ from the rest")
     bootstrap_url: str | None = Field(None, description="An aggregator's Mooncake bootstrap server; default port 8998")
-    event_port: Port | None = Field(None, description="Its KV events, if the engine does not say; rank r adds r")
-    replay_port: Port | None = Field(None, description="Its replay of KV events, with event_port")
+    event_port: Port | None = Field(
+        None, description="Port of the engine's KV events, if the engine does not report it. Rank r uses this port + r"
+    )
+    replay_port: Port | None = Field(
+        None, description="Port on which the engine replays missed KV events; goes with `event_port`"
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -34,15 +34,24 @@ def browser_origin(text: str) -> str:
 class ApiKey(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     """An API key's name, and what its requests may do. The config adds its secret, and the keys file its hash."""
 
-    name: str = Field(min_length=1, description="Stands for the key in logs and metrics")
-    priority: Priority = Field("interactive", description="`batch` has what is idle, and `batch_share`")
-    weight: float = Field(1, ge=1e-6, le=1e6, description="Its share of the GPUs under overload, against other keys'")
-    on_overload: Literal["refuse", "wait"] = Field(
-        "refuse", description="What its new sessions do when there is no room"
+    name: str = Field(min_length=1, description="Identifies the key in logs and metrics")
+    priority: Priority = Field(
+        "interactive", description="`interactive`, or `batch` to get only idle workers and `batch_share`"
     )
-    max_concurrency: PositiveInt | None = Field(None, description="Most open requests with this key")
-    models: list[str] = Field([], description="The only models that it may use, as workers list them, or with `*`")
-    tokens_per_minute: PositiveInt | None = Field(None, description="Most prompt and output tokens, cached ones too")
+    weight: float = Field(
+        1, ge=1e-6, le=1e6, description="The key's share of the GPUs under overload, relative to other keys"
+    )
+    on_overload: Literal["refuse", "wait"] = Field(
+        "refuse",
+        description="When the fleet is full: `refuse` new sessions after 45 s, or `wait` for `batch_max_wait_s`",
+    )
+    max_concurrency: PositiveInt | None = Field(None, description="Maximum open requests with this key")
+    models: list[str] = Field(
+        [], description="The only models that the key may use: served names, or patterns with `*`"
+    )
+    tokens_per_minute: PositiveInt | None = Field(
+        None, description="Maximum prompt and output tokens a minute, including cached tokens"
+    )
     cache_group: str | None = Field(
         None, min_length=1, description="Keys in one group share a prefix cache; by default each name has its own"
     )
@@ -63,18 +72,28 @@ class ConfiguredKey(ApiKey):
 class Limits(BaseModel, extra="forbid", allow_inf_nan=False):
     """The `limits` section: how much of the router's memory and time clients may take."""
 
-    max_body_bytes: PositiveInt = Field(64 * MIB, description="Largest request body, after decompression too")
-    max_json_depth: int = Field(128, ge=8, le=256, description="Most levels of arrays and objects in a body")
-    max_json_values: PositiveInt = Field(4_000_000, description="Most values in a body, counted by `,`, `[` and `{`")
-    max_media_parts: PositiveInt = Field(10_000, description="Most images, sounds and files in a prompt")
-    max_parse_backlog_s: PositiveFloat = Field(
-        5, description="Most parser time that a body waits for its client's others"
+    max_body_bytes: PositiveInt = Field(
+        64 * MIB, description="Maximum size of a request body, before and after decompression"
     )
-    max_open_requests: PositiveInt = Field(10_000, description="Most requests open at once")
-    max_held_bytes: PositiveInt = Field(1024 * MIB, description="Most bytes of bodies and unread replies in memory")
-    header_read_s: PositiveFloat = Field(75, description="Time for a connection to send a request's headers, or idle")
+    max_json_depth: int = Field(128, ge=8, le=256, description="Maximum nesting of arrays and objects in a body")
+    max_json_values: PositiveInt = Field(
+        4_000_000, description="Maximum JSON values in a body, estimated by counting `,`, `[` and `{`"
+    )
+    max_media_parts: PositiveInt = Field(10_000, description="Maximum images, audio clips and files in a prompt")
+    max_parse_backlog_s: PositiveFloat = Field(
+        5, description="A body gets 429 if its client's earlier bodies would take longer than this to parse"
+    )
+    max_open_requests: PositiveInt = Field(10_000, description="Maximum requests open at once")
+    max_held_bytes: PositiveInt = Field(
+        1024 * MIB, description="Maximum bytes of request bodies and unread replies in memory"
+    )
+    header_read_s: PositiveFloat = Field(
+        75, description="Time that a connection may sit idle, or take to send a request's headers"
+    )
     body_read_s: PositiveFloat = Field(120, description="Time for a client to send its body")
-    client_stall_s: PositiveFloat = Field(300, description="Time that a client may read nothing of its reply")
+    client_stall_s: PositiveFloat = Field(
+        300, description="Time after which a client that reads none of its reply is disconnected"
+    )
 
     @model_validator(mode="after")
     def _check_room_for_one_body(self) -> Self:

@@ -12,9 +12,11 @@ TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 class ValkeySettings(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     """The Valkey server through which replicas share what they know."""
 
-    url: SecretStr = Field(description="Such as `valkey://HOST:6379`; `valkeys://` for TLS. Redis will do too")
+    url: SecretStr = Field(description="The Valkey or Redis server, such as `valkey://HOST:6379`; `valkeys://` for TLS")
     password: SecretStr | None = Field(None, description="The server's password, if the URL does not hold it")
-    prefix: str = Field("router", pattern=r"^[\w.:-]+$", description="Begins keys and channels; one for each fleet")
+    prefix: str = Field(
+        "router", pattern=r"^[\w.:-]+$", description="Prefix of the router's keys and channels. Give each fleet its own"
+    )
 
     @property
     def uses_tls(self) -> bool:

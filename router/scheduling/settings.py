@@ -20,10 +20,12 @@ TTFT_PREFILL_FACTOR = 2  # a first token may take this many times its ideal pref
 class TunerSettings(BaseModel, extra="forbid"):
     """The `tuner` section, for the batch tuner."""
 
-    window: PositiveInt = Field(DEFAULT_WINDOW, description="Requests in the moving means of input and output length")
+    window: PositiveInt = Field(
+        DEFAULT_WINDOW, description="Number of recent requests whose lengths the batch tuner averages"
+    )
     table: list[tuple[PositiveInt, PositiveInt]] = Field(
         list(DEFAULT_TABLE),
-        description="Rising `[limit, batch size]` rows; a capacity takes the first that it is under",
+        description="Rising `[limit, batch size]` rows. The first limit above the requests that fit in KV applies",
     )
 
     @model_validator(mode="after")
@@ -41,11 +43,15 @@ class TunerSettings(BaseModel, extra="forbid"):
 class KvPoolSettings(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
     """One entry of `kv_pool`."""
 
-    tokens: PositiveInt | None = Field(None, description="Its size. A plain number can stand for the whole entry")
-    metrics_url: AnyHttpUrl | None = Field(
-        None, description="Mooncake's `/metrics` or LMCache's `/status`, for its size and health. So can a plain URL"
+    tokens: PositiveInt | None = Field(
+        None, description="The pool's size in tokens. An entry can also be just this number"
     )
-    nodes: list[str] = Field([], description="The workers that share it, by `node`; by default, all the others")
+    metrics_url: AnyHttpUrl | None = Field(
+        None, description="Mooncake's `/metrics` or LMCache's `/status`, for size and health. An entry can be just this"
+    )
+    nodes: list[str] = Field(
+        [], description="The `node` names of the workers that share this pool. Default: all that have no other pool"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -106,46 +112,56 @@ KvPools = Annotated[list[KvPoolSettings], NoDecode, BeforeValidator(_as_list), A
 class ModelSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     """One entry of `models`. Each key that is set replaces the router's, for one model and its adapters."""
 
-    profile: str | None = Field(None, description="The `profile` of one model and its adapters")
-    policy: str | None = Field(None, description="Its own `policy`")
-    heavy_threshold: PositiveInt | None = Field(None, description="Its own `heavy_threshold`")
-    ttft_target_s: float | None = Field(None, ge=0, description="Its own `ttft_target_s`")
-    tpot_target_s: float | None = Field(None, ge=0, description="Its own `tpot_target_s`")
-    max_wait_s: float | None = Field(None, ge=0, description="Its own `max_wait_s`")
-    max_queue: int | None = Field(None, ge=0, description="Its own `max_queue`")
-    max_active: PositiveInt | Literal["auto"] | None = Field(None, description="Its own `max_active`")
-    admission: bool | None = Field(None, description="Its own `admission`")
+    profile: str | None = Field(None, description="Overrides `profile` for this model and its LoRA adapters")
+    policy: str | None = Field(None, description="Overrides `policy` for this model")
+    heavy_threshold: PositiveInt | None = Field(None, description="Overrides `heavy_threshold` for this model")
+    ttft_target_s: float | None = Field(None, ge=0, description="Overrides `ttft_target_s` for this model")
+    tpot_target_s: float | None = Field(None, ge=0, description="Overrides `tpot_target_s` for this model")
+    max_wait_s: float | None = Field(None, ge=0, description="Overrides `max_wait_s` for this model")
+    max_queue: int | None = Field(None, ge=0, description="Overrides `max_queue` for this model")
+    max_active: PositiveInt | Literal["auto"] | None = Field(None, description="Overrides `max_active` for this model")
+    admission: bool | None = Field(None, description="Overrides `admission` for this model")
 
 
 class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     """The config keys that the scheduler reads. The router's `Config` extends this, and the simulator uses it alone."""
 
     policy: str = Field(DEFAULT_POLICY, description="`aggregate`, `threshold`, `sticky` or `round-robin`")
-    slice_s: float = Field(1.2, ge=0, description="Length of a slice of a long prefill, under `aggregate`; 0 for none")
-    heavy_threshold: PositiveInt = Field(20_000, description="New tokens that make a prefill heavy")
+    slice_s: float = Field(
+        1.2, ge=0, description="Target duration of one slice of a long prefill, under `aggregate`; 0 turns slices off"
+    )
+    heavy_threshold: PositiveInt = Field(
+        20_000, description="Uncached tokens from which a request is heavy, and may be handed off"
+    )
     handoff: str = Field(
         UNSET,
         validate_default=False,
-        description="How KV leaves an aggregator: `nixl` (default), `mooncake` or `store` (default with a pool)",
+        description="How a handoff moves KV: `nixl` (default), `mooncake` or `store` (default with a pool)",
     )
     kv_pool: KvPools = Field([], description="The KV pool that workers share, or a list of them")
-    block_size: PositiveInt = Field(512, description="Tokens in a block of the prefix index")
-    max_wait_s: float = Field(120, ge=0, description="Longest wait in the router before a leg; 0 never holds")
-    admission: bool | None = Field(None, description="Admit only the sessions that fit; default: under `aggregate`")
+    block_size: PositiveInt = Field(512, description="Tokens in a block of the router's cache index")
+    max_wait_s: float = Field(
+        120, ge=0, description="Longest wait in the router for a worker or for the next slice; 0 turns queueing off"
+    )
+    admission: bool | None = Field(
+        None, description="Make new sessions wait when the fleet is full. Default: on under `aggregate` only"
+    )
     batch_share: float = Field(0.1, ge=0, le=1, description="Share of GPU time that batch work is guaranteed")
     batch_max_wait_s: float | None = Field(
-        DEFAULT_BATCH_MAX_WAIT_S, ge=0, description="Longest that batch work or a waiting key waits"
+        DEFAULT_BATCH_MAX_WAIT_S, ge=0, description="Longest wait for batch work, and for keys with `on_overload: wait`"
     )
     ttft_target_s: float = Field(2, ge=0, description="A first token is late after this plus twice its prefill time")
-    tpot_target_s: float = Field(0.03, ge=0, description="A reply is late if its mean time for a token is over this")
-    max_queue: int = Field(1024, ge=0, description="Most requests that wait for a plan, for one model")
+    tpot_target_s: float = Field(0.03, ge=0, description="A reply is late if its mean time per token is over this")
+    max_queue: int = Field(1024, ge=0, description="Maximum requests that wait for a worker, for each model")
     max_active: PositiveInt | Literal["auto"] | None = Field(
-        None, description="Most requests on one worker at once; `auto` follows the batch tuner"
+        None, description="Maximum open requests on one worker; `auto` uses the batch tuner's batch size"
     )
-    max_sessions: PositiveInt = Field(10_000, description="Most sessions remembered")
+    max_sessions: PositiveInt = Field(10_000, description="Maximum sessions that the router remembers")
     session_ttl_s: float = Field(3600, gt=0, description="How long an idle session is remembered")
-    drain_moves_per_s: float = Field(0.2, gt=0, description="Sessions that leave a draining worker each second")
-    warmup_s: float = Field(30, ge=0, description="Time over which a returning worker's share of requests grows")
+    drain_moves_per_s: float = Field(0.2, gt=0, description="Sessions moved off a draining worker each second")
+    warmup_s: float = Field(
+        30, ge=0, description="Time over which a worker that comes back is given more and more requests"
+    )
     tuner: TunerSettings = TunerSettings()
     models: dict[str, ModelSettings] = {}
 

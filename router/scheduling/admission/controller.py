@@ -1,6 +1,6 @@
 """Admission by session. A session that has started always goes on, and a new one starts only while there is room.
 
-docs/overload.md gives the rules and their reasons.
+docs/admission.md gives the rules and their reasons.
 """
 
 from collections import Counter, defaultdict

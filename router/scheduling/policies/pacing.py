@@ -1,4 +1,4 @@
-"""Decides what a worker prefills next, and when. docs/routing.md explains the rule, under "Whose turn it is".
+"""Decides what a worker prefills next, and when. docs/slices.md explains the rules.
 
 An engine takes prefills in the order in which they come, and its replies stand still meanwhile. So prefills queue in
 the router, where a short one can pass a long one, and a long one goes in slices with gaps for the replies.

@@ -31,8 +31,8 @@ def test_the_table_keeps_first_turns_apart_from_follow_ups():
     table = demo_table([run_with_waits("aggregate", [30, 1, 6, 2])])
     assert table.header == ["", "This router"]
     assert dict(table.rows) == {
-        "Follow-up turns that waited over 5 s": "1",
-        "Longest wait of a follow-up turn": "6.00 s",
+        "Follow-ups that waited over 5 s": "1",
+        "Longest wait of a follow-up": "6.00 s",
         "Longest pause in mid-reply": "750 ms",
         "Mean wait of a first turn": "30.0 s",
         "Longest wait of a first turn": "30.0 s",
@@ -42,12 +42,12 @@ def test_the_table_keeps_first_turns_apart_from_follow_ups():
 
 
 def test_the_conclusion_gives_the_figures_even_when_this_router_loses():
-    gain, cost = conclusion([run_with_waits("aggregate", [30, 7, 6]), run_with_waits("cache-aware", [20, 1, 9])])
-    assert "2 of 2 follow-up turns waited over 5 s, against 1 with cache-aware." in gain
+    late, _, cost = conclusion([run_with_waits("aggregate", [30, 7, 6]), run_with_waits("cache-aware", [20, 1, 9])])
+    assert late == "With this router, 3 of 3 requests were late, against 2 with cache-aware."
     assert "30.0 s, against 20.0 s with cache-aware." in cost
 
 
 def test_a_machine_that_fell_behind_gets_a_warning_and_no_conclusion():
     lines = conclusion([run_with_waits("aggregate", [3, 2], sent_s=1), run_with_waits("cache-aware", [3, 9])])
     assert lines[0] == "These figures do not give a fair comparison:"
-    assert not any("follow-up turns" in line for line in lines)
+    assert not any("With this router" in line for line in lines)
