@@ -1,18 +1,21 @@
 """`router keys add | list | revoke`. `--help` loads this module, so each command imports what it needs when it runs."""
 
+import difflib
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import yaml
 from typer import Argument, Option, Typer
 
 from router.console import JsonFlag, print_json, print_table, with_options
-from router.inputs import InputError, Location, suggest_file, suggest_name, validated
+from router.inputs import InputError, Location, suggest_file, validated
 
 if TYPE_CHECKING:
     from router.keys.file import HashedKey
-    from router.proxy import ApiKey
+    from router.proxy import ApiKey, ConfiguredKey
 
 keys_cli = Typer(help="Add, list and revoke API keys. A running router follows within a second.", no_args_is_help=True)
 
@@ -20,6 +23,7 @@ _CONFIG_HELP = "The router's config, which names its keys_file."
 _FILE_HELP = "The keys file. Default: the config's, or ROUTER_KEYS_FILE."
 _ROTATE_HELP = "Give an existing name another key, with the same settings. The old one works until it is revoked."
 _MODEL_HELP = "A model that it may use, or a pattern with *; repeat it. Default: all."
+_REVOKE_HELP = "A name, to revoke all of its keys. For one key, its id or the key itself."
 _OVERLOAD_HELP = "What its new sessions do when there is no room. Default: refuse."
 
 
@@ -27,7 +31,7 @@ class _Sources(NamedTuple):
     """Where a router's keys are."""
 
     file: Path
-    configured: Sequence["ApiKey"]  # its `api_keys`
+    configured: Sequence["ConfiguredKey"]  # its `api_keys`
 
 
 def _source_options(
@@ -68,7 +72,7 @@ def add(
         "weight": weight,
         "on_overload": on_overload,
         "max_concurrency": max_concurrency,
-        "models": models or None,
+        "models": _split_at_commas(models) if models else None,
         "tokens_per_minute": tokens_per_minute,
         "cache_group": cache_group,
         "gateway": gateway or None,
@@ -83,11 +87,16 @@ def add(
     print(secret)
 
 
+def _split_at_commas(lists: Sequence[str]) -> list[str]:
+    return [item.strip() for text in lists for item in text.split(",")]
+
+
 def _new_settings(name: str, given: dict[str, Any], existing: Sequence["ApiKey"]) -> dict[str, Any]:
-    if not name.isprintable() or name != name.strip():
-        raise InputError("a key's name must be printable, with no space at either end")
-    if any(key.name == name for key in existing):
-        raise InputError(f"{name!r} has a key already. Choose another name, or give it a second key with --rotate")
+    if not name or not name.isprintable() or name != name.strip():
+        raise InputError("NAME must be printable text, with no space at either end")
+    for taken in {key.name for key in existing}:
+        if taken.casefold() == name.casefold():  # or revoking `ann` would leave `Ann` in force
+            raise InputError(f"{taken!r} has a key already. Choose another name, or give it a second key with --rotate")
     return {"name": name, **given}
 
 
@@ -106,8 +115,7 @@ def _validated_key(fields: dict[str, Any]) -> "ApiKey":
     from router.proxy import ApiKey
 
     def option_for(location: Location) -> str:
-        setting = str(location[0])
-        return "NAME" if setting == "name" else "--" + setting.replace("_", "-")
+        return "--" + str(location[0]).replace("_", "-")
 
     with validated(ApiKey, option_for):
         return ApiKey(**fields)
@@ -131,29 +139,36 @@ def list_keys(sources: _Sources, json: JsonFlag = False) -> None:
 
 
 def _settings_in_words(key: "HashedKey") -> str:
-    return ", ".join(f"{setting}: {value}" for setting, value in key.own_settings.items())
+    """Return a key's settings as one line of YAML, without its braces."""
+    line = yaml.safe_dump(
+        key.own_settings, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
+    )
+    return line.strip()[1:-1]
 
 
 @keys_cli.command()
 @with_options(_source_options)
 def revoke(
     sources: _Sources,
-    name: Annotated[str, Argument(help="A name, for all of its keys, or one key's id.", metavar="NAME|ID")],
+    name: Annotated[str, Argument(help=_REVOKE_HELP, metavar="NAME|ID|KEY")],
 ) -> None:
     """Remove a key from the file. Its open requests finish, and its usage is kept."""
     from router.keys.file import editing_keys
 
     _require_file(sources.file)
     with editing_keys(sources.file) as keys:
-        revoked = [key for key in keys if key.name == name] or [key for key in keys if key.id == name]
-        is_configured = any(key.name == name for key in sources.configured)
-        if not revoked and not is_configured:
+        revoked = [key for key in keys if key.name == name]
+        if not revoked:
+            revoked = [key for key in keys if key.id == name or key.has_secret(name)]
+        configured = [key for key in sources.configured if name in (key.name, key.key.get_secret_value())]
+        if not revoked and not configured:
             raise _unknown_key(name, keys)
         keys[:] = [key for key in keys if key not in revoked]
     for key in revoked:
         print(f"Revoked {key.name!r} (id {key.id}).")
-    if is_configured:
-        raise InputError(f"{name!r} still has a key in the config's api_keys. Remove it there, and reload the router")
+    if configured:
+        holder = configured[0].name
+        raise InputError(f"{holder!r} still has a key in the config's api_keys. Remove it there, and reload the router")
 
 
 def _require_file(path: Path) -> None:
@@ -162,6 +177,11 @@ def _require_file(path: Path) -> None:
 
 
 def _unknown_key(name: str, keys: Sequence["ApiKey"]) -> InputError:
-    names = {key.name for key in keys if key.name.isprintable()}
-    hint = suggest_name(name, names) if names else "`router keys list` shows the keys"
+    """Return the error for a name that no key has. It does not repeat what may be a secret."""
+    from router.keys.file import SECRET_PREFIX
+
+    if name.startswith(SECRET_PREFIX):
+        return InputError("that key is not in the keys file")
+    close = difflib.get_close_matches(name, {key.name for key in keys}, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else "`router keys list` shows the keys"
     return InputError(f"no key is named {name!r}; {hint}")

@@ -14,12 +14,13 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import yaml
 from pydantic import BaseModel, Field, model_validator
 
-from router.inputs import InputError, read_yaml, validated
+from router.inputs import InputError, Location, read_yaml, validated
+from router.protocols import as_dict
 from router.proxy import ApiKey, fingerprint
 from router.runtime.disk import replace_file
 from router.util.versions import Version1
@@ -44,6 +45,9 @@ class HashedKey(ApiKey):
         """The start of its hash, which tells it from another key of the same name."""
         return self.sha256[:ID_CHARACTERS]
 
+    def has_secret(self, secret: str) -> bool:
+        return fingerprint(secret).hex() == self.sha256
+
     @property
     def own_settings(self) -> dict[str, object]:
         """The settings that differ from the defaults."""
@@ -51,10 +55,10 @@ class HashedKey(ApiKey):
 
 
 class _KeysFile(BaseModel, extra="forbid"):
-    """The stored format. Both fields are required, so that an empty or half-written file counts as damaged."""
+    """The stored format. `version` is required, so that a file which an editor has just emptied counts as damaged."""
 
     version: Version1
-    keys: list[HashedKey]
+    keys: list[HashedKey] = []  # deleting the last key's lines leaves `keys:` with no value
 
     @model_validator(mode="after")
     def _check_hashes_differ(self) -> Self:
@@ -78,8 +82,19 @@ def read_keys(path: Path) -> list[HashedKey]:
         return []
     except (ValueError, RecursionError):  # PyYAML lets these through, as for the date 2027-02-30
         raise InputError(f"{path}: not valid YAML; check its dates and its nesting") from None
-    with validated(_KeysFile, str(path)):
+    if not document:
+        raise InputError(f"{path} is empty. Restore it, or start it with `router keys add`")
+    with validated(_KeysFile, partial(_place_of_mistake, path, document)):
         return _KeysFile.model_validate(document).keys
+
+
+def _place_of_mistake(path: Path, document: dict[str, Any], location: Location) -> str:
+    """Return the file's path, with the name of the key that has the mistake. Its number is hard to find in a list."""
+    match location:
+        case ("keys", int(number), *_) if isinstance(document["keys"], list):
+            if name := as_dict(document["keys"][number]).get("name"):
+                return f"{path}, in the key {name!r}"
+    return str(path)
 
 
 @contextmanager
@@ -90,7 +105,8 @@ def editing_keys(path: Path) -> Iterator[list[HashedKey]]:
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        keys = read_keys(path)
+        is_blank = path.is_file() and not path.read_bytes().strip()  # as after `touch`, to choose its owner and mode
+        keys = [] if is_blank else read_keys(path)
         yield keys
         _write_keys(path, keys)
     finally:
@@ -99,7 +115,7 @@ def editing_keys(path: Path) -> Iterator[list[HashedKey]]:
 
 def _write_keys(path: Path, keys: Sequence[HashedKey]) -> None:
     entries = [{"name": key.name, "sha256": key.sha256, "created": key.created, **key.own_settings} for key in keys]
-    text = HEADER + yaml.safe_dump({"version": 1, "keys": entries}, sort_keys=False)
+    text = HEADER + yaml.safe_dump({"version": 1, "keys": entries}, sort_keys=False, allow_unicode=True)
     set_access = _keep_access if path.exists() else _give_first_access
     try:
         replace_file(path, text.encode(), partial(set_access, path))

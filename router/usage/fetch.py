@@ -13,7 +13,7 @@ from router.inputs import InputError, suggest_file
 from router.usage.ledger import Ledger
 from router.usage.report import Query, Report, make_report
 from router.usage.route import USAGE_PATH
-from router.usage.stores import Folder, pull
+from router.usage.stores import NAME_PATTERN, Folder, pull
 
 TIMEOUT_S = 60
 _FOLDER_HINT = "or read its usage folder with --dir. The router's log names that folder when it starts"
@@ -49,11 +49,22 @@ async def read_folders(folders: Sequence[Path], parameters: Mapping[str, str]) -
     ledger = Ledger()
     warnings = []
     for path in folders:
-        if not path.is_dir():
-            raise InputError(f"{path} is not a folder{suggest_file(path)}")
+        _check_is_usage_folder(path)
         unreadable = await _read_folder(Folder(path), ledger)
         warnings += [f"{path / name} is left out: {problem}." for name, problem in sorted(unreadable.items())]
     return await make_report(ledger, query, warnings)
+
+
+def _check_is_usage_folder(path: Path) -> None:
+    """Raise InputError for a wrong folder, whose totals would be zero. An empty one may be an idle router's."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder{suggest_file(path)}")
+    is_empty = not any(path.iterdir())
+    if is_empty or any(path.glob(NAME_PATTERN)):
+        return
+    inner = sorted({sheet.parent for sheet in path.glob(f"*/{NAME_PATTERN}")})
+    hint = f"did you mean {inner[0]}?" if inner else "the router's log names its usage folder when it starts"
+    raise InputError(f"{path} has no usage files; {hint}")
 
 
 async def _read_folder(folder: Folder, ledger: Ledger) -> dict[str, str]:

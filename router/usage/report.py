@@ -13,6 +13,13 @@ from router.usage.ledger import Ledger, SheetCopy, Totals
 
 GPU_SECONDS_DIGITS = 3
 
+_EXPECTED = {
+    "since": "`since` must be a date such as 2027-01-31",
+    "until": "`until` must be a date such as 2027-01-31",
+    "by": "`by` must be key or day",
+}
+_UNKNOWN_PARAMETER = "the parameters are `since`, `until`, `name` and `by`"
+
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
     """What to report. These are the parameters of `/usage`."""
@@ -25,12 +32,12 @@ class Query(msgspec.Struct, forbid_unknown_fields=True):
     @classmethod
     def parse(cls, parameters: Mapping[str, str]) -> Self:
         """Return the query for these parameters. Raises InputError."""
-        try:
-            query = msgspec.convert(dict(parameters), cls)
-        except msgspec.ValidationError:
-            raise InputError(
-                "usage takes `since` and `until`, as dates such as 2027-01-31, a key's `name`, and `by` key or day"
-            ) from None
+        for parameter, value in parameters.items():
+            try:
+                msgspec.convert({parameter: value}, cls)
+            except msgspec.ValidationError:
+                raise InputError(_EXPECTED.get(parameter, _UNKNOWN_PARAMETER)) from None
+        query = msgspec.convert(dict(parameters), cls)
         if query.since > query.until:
             raise InputError("`since` must not be after `until`")
         return query
@@ -79,6 +86,8 @@ async def make_report(ledger: Ledger, query: Query, warnings: list[str]) -> Repo
             rows.append(Row.of(day, None, of_this_day.values()))
         await asyncio.sleep(0)
 
+    if query.name and not of_each_key:
+        warnings = [*warnings, f"No key named {query.name!r} has any usage in these days."]
     if query.by == "key":
         rows = [Row.of(None, key, [totals]) for key, totals in sorted(of_each_key.items())]
     return Report(rows, Row.of(None, None, of_each_key.values()), warnings)

@@ -33,13 +33,13 @@ def test_a_key_is_printed_once_and_only_its_hash_is_kept(file):
 
 
 def test_every_setting_of_a_key_has_an_option(file):
-    options = "--priority batch --weight 2 --on-overload wait --max-concurrency 3 --model a --model b* "
+    options = "--priority batch --weight 2 --on-overload wait --max-concurrency 3 --model a,b --model c* "
     options += "--tokens-per-minute 4 --cache-group lab --gateway"
     add_key(file, "ann", *options.split())
     (key,) = read_keys(file)
     assert key.own_settings.keys() == ApiKey.model_fields.keys() - {"name"}
-    assert key.models == ["a", "b*"]
-    assert "tokens_per_minute: 4" in router("keys", "list", "--keys-file", file).out
+    assert key.models == ["a", "b", "c*"]
+    assert "models: [a, b, c*], tokens_per_minute: 4" in router("keys", "list", "--keys-file", file).out
 
 
 def test_a_key_is_rotated_with_its_settings_and_revoked_by_id_or_name(file):
@@ -55,10 +55,23 @@ def test_a_key_is_rotated_with_its_settings_and_revoked_by_id_or_name(file):
     assert listed(file) == [bob]
 
 
+def test_a_leaked_key_is_revoked_by_its_secret_which_is_never_printed(file):
+    leaked = add_key(file, "ann")
+    add_key(file, "ann", "--rotate")
+    _, new = listed(file)
+    revoked = router("keys", "revoke", leaked, "--keys-file", file)
+    again = router("keys", "revoke", leaked, "--keys-file", file)
+    assert listed(file) == [new]
+    assert "Revoked 'ann'" in revoked.out
+    assert again.status == 2
+    assert leaked not in revoked.out + again.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "hint"),
     [
         (["add", "ann"], "--rotate"),
+        (["add", "Ann"], "'ann' has a key already"),
         (["add", "an", "--rotate"], "did you mean 'ann'"),
         (["add", "ann", "--rotate", "--weight", "2"], "edit the keys file"),
         (["add", ""], "NAME"),
@@ -67,6 +80,7 @@ def test_a_key_is_rotated_with_its_settings_and_revoked_by_id_or_name(file):
         (["add", "bob", "--weight", "nan"], "--weight"),
         (["add", "bob", "--max-concurrency", "0"], "--max-concurrency"),
         (["revoke", "an"], "did you mean 'ann'"),
+        (["revoke", "bob"], "router keys list"),
     ],
 )
 def test_a_mistake_says_what_to_change_and_changes_nothing(file, arguments, hint):
@@ -79,13 +93,30 @@ def test_a_mistake_says_what_to_change_and_changes_nothing(file, arguments, hint
     assert file.read_bytes() == before
 
 
-@pytest.mark.parametrize("text", ["", "keys: [", "version: 2\nkeys: []", "version: 1", "version: 2027-02-30"])
+@pytest.mark.parametrize("text", ["keys: [", "version: 2\nkeys: []", "keys: []", "version: 2027-02-30"])
 def test_a_damaged_file_is_not_overwritten(file, text):
     file.write_text(text)
     ended = router("keys", "add", "ann", "--keys-file", file)
     assert ended.status == 2
     assert str(file) in ended.err
     assert file.read_text() == text
+
+
+def test_an_empty_file_that_was_made_for_its_mode_gets_the_first_key(file):
+    file.touch(0o600)
+    assert "is empty" in router("keys", "list", "--keys-file", file).err
+    add_key(file, "ann")
+    assert len(listed(file)) == 1
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+def test_a_mistake_in_the_file_names_its_key(file):
+    add_key(file, "ann")
+    add_key(file, "bob")
+    file.write_text(file.read_text() + "  max_concurency: 4\n")
+    message = router("keys", "list", "--keys-file", file).err
+    assert "in the key 'bob'" in message
+    assert "did you mean 'max_concurrency'" in message
 
 
 def test_the_file_is_found_as_the_router_finds_it(tmp_path, monkeypatch):
@@ -108,6 +139,8 @@ def test_revoking_a_name_that_the_config_still_lets_in_is_an_error(tmp_path, fil
     assert revoked.status == 2
     assert "api_keys" in revoked.err
     assert listed(file) == []
+    by_secret = router("keys", "revoke", "old-secret", "--config", config)
+    assert "'ann' still has a key in the config" in by_secret.err
 
 
 def test_names_stay_text(file):
@@ -115,6 +148,7 @@ def test_names_stay_text(file):
     with editing_keys(file) as keys:
         keys += [new_key(ApiKey(name=name))[1] for name in names]
     assert [key["name"] for key in listed(file)] == names
+    assert "名前" in file.read_text()
     table = router("keys", "list", "--keys-file", file).out
     assert "[bold]a: b # c" in table
     assert r"\x1b[2Jred\n" in table

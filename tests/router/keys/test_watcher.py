@@ -7,6 +7,7 @@ from router.keys import watcher
 from tests.rig import body, rig, until
 from tests.router.commands import add_key, router
 from tests.router.proxy.keys import key
+from tests.router.usage.support import comes_to
 
 
 @pytest.fixture
@@ -40,6 +41,29 @@ async def test_keys_come_and_go_without_a_restart_and_the_last_one_leaves_the_ro
         assert await status(r) == 401
         assert (await r.send("GET", "/v1/models")).status == 401
         assert b"ann" not in (await r.send("GET", "/metrics")).data
+
+
+async def test_deleting_the_last_keys_lines_by_hand_revokes_it(file):
+    secret = add_key(file, "ann")
+    async with rig(1, keys_file=file) as r:
+        before_the_key, _, _ = file.read_text().partition("- name: ann")
+        file.write_text(before_the_key)
+        await knows(r)
+        assert await status(r, secret) == 401
+
+
+async def test_a_stream_whose_key_is_revoked_finishes_and_is_counted(file):
+    secret = add_key(file, "ann", "--max-concurrency", 1, "--tokens-per-minute", 1000)
+    async with rig(1, keys_file=file) as r:
+        (worker,) = r.fleet.workers
+        worker.freeze()
+        stream = r.begin("chat", body("chat", "hi", stream=True), headers={"x-api-key": secret})
+        await until(lambda: worker.active)
+        router("keys", "revoke", "ann", "--keys-file", file)
+        await knows(r)
+        worker.thaw()
+        assert (await stream).text
+        await comes_to(r, ann=1)
 
 
 async def test_the_configs_keys_work_beside_the_files_which_have_their_settings(file):

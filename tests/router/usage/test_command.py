@@ -76,7 +76,8 @@ def test_names_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("options", "hint"),
     [
-        ("--since monday", "2027-01-31"),
+        ("--since monday", "`since` must be a date such as 2027-01-31"),
+        ("--since 2027-01-01 --until 2027-02-30", "`until` must be a date"),
         ("--since 2027-01-02 --until 2027-01-01", "must not be after"),
         ("--by week", "key or day"),
         ("--csv --json", "either"),
@@ -87,6 +88,19 @@ def test_a_mistake_says_what_to_change(folder, options, hint):
     ended = router("usage", "--dir", folder, *options.split())
     assert ended.status == 2
     assert hint in ended.err
+
+
+def test_a_wrong_folder_is_not_reported_as_no_usage(folder, tmp_path):
+    ended = router("usage", "--dir", folder.parent)
+    assert ended.status == 2
+    assert f"did you mean {folder}?" in ended.err
+    (tmp_path / "idle").mkdir()
+    assert router("usage", "--dir", tmp_path / "idle").status == 0
+
+
+def test_a_name_with_no_usage_gets_a_warning(folder):
+    assert "No key named 'anne'" in router("usage", "--dir", folder, "--name", "anne").err
+    assert not router("usage", "--dir", folder, "--name", "ann").err
 
 
 async def test_it_asks_a_running_router():
