@@ -16,6 +16,7 @@ ALERT_SHARES = {
 MIN_EVENTS = 10  # a share of fewer events means nothing
 MIN_MISSED_TOKENS = 60_000  # a minute of the rate that RouterCacheThrash needs
 MAX_LAG_S = 6
+KEY_LIMITS = ("key_concurrency", "key_tokens")  # a key that reaches its own limit is no fault of the fleet
 
 
 def find_problems(now: Reading, workers: Mapping[str, Reading], period: Reading) -> list[str]:
@@ -75,9 +76,10 @@ def _traffic_problems(period: Reading) -> Iterator[str]:
 
 def _router_problems(now: Reading, period: Reading) -> Iterator[str]:
     if any(not sample.value for sample in now.samples("config_applied")):
-        yield "The last reload failed, or has keys that need a restart: the router's log names them."
+        yield "The config or the keys file, as last saved, is not fully in force: the router's log says why."
     for code, count in period.by("limits_reached_total", "code").items():
-        yield f"{count:,} requests hit the limit `{code}`."
+        if code not in KEY_LIMITS:
+            yield f"{count:,} requests hit the limit `{code}`."
     for file, count in period.by("dropped_lines_total", "file").items():
         yield f"The {file} dropped {count:,} lines: look for a full disk or a stalled reader."
     for task, count in period.by("task_failures_total", "task").items():

@@ -1,6 +1,6 @@
 """`router requests`: shows a running router's recent requests in the terminal, and where their time went."""
 
-import time
+from datetime import datetime
 
 from rich.text import Text
 
@@ -22,17 +22,29 @@ async def show_requests(url: str, key: str | None, query: str, problems_only: bo
         for request in found.requests:
             stdout.print(_draw(request), end="\n\n", soft_wrap=True)
     else:
-        stderr.print(
-            f"No request matches, among those that are open and the last {found.searched:,} that have ended. Give a "
-            "whole request id, session id or key name. Older requests are only in the access log."
-        )
+        stderr.print(_why_none(query, problems_only, found.searched))
     return bool(found.requests)
+
+
+def _why_none(query: str, problems_only: bool, searched: int) -> str:
+    kind = "late or failed request" if problems_only else "request"
+    message = f"No {kind} was found among the open ones and the last {searched:,} that have ended."
+    if query:
+        message += " The search needs a whole request id, session id or key name."
+    return f"{message} Older requests are only in the access log."
+
+
+def _format_arrival(epoch_s: float) -> str:
+    """Return a local time, with its date if that is not today."""
+    arrived = datetime.fromtimestamp(epoch_s).astimezone()
+    is_today = arrived.date() == datetime.now().astimezone().date()
+    return arrived.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M:%S")
 
 
 def _draw(request: FoundRequest) -> Text:
     """Return a request's heading, and below it the summary, its tokens and its times."""
     record = request.record
-    arrived = time.strftime("%H:%M:%S", time.localtime(record["time"]))
+    arrived = _format_arrival(record["time"])
     heading = Text(f"{arrived}  {record['request_id']}  ")
     heading.append(request.state.replace("_", " "), STATE_STYLES.get(request.state, "bold red"))
     heading.append(f"  {format_duration(request.elapsed_s)}")

@@ -1,6 +1,7 @@
 """`router status`: shows a running router's fleet and traffic in the terminal."""
 
 import asyncio
+from collections.abc import Collection
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -9,11 +10,12 @@ from rich.text import Text
 
 from router.admin.client import RouterClient
 from router.admin.snapshot import PoolStatus, Speeds, Status, TrafficSummary, WorkerStatus
-from router.console import print_json, stdout
+from router.console import print_json, printable, stdout
 from router.inputs import InputError
 from router.telemetry import HIDDEN_KEY, NO_VALUE
 
 REFRESH_S = 1
+KEYS_SHOWN = 5  # in each list of keys, which has the largest first
 UNNAMED_KEYS = {NO_VALUE, HIDDEN_KEY}  # in place of a key's name: the router has no keys, or hides them from us
 STATE_STYLES = {"up": "green", "draining": "yellow", "down": "bold red"}
 
@@ -26,6 +28,8 @@ async def show_status(url: str, as_json: bool, key: str | None = None) -> bool:
         print_json(status)
     else:
         stdout.print(_draw(status, "Since the start"))
+        if status.problems:
+            stdout.print(Group("", *_problem_lines(status)))
     return status.healthy
 
 
@@ -45,7 +49,12 @@ async def watch_status(url: str, key: str | None = None) -> None:
 
 async def _draw_recent(router: RouterClient) -> Group:
     status = await router.status(recent=True)
-    return _draw(status, f"In the last {status.period_s:.0f} s")
+    figures = _draw(status, f"In the last {status.period_s:.0f} s")
+    return Group(*_problem_lines(status), figures)  # a live table loses the lines that do not fit on the screen
+
+
+def _problem_lines(status: Status) -> list[Text]:
+    return [Text(f"! {problem}", "bold red") for problem in status.problems]
 
 
 def _draw(status: Status, traffic_title: str) -> Group:
@@ -55,9 +64,6 @@ def _draw(status: Status, traffic_title: str) -> Group:
     if status.saturation is not None:
         parts.append(_saturation_line(status.saturation, status.waiting_sessions))
     parts += ["", Text(traffic_title, "bold"), _traffic_table(status.traffic)]
-    if status.problems:
-        parts.append("")
-        parts += [Text(f"! {problem}", "bold red") for problem in status.problems]
     return Group(*parts)
 
 
@@ -106,12 +112,18 @@ def _saturation_line(saturation: float, waiting_sessions: dict[str, int]) -> Tex
 
 
 def _total_and_keys(counts_by_key: dict[str, int]) -> str:
-    """Return a total, followed by each key's part of it if the keys have names."""
+    """Return a total, followed by the largest keys' parts of it if the keys have names."""
     total = f"{sum(counts_by_key.values()):,}"
     if counts_by_key.keys() <= UNNAMED_KEYS:
         return total
-    parts = ", ".join(f"{key} {count:,}" for key, count in counts_by_key.items())
-    return f"{total} ({parts})"
+    parts = [f"{_key_label(key)} {count:,}" for key, count in counts_by_key.items()]
+    if len(parts) > KEYS_SHOWN:
+        parts[KEYS_SHOWN:] = ["…"]
+    return f"{total} ({', '.join(parts)})"
+
+
+def _key_label(key: str) -> str:
+    return "other keys" if key == HIDDEN_KEY else printable(key)
 
 
 def _traffic_table(traffic: TrafficSummary) -> Table:
@@ -130,14 +142,28 @@ def _traffic_table(traffic: TrafficSummary) -> Table:
         for model, speeds in traffic.models.items():
             table.add_row(model, f"{speeds.requests:,} requests")
             _add_speed_rows(table, speeds, indent="  ")
-    for key, tokens in traffic.tokens.items():
-        heading = "tokens" if key in UNNAMED_KEYS else f"tokens of {key}"
-        every_kind = {kind: tokens.get(kind, 0) for kind in ("prompt", "cached", "output")}
-        table.add_row(heading, _counts_in_words(every_kind))
+    _add_token_rows(table, traffic.tokens)
     if traffic.hit_ratio is not None:
         hits = f"{traffic.hit_ratio:.0%} of the tokens not handed off; {traffic.predicted_hit_ratio:.0%} predicted"
         table.add_row("cache hits", hits)
     return table
+
+
+def _add_token_rows(table: Table, tokens_by_key: dict[str, dict[str, int]]) -> None:
+    """Add the total, and below it the keys that used most."""
+    if not tokens_by_key:
+        return
+    table.add_row("tokens", _tokens_in_words(tokens_by_key.values()))
+    named_keys = [key for key in tokens_by_key if key not in UNNAMED_KEYS]
+    for key in named_keys[:KEYS_SHOWN]:
+        table.add_row(f"  {printable(key)}", _tokens_in_words([tokens_by_key[key]]))
+    if len(named_keys) > KEYS_SHOWN:
+        table.add_row(f"  {len(named_keys) - KEYS_SHOWN:,} more", "see `router usage`")
+
+
+def _tokens_in_words(parts: Collection[dict[str, int]]) -> str:
+    totals = {kind: sum(part.get(kind, 0) for part in parts) for kind in ("prompt", "cached", "output")}
+    return _counts_in_words(totals)
 
 
 def _counts_in_words(counts: dict[str, int]) -> str:

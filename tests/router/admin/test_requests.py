@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from datetime import datetime
 
 import pytest
 
@@ -115,9 +116,19 @@ async def test_the_command_shows_where_the_time_went():
         assert expected in " ".join(shown.out.split())
     assert [request["state"] for request in json.loads(as_json.out)["requests"]] == ["ok"]
     assert nothing.status == 1
+    assert "No late or failed request" in nothing.err
     assert no_key.status == 2
     assert "ROUTER_ADMIN_KEY" in no_key.err
     assert "limit" in too_many.err
+
+
+async def test_a_request_of_an_earlier_day_is_shown_with_its_date():
+    async with rig(1) as r:
+        r.on_ended(lambda record, job: setattr(record, "time", datetime(2026, 3, 4, 12).timestamp()))
+        await r.ask("chat", body("chat", "Hello"))
+        await r.settled()
+        shown = await asyncio.to_thread(router, "requests", "--url", r.url)
+    assert shown.out.startswith("2026-03-04 12:00:00 ")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 
@@ -72,6 +73,20 @@ async def test_a_keys_name_and_usage_are_shown_only_to_itself_and_to_operators()
         assert b"bob" not in (await r.send("GET", "/status", headers=as_key("ann"))).data
         with pytest.raises(InputError, match="does not know that key"):
             await status_of(r, "wrong")
+
+
+async def test_a_teams_keys_fit_on_a_screen_and_a_key_at_its_own_limit_is_no_problem(capsys):
+    names = [f"dev{number}" for number in range(20)]
+    async with rig(1, api_keys=[key(name, tokens_per_minute=1) for name in names]) as r:
+        for name in names:
+            await r.ask("chat", body("chat", words(500 if name == "dev7" else 5), max_tokens=1), headers=as_key(name))
+        assert (await r.ask("chat", body("chat", "Again"), headers=as_key("dev7"))).status == 429
+        await show_status(r.url, as_json=False, key=METRICS_KEY)
+    shown = capsys.readouterr().out
+    assert len(shown.splitlines()) < 24
+    assert re.search(r"tokens .* 20 output.*\n +dev7 ", shown)
+    assert "15 more" in shown
+    assert "!" not in shown
 
 
 async def test_a_barred_pair_is_unhealthy(capsys):
