@@ -121,6 +121,8 @@ def _write_keys(path: Path, keys: Sequence[HashedKey]) -> None:
         replace_file(path, text.encode(), partial(set_access, path))
     except PermissionError:
         raise InputError(f"{path}: permission denied; run this as the owner of the file and its folder") from None
+    except OSError as error:  # it names the draft, which the user has never seen
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _give_first_access(path: Path, draft: Path) -> None:

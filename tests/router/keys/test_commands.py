@@ -1,5 +1,6 @@
 """`router keys`, and the file that it keeps."""
 
+import errno
 import json
 import os
 import stat
@@ -117,6 +118,16 @@ def test_a_mistake_in_the_file_names_its_key(file):
     message = router("keys", "list", "--keys-file", file).err
     assert "in the key 'bob'" in message
     assert "did you mean 'max_concurrency'" in message
+
+
+def test_a_read_only_disk_is_reported_with_the_files_name(file, monkeypatch):
+    def refuse(dir, prefix):
+        raise OSError(errno.EROFS, "Read-only file system", f"{dir}/{prefix}draft")
+
+    monkeypatch.setattr("tempfile.mkstemp", refuse)
+    ended = router("keys", "add", "ann", "--keys-file", file)
+    assert ended.err == f"error: {file}: read-only file system\n"
+    assert not ended.out
 
 
 def test_the_file_is_found_as_the_router_finds_it(tmp_path, monkeypatch):

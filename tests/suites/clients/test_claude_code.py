@@ -167,9 +167,10 @@ async def test_it_works_through_nginx(tmp_path):
         assert_stays_home(turns(r), 2)
 
 
-async def test_through_litellm_it_compacts_and_its_session_id_finds_its_requests(tmp_path):
+@pytest.mark.parametrize(("provider", "path"), [("anthropic", ""), ("hosted_vllm", "/v1")])
+async def test_through_litellm_it_compacts_and_its_session_id_finds_its_requests(provider, path, tmp_path):
     async with watched(2, fleet={"context": SMALL_CONTEXT}, admin_key=ADMIN_KEY) as r:
-        models = {"claude-*": {"model": f"anthropic/{DEFAULT_MODEL}", "api_base": r.url}}
+        models = {"claude-*": {"model": f"{provider}/{DEFAULT_MODEL}", "api_base": r.url + path}}
         async with litellm(tmp_path, r.url, **models) as url:
             client = ClaudeCode(tmp_path, url, KEY)
             await assert_compacts_after_a_context_error(r, client)
