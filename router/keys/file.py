@@ -67,6 +67,10 @@ class _KeysFile(BaseModel, extra="forbid"):
         return self
 
 
+class _EmptyFile(InputError):
+    """The file has nothing but comments or white space."""
+
+
 def new_key(settings: ApiKey) -> tuple[str, HashedKey]:
     """Return a new secret, and the entry that stands for it in the file."""
     secret = SECRET_PREFIX + secrets.token_urlsafe(SECRET_BYTES)
@@ -83,7 +87,7 @@ def read_keys(path: Path) -> list[HashedKey]:
     except (ValueError, RecursionError):  # PyYAML lets these through, as for the date 2027-02-30
         raise InputError(f"{path}: not valid YAML; check its dates and its nesting") from None
     if not document:
-        raise InputError(f"{path} is empty. Restore it, or start it with `router keys add`")
+        raise _EmptyFile(f"{path} is empty. Restore it, or start it with `router keys add`")
     with validated(_KeysFile, partial(_place_of_mistake, path, document)):
         return _KeysFile.model_validate(document).keys
 
@@ -105,8 +109,10 @@ def editing_keys(path: Path) -> Iterator[list[HashedKey]]:
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        is_blank = path.is_file() and not path.read_bytes().strip()  # as after `touch`, to choose its owner and mode
-        keys = [] if is_blank else read_keys(path)
+        try:
+            keys = read_keys(path)
+        except _EmptyFile:  # as after `touch`, to choose its owner and mode
+            keys = []
         yield keys
         _write_keys(path, keys)
     finally:

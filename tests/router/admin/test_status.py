@@ -133,6 +133,18 @@ async def test_a_live_table_follows_the_traffic(monkeypatch):
         watching.cancel()
 
 
+async def test_a_live_table_has_the_problems_first_so_that_a_short_screen_shows_them(monkeypatch):
+    frames = []
+    monkeypatch.setattr("rich.live.Live.update", lambda self, frame, refresh: frames.append(frame))
+    async with rig(workers=2) as r:
+        r.fleet.workers[0].kill()
+        await until(lambda: r.backend(r.fleet.workers[0]).state == "down")
+        watching = asyncio.create_task(watch_status(r.url))
+        await until(lambda: frames)
+        watching.cancel()
+    assert "is down" in frames[0].renderables[0].plain
+
+
 def test_serve_does_not_load_check_or_status():
     code = "import sys, router.cli; sys.exit(bool({'router.check', 'router.admin.status'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

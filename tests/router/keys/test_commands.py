@@ -103,8 +103,10 @@ def test_a_damaged_file_is_not_overwritten(file, text):
     assert file.read_text() == text
 
 
-def test_an_empty_file_that_was_made_for_its_mode_gets_the_first_key(file):
+@pytest.mark.parametrize("text", ["", "# The team's keys\n"])
+def test_an_empty_file_that_was_made_for_its_mode_gets_the_first_key(file, text):
     file.touch(0o600)
+    file.write_text(text)
     assert "is empty" in router("keys", "list", "--keys-file", file).err
     add_key(file, "ann")
     assert len(listed(file)) == 1

@@ -1,4 +1,4 @@
-"""The real Codex CLI and OpenCode."""
+"""The real Codex CLI and OpenCode, and what Claude Code must do as they do."""
 
 import asyncio
 import base64
@@ -12,11 +12,12 @@ from tests import client_shapes
 from tests.rig import until, words
 from tests.router.proxy.test_clients import busy
 from tests.router.proxy.test_overload import crowded
-from tests.suites.clients.programs import Codex, OpenCode, nginx
+from tests.suites.clients.programs import ALIASES, ClaudeCode, Codex, OpenCode, nginx
 from tests.suites.clients.watch import assert_stays_home, first_token_after, last_reply, received, turns, watched
 
 pytestmark = pytest.mark.timeout(600)
 both = pytest.mark.parametrize("agent", [Codex, OpenCode])
+all_three = pytest.mark.parametrize("agent", [ClaudeCode, Codex, OpenCode])
 
 
 @pytest.fixture
@@ -59,9 +60,9 @@ async def test_heartbeats_count_as_activity(agent, heartbeat_s, tmp_path):
         assert turns(r)[0].outcome == ("ok" if heartbeat_s == 1 else "client_left")
 
 
-@both
+@all_three
 async def test_a_session_that_was_refused_gets_in_later(agent, tmp_path):
-    async with crowded(watched, speed=10) as r:
+    async with crowded(watched, speed=10, model_aliases=ALIASES) as r:
         client = agent(tmp_path, r.url, **({"stream_max_retries": 5} if agent is Codex else {}))  # its default
         saying = asyncio.create_task(client.say("Hello."))
         await until(lambda: turns(r) or saying.done(), timeout=None)
@@ -151,9 +152,10 @@ async def test_a_sub_agent_is_a_session_of_its_own(agent, tmp_path, monkeypatch)
         client_shapes.keep(f"{agent.__name__.lower()}-sub-agent", received(r))
 
 
-@both
+@all_three
 async def test_a_refusal_that_follows_a_heartbeat_is_retried(agent, tmp_path):
-    async with watched(1, max_active=1, max_wait_s=2, failures={"heartbeat_s": 0.5}) as r, busy(r) as release:
+    queueing = {"max_active": 1, "max_wait_s": 2, "failures": {"heartbeat_s": 0.5}}
+    async with watched(1, model_aliases=ALIASES, **queueing) as r, busy(r) as release:
         client = agent(tmp_path, r.url, **({"stream_max_retries": 5} if agent is Codex else {}))  # its default
         saying = asyncio.create_task(client.say("Hello."))
         await until(lambda: turns(r) or saying.done(), timeout=None)

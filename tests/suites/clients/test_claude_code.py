@@ -1,4 +1,4 @@
-"""The real Claude Code. Its logs are in test_logs.py."""
+"""The real Claude Code. test_agents.py has its retries after a refusal, and test_logs.py its logs."""
 
 import asyncio
 import json
@@ -8,11 +8,9 @@ import pytest
 
 from loadgen.fleet import DEFAULT_MODEL
 from tests import client_shapes
-from tests.rig import ADMIN_KEY, until, words
+from tests.rig import ADMIN_KEY, words
 from tests.router.commands import router
 from tests.router.proxy.keys import key
-from tests.router.proxy.test_clients import busy
-from tests.router.proxy.test_overload import crowded
 from tests.suites.clients.programs import ALIASES, CONTEXT, KEY, ClaudeCode, litellm, nginx
 from tests.suites.clients.watch import assert_stays_home, first_token_after, last_reply, received, turns, watched
 
@@ -91,33 +89,6 @@ async def test_a_wrong_key_is_reported_at_once(tmp_path):
     async with watched(1, model_aliases=ALIASES, api_keys=[key("ann")]) as r:
         assert "does not know this API key" in await ClaudeCode(tmp_path, r.url, "wrong").say("Hello.")
         assert [record.status for record, _ in r.ended] == [401]
-
-
-async def test_a_session_that_was_refused_gets_in_later(tmp_path):
-    async with crowded(watched, speed=10, model_aliases=ALIASES) as r:
-        saying = asyncio.create_task(ClaudeCode(tmp_path, r.url).say("Hello."))
-        await until(lambda: turns(r) or saying.done(), timeout=None)
-        r.leave()
-        said = await saying
-        refused, *_, served = [record for record in turns(r) if record.dialect == "messages"]
-        assert refused.status == 429
-        assert refused.error == "fleet_full"
-        assert served.outcome == "ok"
-        assert last_reply(r) in said
-
-
-async def test_a_refusal_that_follows_a_heartbeat_is_retried(tmp_path):
-    queueing = {"max_active": 1, "max_wait_s": 2, "failures": {"heartbeat_s": 0.5}}
-    async with watched(1, model_aliases=ALIASES, **queueing) as r, busy(r) as release:
-        saying = asyncio.create_task(ClaudeCode(tmp_path, r.url).say("Hello."))
-        await until(lambda: turns(r) or saying.done(), timeout=None)
-        release()
-        said = await saying
-        refused, *_, served = turns(r)
-        assert refused.status == 200
-        assert refused.error == "fleet_busy"
-        assert served.outcome == "ok"
-        assert last_reply(r) in said
 
 
 async def test_it_waits_for_a_quota_that_takes_over_a_minute_to_refill(tmp_path):
