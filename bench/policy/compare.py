@@ -119,7 +119,7 @@ def capacity(bench: Bench, setting: Scenario, deployment: Deployment, first_load
 
     def trial(deployment: Deployment, load: float, _: bool) -> Trial:
         outcome = measure(bench, setting, deployment, load, may_stop=True)
-        return Trial(outcome.score, stopped_early=outcome.stopped, concurrent_sessions=0, late_causes=Counter())
+        return Trial(outcome.score, stopped_early=outcome.stopped, late_causes=Counter())
 
     sweep = LoadSweep(deployment, RESOLUTION ** _sweep_step(first_load), first_stride=1)
     sweep.bisect(trial)

@@ -24,7 +24,7 @@ COMMANDS = {
     "fleet": "Run simulated vLLM or SGLang workers on real HTTP ports, with faults that you can inject.",
     "replay": "Send a trace to a live URL on the trace's own schedule, and score the replies.",
     "simulate": "Run a trace through the router's scheduler and an engine model, in virtual time.",
-    "capacity": "Find the highest load that each policy, layout and use of host memory carries, and recommend one.",
+    "capacity": "Find how many agents your node can serve at once, and what host memory and the router each add.",
     "report": "Compare saved runs, in a table and on one HTML page.",
     "analyze": "Show a trace's lengths, cache hits and heavy prefills, and what the `threshold` policy would do.",
     "convert": "Write a trace, or a part or sample of its sessions, as chat-trace JSON lines.",

@@ -75,13 +75,10 @@ def _print_as_tables(page: Path, runs: Sequence[RecordedRun], searches: Sequence
     if runs:
         stdout.print(tables.narrow_runs_table(runs))
     for search in searches:
+        print_lines("", search.verdict.replace("\n", "\n\n"))
         stdout.print(tables.capacity_table(search), tables.capacity_caption(search))
     print_lines(*explain_on_time(runs), *warnings(runs, searches), provenance(runs, searches), "")
 
     if not searches:
         print_lines(verdict(runs))
-    for search in searches:
-        print_lines(search.verdict)
-        if search.config:
-            print_lines(search.config)
     print_lines(f"Report: {page}")

@@ -138,10 +138,15 @@ def capacity_table(search: SearchResult) -> Grid:
     rows = []
     for result in search.contenders:
         tp = [str(result.tp)] if with_tp else []
-        capacity = [_capacity_cell(result), whole(result.concurrent_sessions)]
+        capacity = [_agents_cell(result), _capacity_cell(result)]
         rows.append([result.policy, *tp, str(result.aggregators), *capacity, *_cells(result.score, _CAPACITY_FIGURES)])
     tp_title = ["TP"] if with_tp else []
-    return Grid(["Policy", *tp_title, "Aggre-\ngators", "Capacity", "Sessions", *_CAPACITY_FIGURES], rows)
+    return Grid(["Policy", *tp_title, "Aggre-\ngators", "Agents", "Load", *_CAPACITY_FIGURES], rows)
+
+
+def _agents_cell(result: DeploymentResult) -> str:
+    agents = result.concurrent_sessions
+    return rounded(agents, digits=2) if agents and agents < 10 else whole(agents)
 
 
 def _capacity_cell(result: DeploymentResult) -> str:
@@ -152,12 +157,9 @@ def _capacity_cell(result: DeploymentResult) -> str:
 
 def capacity_caption(search: SearchResult) -> str:
     caption = (
-        f"Capacity is the highest load ({search.load_unit}) with {SLO_IN_WORDS}. "
-        "The concurrent sessions and the other figures are those at that load."
+        f"Each row is at the highest load ({search.load_unit}) with {SLO_IN_WORDS}. "
+        "Agents are those that work at once at that load."
     )
     if any(result.approximate and result.capacity for result in search.contenders):
-        caption += (
-            " A ~ marks an estimate, whose figures are from the nearest load that was run."
-            " Add --full to search every deployment exactly."
-        )
+        caption += " A ~ marks an estimate, whose figures are from the nearest load that was run."
     return caption

@@ -5,7 +5,6 @@ for its estimate of the time left, which a crowd and a capacity search do not ha
 """
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Self
 
@@ -16,7 +15,6 @@ from router.console import stderr
 
 _TERMINAL_INTERVAL_S = 0.5
 _LOG_INTERVAL_S = 10
-_MINUTES_FROM_S = 95  # a longer time left is shown in minutes
 
 
 class Progress:
@@ -53,27 +51,3 @@ class Progress:
 
     def _text(self) -> Text:
         return Text("\n".join(line() for line in self._lines))
-
-
-class Countdown:
-    """Describes the time left, from an estimate that changes only now and then."""
-
-    def __init__(self, estimate_s: Callable[[], float | None]) -> None:
-        self._estimate_s = estimate_s
-        self._last_estimate_s: float | None = None
-        self._changed_at = 0.0
-
-    def text(self) -> str:
-        """Return the time left in words. It counts down from the last estimate, but not below half of that."""
-        estimate_s = self._estimate_s()
-        if estimate_s is None:
-            return "timing the first runs"
-        if estimate_s != self._last_estimate_s:
-            self._last_estimate_s = estimate_s
-            self._changed_at = time.monotonic()
-
-        elapsed_s = time.monotonic() - self._changed_at
-        left_s = max(estimate_s / 2, estimate_s - elapsed_s)
-        if left_s < _MINUTES_FROM_S:
-            return f"about {max(10, round(left_s, -1)):.0f} s left"
-        return f"about {left_s / 60:,.0f} min left"

@@ -29,6 +29,7 @@ class Checkpoint:
         name = f"unfinished-{digest(_source_hashes(), inputs)}"
         self.folder = _folder_to_resume(out, name) or new_folder(out, "capacity")
         self._runs_folder = make_folder(self.folder / name)
+        self.traffic_file = self._runs_folder / "traffic.pickle"  # written anew each time, for the search's processes
 
     def saved_runs(self) -> int:
         return len(list(self._runs_folder.glob("*.msgpack")))

@@ -11,6 +11,7 @@ from loadgen.formatting import counted
 from loadgen.runs.folder import save_profile
 from loadgen.search.sweep import LoadSweep
 from loadgen.simulate.deployment import Deployment
+from loadgen.simulate.hardware import GB
 from router.env_file import format_setting
 from router.profiles import load_profile
 
@@ -40,10 +41,11 @@ def save_configs(
 
 def _profile_reference(folder: Path, deployment: Deployment, given_profile: str | None) -> str:
     """Return the name or file of the deployment's profile. Save the profile if it is not the one that the user gave."""
-    if given_profile is not None and load_profile(given_profile) == deployment.profile:
+    profile = deployment.router_profile or deployment.profile
+    if given_profile is not None and load_profile(given_profile) == profile:
         return given_profile
     path = folder / "profile.yaml"
-    save_profile(deployment.profile, path)
+    save_profile(profile, path)
     return str(path)
 
 
@@ -80,7 +82,7 @@ def _node_settings(choice: LoadSweep, extra_lines: list[str]) -> str:
         f"WORKERS={deployment.workers}",
         f"CONTEXT={deployment.profile.context}",
         f"AGGREGATORS={deployment.aggregators}",
-        f"HOST_CACHE_GB={_host_gb_per_gpu(deployment, choice.tp or 1)}",
+        f"HOST_CACHE_GB={host_gb_per_gpu(deployment, choice.tp or 1)}",
         f"KV_POOL={'mooncake' if deployment.pool_tokens else ''}",
         *extra_lines,
         *(f"ROUTER_{key.upper()}={value}" for key, value in router_settings.items()),
@@ -88,8 +90,8 @@ def _node_settings(choice: LoadSweep, extra_lines: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _host_gb_per_gpu(deployment: Deployment, tp: int) -> int:
+def host_gb_per_gpu(deployment: Deployment, tp: int) -> int:
     """Return the host memory to set aside. A pool needs more than its tokens take, since Mooncake never fills it."""
     profile = deployment.profile
     tokens_per_worker = profile.host_kv_tokens or deployment.pool_tokens / deployment.workers / MOONCAKE_FILL
-    return math.ceil(tokens_per_worker * profile.kv_token_bytes / tp / 1e9)
+    return math.ceil(tokens_per_worker * profile.kv_token_bytes / tp / GB)

@@ -5,16 +5,20 @@ from bisect import bisect_right
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadgen.formatting import rounded
+from loadgen.formatting import counted, rounded
 from loadgen.runs.capacity_results import FleetSize
 from loadgen.search.sweep import LoadSweep
+from loadgen.search.traffic import SearchTraffic
 from loadgen.search.trials import TrialRunner
-from loadgen.simulate.deployment import Deployment
+from loadgen.simulate.deployment import Deployment, WorkerVariant
 from loadgen.traces.workload import TraceSource
-from loadgen.traces.workload.caveats import TRUSTED_SESSIONS
+from router.profiles import DEFAULT_PROFILE
+
+UNMEASURED_SLOWDOWN = 1.2
+"""How much slower than an unmeasured profile a fleet may be, and still carry the load that it is said to need."""
 
 _HOUR_S = 3600.0
-_GROWTH_SHARE = 1 / 8  # by which a fleet that missed the SLO is enlarged for its next trial
+_GROWTH_SHARE = 1 / 4  # by which a fleet that missed the SLO is enlarged for its next trial
 
 
 class PresentLoad(NamedTuple):
@@ -22,26 +26,32 @@ class PresentLoad(NamedTuple):
 
     load: float
     name: str  # as the subject of a sentence
-    min_span_s: float  # a shorter run would judge a light load on only a few sessions
 
 
-def present_load(source: TraceSource, given: float | None) -> PresentLoad | None:
+class Fit(NamedTuple):
+    """What the user's load needs of the recommended deployment."""
+
+    size: FleetSize
+    slowdown: float  # of the workers on which it was tried
+    is_shown: bool  # whether `size.workers` such workers met the SLO. If not, that number is only scaled
+
+
+def present_load(traffic: SearchTraffic, load: float | None, agents: int | None) -> PresentLoad | None:
     """Return the load that the user gave, or else that of the trace's busiest hour. Without a clock, return None."""
-    if given is not None:
-        load = given
-        name = f"Your load of {rounded(given)} {source.load_unit}"
-    elif not source.has_clock:
-        return None
-    elif (busiest := _busiest_hour_load(source)) > 1:
-        load = busiest
-        name = f"The trace's busiest hour, at {rounded(load)} {source.load_unit},"
+    source = traffic.source
+    if agents is not None:
+        return PresentLoad(agents / traffic.agents, f"Your load of {counted(agents, 'agent(s)')}")
+    if load is not None:
+        name = f"Your load of {rounded(load)} {source.load_unit}"
+    elif source.has_clock:
+        load = max(1, _busiest_hour_load(source))
+        name = "Your trace's busiest hour" if load > 1 else "Your trace's load"
     else:
-        load = 1
-        name = "The recorded load"
-    return PresentLoad(load, name, min_span_s=TRUSTED_SESSIONS / source.sessions_per_s(load))
+        return None
+    return PresentLoad(load, f"{name} ({rounded(load * traffic.agents, digits=2)} agents)")
 
 
-def size_fleet(choice: LoadSweep, present: PresentLoad, runner: TrialRunner) -> FleetSize | None:
+def fit_load(choice: LoadSweep, load: float, runner: TrialRunner) -> Fit | None:
     """Return the smallest fleet like the chosen one that carries the load, or None if the choice has no capacity.
 
     A larger fleet is only scaled in proportion. A smaller one carries less for each worker, so it is simulated too.
@@ -50,25 +60,35 @@ def size_fleet(choice: LoadSweep, present: PresentLoad, runner: TrialRunner) -> 
     if not capacity:
         return None
     searched = choice.deployment
-    span_s = max(runner.traffic.span_s, present.min_span_s)
-    workers = math.ceil(searched.workers * present.load / capacity)
-    while workers < searched.workers:
-        if runner.run(_scaled(searched, workers), present.load, span_s=span_s).passed:
-            break
-        workers = min(searched.workers, workers + math.ceil(workers * _GROWTH_SHARE))
-    return FleetSize(
-        load=present.load,
-        headroom=capacity / present.load - 1,
-        workers=workers,
-        gpus=choice.tp * workers if choice.tp else None,
-    )
+    is_measured = not searched.profile.estimated and searched.profile.name != DEFAULT_PROFILE
+    slowdown = 1 if is_measured else UNMEASURED_SLOWDOWN
+    span_s = runner.traffic.span_at(capacity) * capacity / load  # as many requests as at the capacity
+
+    def carries(workers: int) -> bool:
+        if is_measured and workers == searched.workers:
+            return True
+        return runner.run(_scaled(searched, workers, slowdown), load, span_s=span_s).passed
+
+    workers = math.ceil(searched.workers * slowdown * load / capacity)
+    is_shown = False
+    if load <= capacity:
+        workers = min(workers, searched.workers)
+        is_shown = carries(workers)
+        while not is_shown and workers < searched.workers:
+            workers = min(searched.workers, workers + math.ceil(workers * _GROWTH_SHARE))
+            is_shown = carries(workers)
+        if not is_shown:
+            workers = math.ceil(workers * slowdown)
+    gpus = choice.tp * workers if choice.tp else None
+    return Fit(FleetSize(load=load, headroom=capacity / load - 1, workers=workers, gpus=gpus), slowdown, is_shown)
 
 
-def _scaled(deployment: Deployment, workers: int) -> Deployment:
+def _scaled(deployment: Deployment, workers: int, slowdown: float) -> Deployment:
     """Return the deployment with another number of workers, and with aggregators and a pool in proportion."""
     return replace(
         deployment,
         workers=workers,
+        mixed=(WorkerVariant(slowdown=slowdown),) * workers,
         aggregators=deployment.aggregators * workers // deployment.workers,
         pool_tokens=deployment.pool_tokens * workers // deployment.workers,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from loadgen.runs.capacity_results import DeploymentResult, GoodputPoint, LoadPoint
+from loadgen.search.traffic import SearchTraffic
 from loadgen.search.trials import Trial
 from loadgen.simulate.deployment import Deployment
 
@@ -14,8 +15,6 @@ IDLE_STEP = -150
 """The lowest step, a twentieth of the first load. A fleet that misses the SLO there would miss it when idle."""
 MAX_STRIDE = 32
 """The most steps between one trial and the next."""
-_SUPERSEDED_WITHIN_STEPS = 4
-"""A one-seed trial this near to an all-seeds trial adds only noise."""
 
 TrialsByStep = dict[int, Trial]
 RunTrial = Callable[[Deployment, float, bool], Trial]
@@ -28,6 +27,7 @@ class HostMemoryUse(Enum):
     UNUSED = ""
     PRIVATE = " + host KV"
     POOLED = " + KV pool"
+    FAST_POOL = " + fast KV pool"  # at a speed that nobody has measured, so it is never recommended
 
 
 @dataclass(eq=False)
@@ -39,12 +39,10 @@ class LoadSweep:
     first_stride: int = 8  # of a bisection
     host_memory: HostMemoryUse = HostMemoryUse.UNUSED
     tp: int | None = None  # GPUs for each worker, if that is known
-    layout_requested: bool = False  # whether the user chose its number of aggregators
 
-    trials: TrialsByStep = field(default_factory=dict)  # on all seeds
-    coarse_trials: TrialsByStep = field(default_factory=dict)  # on the first seed only
-    capacity_step: float | None = None  # None if the deployment misses the SLO at every load
-    confirmed: bool = False  # on all seeds. Until then `capacity_step` is an estimate, and may lie between steps
+    trials: TrialsByStep = field(default_factory=dict)
+    capacity_step: int | None = None  # the highest that met the SLO, or None if none has
+    confirmed: bool = False  # whether the search for its capacity has ended
     goodput: dict[float, float] = field(default_factory=dict)  # by load
 
     @property
@@ -52,18 +50,26 @@ class LoadSweep:
         return self.deployment.policy
 
     @property
+    def aggregators(self) -> int:
+        return self.deployment.aggregators
+
+    @property
     def capacity(self) -> float | None:
         return None if self.capacity_step is None else self.load_at(self.capacity_step)
 
-    def load_at(self, step: float) -> float:
+    def load_at(self, step: int) -> float:
         """Return a step's load, to three significant digits."""
         return float(f"{self.first_load * RESOLUTION**step:.3g}")
 
     def run_step(self, run: RunTrial, step: int) -> Trial:
-        """Run a trial at a step, and return it."""
-        # The trial at the lowest step always runs to its end, since it ranks the deployments that miss the SLO.
+        """Run a trial at a step, keep it, and return it."""
+        # The trial at the lowest step always runs to its end, since it says why a deployment misses the SLO.
         may_stop = step > IDLE_STEP
-        return run(self.deployment, self.load_at(step), may_stop)
+        trial = run(self.deployment, self.load_at(step), may_stop)
+        self.trials[step] = trial
+        if trial.passed and (self.capacity_step is None or step > self.capacity_step):
+            self.capacity_step = step
+        return trial
 
     def bisect(self, run: RunTrial) -> None:
         """Find the capacity: take doubling strides until one load passes and another fails, and then bisect."""
@@ -72,8 +78,7 @@ class LoadSweep:
         step = 0
         stride = self.first_stride
         while failed != IDLE_STEP:
-            self.trials[step] = self.run_step(run, step)
-            if self.trials[step].passed:
+            if self.run_step(run, step).passed:
                 passed = step
             else:
                 failed = step
@@ -87,31 +92,14 @@ class LoadSweep:
             else:
                 break
             stride = min(2 * stride, MAX_STRIDE)
-        self.capacity_step = passed
         self.confirmed = True
 
-    def curve(self) -> TrialsByStep:
-        """Return the all-seeds trials, with the coarse trials that are not near any of them."""
-        # Other threads may be adding trials, so work on copies.
-        trials = self.trials.copy()
-        coarse_trials = self.coarse_trials.copy()
-        distant_coarse_trials = {
-            step: trial
-            for step, trial in coarse_trials.items()
-            if all(abs(step - other) > _SUPERSEDED_WITHIN_STEPS for other in trials)
-        }
-        return distant_coarse_trials | trials
-
     def trial_at_capacity(self) -> Trial:
-        """Return the trial nearest to the capacity, or to the lowest load if there is none. Prefer a complete one."""
-        trials = self.trials or self.coarse_trials
-        wanted = IDLE_STEP if self.capacity_step is None else self.capacity_step
-        nearest = min(trials, key=lambda step: (trials[step].stopped_early, abs(step - wanted)))
-        return trials[nearest]
+        """Return the trial at the capacity or, if there is none, at the lowest load that was tried."""
+        return self.trials[min(self.trials) if self.capacity_step is None else self.capacity_step]
 
-    def to_result(self, with_tp: bool = False) -> DeploymentResult:
+    def to_result(self, traffic: SearchTraffic, with_tp: bool) -> DeploymentResult:
         """Return what is stored and reported of this sweep."""
-        at_capacity = self.trial_at_capacity()
         curve = [
             LoadPoint(
                 load=self.load_at(step),
@@ -119,16 +107,15 @@ class LoadSweep:
                 slowdown=trial.score.slowdown,
                 stopped_early=trial.stopped_early,
             )
-            for step, trial in sorted(self.curve().items())
+            for step, trial in sorted(self.trials.items())
         ]
         return DeploymentResult(
             policy=self.policy + self.host_memory.value,
-            aggregators=self.deployment.aggregators,
+            aggregators=self.aggregators,
             capacity=self.capacity,
-            concurrent_sessions=at_capacity.concurrent_sessions if self.capacity else None,
-            score=at_capacity.score,
+            concurrent_sessions=traffic.agents_at(self.capacity) if self.capacity else None,
+            score=self.trial_at_capacity().score,
             curve=curve,
             goodput=[GoodputPoint(load, rate) for load, rate in sorted(self.goodput.items())],
-            approximate=not self.confirmed,
             tp=self.tp if with_tp else None,
         )

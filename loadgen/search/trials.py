@@ -6,17 +6,20 @@ import os
 import pickle
 import signal
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from loadgen.processes import end_with_parent
 from loadgen.runs.score import Score, score
 from loadgen.search.checkpoint import Checkpoint, load_from_checkpoint, save_to_checkpoint
-from loadgen.search.seed_run import RunSummary, SearchTraffic, SeedRunSpec, run_seed
+from loadgen.search.seed_run import RunSummary, SeedRunSpec, run_for_goodput, run_seed
+from loadgen.search.traffic import SearchTraffic
 from loadgen.simulate.deployment import Deployment
+
+T = TypeVar("T")
+_Run = Callable[[SeedRunSpec, SearchTraffic], T]
 
 
 class Trial(NamedTuple):
@@ -24,10 +27,7 @@ class Trial(NamedTuple):
 
     score: Score
     stopped_early: bool
-    concurrent_sessions: float
     late_causes: Counter[str]  # the number of late requests for each cause
-    on_time_per_s: float | None = None  # on the first seed. None if that run stopped within its span
-    run_s: float = 0  # how long one seed took on this machine
 
     @property
     def passed(self) -> bool:
@@ -39,15 +39,13 @@ class TrialRunner:
 
     def __init__(self, traffic: SearchTraffic, checkpoint: Checkpoint) -> None:
         self.traffic = traffic
-        self.processes = _usable_cores()
         self._checkpoint = checkpoint
         # The traffic goes to each process through a file. As an argument it would fill a pipe, and a process that was
         # killed before reading it would hang this one.
-        self._temporary_folder = TemporaryDirectory()
-        traffic_file = Path(self._temporary_folder.name, "traffic")
+        traffic_file = checkpoint.traffic_file
         traffic_file.write_bytes(pickle.dumps(traffic))
         self._pool = ProcessPoolExecutor(
-            self.processes,
+            _usable_cores(),
             mp_context=multiprocessing.get_context("spawn"),
             initializer=_start_process,
             initargs=(traffic_file,),
@@ -61,25 +59,12 @@ class TrialRunner:
             for process in multiprocessing.active_children():
                 process.terminate()
         self._pool.shutdown(cancel_futures=True)
-        self._temporary_folder.cleanup()
 
     def run(self, deployment: Deployment, load: float, may_stop: bool = True, span_s: float | None = None) -> Trial:
         """Run a trial on all seeds. With `may_stop`, it ends as soon as it can no longer meet the SLO."""
-        span_s = span_s or self.traffic.span_s
-        return self._run_all([SeedRunSpec(deployment, load, seed, span_s, may_stop) for seed in self.traffic.seeds])
-
-    def run_first_seed(self, deployment: Deployment, load: float, may_stop: bool = True) -> Trial:
-        """Run a trial on the first seed only."""
-        return self._run_all([SeedRunSpec(deployment, load, self.traffic.seeds[0], self.traffic.span_s, may_stop)])
-
-    def goodput(self, deployment: Deployment, load: float, span_s: float) -> float:
-        """Return the requests on time in a second, on the first seed."""
-        spec = SeedRunSpec(deployment, load, self.traffic.seeds[0], span_s, may_stop=False, until_s=span_s)
-        return self._submit(spec).result().on_time_per_s or 0.0
-
-    def _run_all(self, specs: list[SeedRunSpec]) -> Trial:
-        """Run the seeds in parallel, and pool them up to the first one that stopped early."""
-        futures = [self._submit(spec) for spec in specs]
+        span_s = span_s or self.traffic.span_at(load)
+        specs = [SeedRunSpec(deployment, load, seed, span_s, may_stop) for seed in self.traffic.seeds]
+        futures = [self._submit(run_seed, RunSummary, spec) for spec in specs]
         runs: list[RunSummary] = []
         for future in futures:
             if runs and runs[-1].stopped_early:
@@ -88,17 +73,23 @@ class TrialRunner:
                 runs.append(future.result())
         return _pooled(runs)
 
-    def _submit(self, spec: SeedRunSpec) -> Future[RunSummary]:
+    def goodput(self, deployment: Deployment, load: float) -> float:
+        """Return the requests on time in a second, on the first seed."""
+        spec = SeedRunSpec(deployment, load, self.traffic.seeds[0], self.traffic.span_at(load))
+        return self._submit(run_for_goodput, float, spec).result()
+
+    def _submit(self, run: _Run[T], result_type: type[T], spec: SeedRunSpec) -> Future[T]:
         """Start a run, unless the checkpoint already has it."""
-        path = self._checkpoint.path(spec)
-        if saved := load_from_checkpoint(path, RunSummary):
-            future: Future[RunSummary] = Future()
+        path = self._checkpoint.path(run.__name__, spec)
+        saved = load_from_checkpoint(path, result_type)
+        if saved is not None:
+            future: Future[T] = Future()
             future.set_result(saved)
             return future
         # A process may start here. It inherits the mask, so Ctrl-C cannot reach it while it is still importing.
         previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            return self._pool.submit(_run_and_save, spec, path)
+            return self._pool.submit(_run_and_save, run, spec, path)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
@@ -110,10 +101,7 @@ def _pooled(runs: Sequence[RunSummary]) -> Trial:
     return Trial(
         score=score(*(run.sample for run in runs)),
         stopped_early=runs[-1].stopped_early,
-        concurrent_sessions=sum(run.concurrent_sessions for run in runs) / len(runs),
         late_causes=late_causes,
-        on_time_per_s=runs[0].on_time_per_s,
-        run_s=sum(run.took_s for run in runs) / len(runs),
     )
 
 
@@ -135,7 +123,7 @@ def _start_process(traffic_file: Path) -> None:
     gc.freeze()  # or every full collection would walk the trace
 
 
-def _run_and_save(spec: SeedRunSpec, path: Path) -> RunSummary:
-    summary = run_seed(spec, _traffic)
-    save_to_checkpoint(path, summary)
-    return summary
+def _run_and_save(run: _Run[T], spec: SeedRunSpec, path: Path) -> T:
+    result = run(spec, _traffic)
+    save_to_checkpoint(path, result)
+    return result

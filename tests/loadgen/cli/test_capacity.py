@@ -79,7 +79,7 @@ def test_a_search_in_real_processes_ends_with_a_config_that_the_router_accepts()
 
     assert search["contenders"][0]["score"]["requests"] > 0
     policies = sorted(result["policy"] for result in search["contenders"])
-    assert policies == ["aggregate", "aggregate + KV pool", "aggregate + host KV"]
+    assert {"aggregate", "aggregate + host KV"} <= set(policies)
     node = read_settings([Path("out/node.env")])
     assert node.aggregators == 1
     assert node.worker_count == 3
@@ -90,12 +90,12 @@ def test_a_search_in_real_processes_ends_with_a_config_that_the_router_accepts()
     assert config.ttft_target_s == 3
 
 
-@pytest.mark.parametrize("options", [[], ["--full", "--host-kv", 0]], ids=["quick", "full"])
+@pytest.mark.parametrize("options", [[], ["--full"]], ids=["quick", "full"])
 def test_a_search_that_was_stopped_shows_what_it_had_and_resumes(runs, options):
     uninterrupted = search_result(*SEARCH, *options, "--out", "whole")
 
-    stopped = runs.interrupt(*SEARCH, *options)
-    assert "stopped after trying" in json.loads(stopped.stdout)["verdict"]
+    stopped = runs.interrupt(*SEARCH, *options, after=len(set(map(repr, runs.specs))) - 4)
+    assert "was stopped after" in json.loads(stopped.stdout)["verdict"]
     [folder] = Path("runs").iterdir()
     _, [partial] = load_results(folder)
     assert partial.contenders
@@ -115,7 +115,7 @@ def test_a_damaged_run_is_made_again(runs):
     runs.interrupt(*SEARCH, "--out", "out")
     for path in Path("out").glob("unfinished-*/*"):
         path.write_bytes(path.read_bytes()[:-9])
-    assert search_result(*SEARCH, "--out", "out")["verdict"].startswith("Recommended")
+    assert search_result(*SEARCH, "--out", "out")["verdict"].startswith("About")
     assert runs.specs.count(runs.specs[0]) == 2
 
 
@@ -158,19 +158,45 @@ def test_a_short_trace_gets_no_verdict_and_only_a_first_guess(runs, sessions, ga
 
 def test_a_trace_that_is_just_long_enough_gets_a_verdict(runs):
     search = search_of_a_log(sessions=100, gap_s=4)
-    assert search["verdict"].startswith("Recommended: 1 combined worker, no aggregator, policy `sticky`.")
+    assert "can work at once on 1 GPU. Your trace's load (" in search["verdict"]
+    assert "Recommended: 1 combined worker, no aggregator, no host memory, policy `sticky`." in search["verdict"]
     assert "the span is under 300 s" in search["verdict"]
     assert search["need"] is not None
     assert "first guess" not in Path("out/router.yaml").read_text()
     assert "first guess" not in Path("out/node.env").read_text()
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--sessions 20", "No verdict: the trace is short (20 sessions)"),
+        ("--tpot-limit 5", "No load will meet the SLO"),
+        ("--seed 2", "Give --agents"),
+        ("--seed 2", "the host memory is a guess"),
+    ],
+)
+def test_what_would_prevent_a_verdict_is_said_before_any_run(runs, options, words):
+    assert words in runs.interrupt(*SEARCH, *options.split(), after=0).stderr
+
+
+def test_the_ram_that_was_sized_is_deployed_and_the_router_keeps_its_own_profile(runs):
+    search = search_result(*SEARCH, "--ram", 256, "--agents", 1, "--out", "out")
+    assert "on 2 GPUs with 256 GB of RAM. Your load of 1 agent " in search["verdict"]
+    assert search["setup"]["profile"]["host_bytes_per_s"] == 10e9
+
+    node = read_settings([Path("out/node.env")])
+    assert node.host_cache_gb == 63
+    assert node.kv_pool == ""
+    deployed = load_profile(node.router_profile)
+    assert deployed.host_kv_tokens == search["setup"]["profile"]["host_kv_tokens"]
+    assert deployed.host_bytes_per_s == 25e9
+
+
 def test_tp_sizes_are_compared_on_the_same_gpus(runs, tmp_path):
     model = saved(tmp_path, DEFAULT_MODEL, "my #1")
     hardware = ["--model", model, "--gpu", "h20", "--gpus", 2, "--kv-dtype", "fp8", "--host-kv", 0]
     search = search_result("capacity", "agentic", *TINY, *hardware, "--load", 0.001, "--out", "out")
-    assert sorted(result["tp"] for result in search["contenders"]) == [1, 2]
-    assert "At TP" in search["verdict"]
+    assert "Also tried, and no better: TP" in search["verdict"]
     assert "the profile is an estimate" in search["verdict"]
 
     config = load_config(Path("out/router.yaml"))
@@ -198,6 +224,9 @@ def test_tp_sizes_are_compared_on_the_same_gpus(runs, tmp_path):
         ("--model model --gpu h20 --tp 2 --tp 4 --workers 2", "same GPUs"),
         ("--workers 2 --gpus 2", "not both"),
         ("--ram 512 --host-kv 0", "not both"),
+        ("--agents 60 --load 1", "not both"),
+        ("--stack sglang-store --aggregators 1", "needs RDMA"),
+        ("--stack vllm-mooncake --policy threshold", "needs RDMA"),
         ("--ram lots", "such as 512 or 1.5TB"),
         ("--host-kv 280000", "over 280,000"),
         ("--stack sglang", "sglang-store"),

@@ -1,7 +1,8 @@
 import pytest
 
 from loadgen.runs.score import LatencyLimits
-from loadgen.search.seed_run import SearchTraffic, SeedRunSpec, run_seed
+from loadgen.search.seed_run import SeedRunSpec, run_seed
+from loadgen.search.traffic import measure_traffic
 from loadgen.simulate.deployment import Deployment
 from loadgen.traces.workload import open_source
 from router.profiles import load_profile
@@ -16,7 +17,7 @@ from router.profiles import load_profile
 )
 def test_a_hopeless_run_stops_early_and_names_the_cause(profile_changes, limits, cause):
     deployment = Deployment("round-robin", load_profile().model_copy(update=profile_changes))
-    traffic = SearchTraffic(open_source("agentic").workload, span_s=150, limits=limits, seeds=[1])
+    traffic = measure_traffic(open_source("agentic"), deployment.profile, 8, limits, seeds=(1,))
     summary = run_seed(SeedRunSpec(deployment, load=0.1, seed=1, span_s=150, may_stop=True), traffic)
     assert summary.stopped_early
     assert cause in max(summary.late_causes, key=summary.late_causes.get)
