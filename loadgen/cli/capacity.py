@@ -143,6 +143,7 @@ def capacity(
             notes=[*split_notes, *cut_notes],
         ),
         load_unit=source.load_unit,
+        agents_per_load=traffic.agents,
         contenders=[sweep.to_result(traffic, with_tp=len(splits) > 1) for sweep in ranked],
         verdict=advice.interrupted_verdict(comparison.trials_done),
     )

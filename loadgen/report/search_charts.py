@@ -25,15 +25,16 @@ from loadgen.runs.score import MAX_SLOWDOWN, MIN_ON_TIME_SHARE
 def on_time_chart(search: SearchResult) -> Figure:
     """Draw the share of requests on time against load, with a line for each deployment."""
     figure, (axes,) = new_figure([result.name for result in search.contenders], panels=1, height_in=3.6)
+    scale, load_label = _load_axis(search)
     for result, style in with_line_styles(search.contenders):
-        _draw_curve(axes, result, style)
+        _draw_curve(axes, result, style, scale)
     axes.axhline(MIN_ON_TIME_SHARE, **GUIDE_LINE)
 
     lowest_share = min((point.on_time_share for result in search.contenders for point in result.curve), default=0)
     bottom = max(0, min(lowest_share, 0.8) - 0.05)
     axes.set(xlim=(0, None), ylim=(bottom, 1.01), ylabel="Requests on time")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.set_xlabel(f"Load ({label(search.load_unit)})")
+    axes.set_xlabel(load_label)
     keys = {
         "capacity": Line2D([], [], marker="D", linestyle="", color=INK),
         f"slowdown over {MAX_SLOWDOWN:g}×": Line2D([], [], marker="x", linestyle="", color=INK),
@@ -43,21 +44,29 @@ def on_time_chart(search: SearchResult) -> Figure:
     return figure
 
 
-def _draw_curve(axes: Axes, result: DeploymentResult, style: LineStyle) -> None:
+def _load_axis(search: SearchResult) -> tuple[float, str]:
+    """Return what a load is multiplied by on the x axis, and that axis's label."""
+    if search.agents_per_load:
+        return search.agents_per_load, "Agents working at once"
+    return 1, f"Load ({label(search.load_unit)})"
+
+
+def _draw_curve(axes: Axes, result: DeploymentResult, style: LineStyle, scale: float) -> None:
     """Draw one deployment's trials, and mark its capacity and the loads at which only its slowdown failed."""
     colour = style.colour
     points = sorted(result.curve, key=lambda point: point.load)
-    loads = [point.load for point in points]
+    loads = [scale * point.load for point in points]
     shares = [point.on_time_share for point in points]
     fills = ["white" if point.stopped_early else colour for point in points]
     axes.plot(loads, shares, color=colour, linestyle=style.dashes, linewidth=LINE_WIDTH)
     axes.scatter(loads, shares, s=14, facecolors=fills, edgecolors=colour, linewidths=1, zorder=3)
     for point in points:
         if point.on_time_share >= MIN_ON_TIME_SHARE and (point.slowdown or 0) > MAX_SLOWDOWN:
-            axes.plot(point.load, point.on_time_share, "x", color=colour, markersize=8)
+            axes.plot(scale * point.load, point.on_time_share, "x", color=colour, markersize=8)
     if result.capacity and result.score and result.score.on_time_share:
-        share = np.interp(result.capacity, loads, shares) if points else result.score.on_time_share
-        axes.plot(result.capacity, share, "D", color=colour, markeredgecolor="white", markersize=9, zorder=4)
+        capacity = scale * result.capacity
+        share = np.interp(capacity, loads, shares) if points else result.score.on_time_share
+        axes.plot(capacity, share, "D", color=colour, markeredgecolor="white", markersize=9, zorder=4)
 
 
 @styled
@@ -65,13 +74,14 @@ def goodput_chart(search: SearchResult) -> Figure:
     """Draw goodput against load, for the deployments that were also run past their capacity."""
     results = [result for result in search.contenders if result.goodput]
     figure, (axes,) = new_figure([result.name for result in results], panels=1, height_in=3.0)
+    scale, load_label = _load_axis(search)
     for result, style in with_line_styles(results):
-        loads = [point.load for point in result.goodput]
+        loads = [scale * point.load for point in result.goodput]
         rates = [point.on_time_per_s for point in result.goodput]
         axes.plot(loads, rates, "o", color=style.colour, linestyle=style.dashes, linewidth=LINE_WIDTH, markersize=4)
     if best_capacity := search.contenders[0].capacity:
-        axes.axvline(best_capacity, **GUIDE_LINE)
-        axes.annotate("the best capacity", (best_capacity, 0), (4, 4), textcoords="offset points", color=INK)
+        axes.axvline(scale * best_capacity, **GUIDE_LINE)
+        axes.annotate("the best capacity", (scale * best_capacity, 0), (4, 4), textcoords="offset points", color=INK)
     axes.set(xlim=(0, None), ylim=(0, None))
-    axes.set(xlabel=f"Load ({label(search.load_unit)})", ylabel="Requests on time a second")
+    axes.set(xlabel=load_label, ylabel="Requests on time a second")
     return figure

@@ -141,7 +141,8 @@ def capacity_table(search: SearchResult) -> Grid:
         capacity = [_agents_cell(result), _capacity_cell(result)]
         rows.append([result.policy, *tp, str(result.aggregators), *capacity, *_cells(result.score, _CAPACITY_FIGURES)])
     tp_title = ["TP"] if with_tp else []
-    return Grid(["Policy", *tp_title, "Aggre-\ngators", "Agents", "Load", *_CAPACITY_FIGURES], rows)
+    count_title = "Agents" if search.agents_per_load else "Sessions"
+    return Grid(["Policy", *tp_title, "Aggre-\ngators", count_title, "Load", *_CAPACITY_FIGURES], rows)
 
 
 def _agents_cell(result: DeploymentResult) -> str:
@@ -156,10 +157,7 @@ def _capacity_cell(result: DeploymentResult) -> str:
 
 
 def capacity_caption(search: SearchResult) -> str:
-    caption = (
-        f"Each row is at the highest load ({search.load_unit}) with {SLO_IN_WORDS}. "
-        "Agents are those that work at once at that load."
-    )
+    caption = f"Each row is at the highest load ({search.load_unit}) with {SLO_IN_WORDS}."
     if any(result.approximate and result.capacity for result in search.contenders):
         caption += " A ~ marks an estimate, whose figures are from the nearest load that was run."
     return caption

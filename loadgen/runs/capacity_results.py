@@ -28,11 +28,11 @@ class DeploymentResult(msgspec.Struct, kw_only=True):
     policy: str  # with its use of host memory, as in "aggregate + KV pool"
     aggregators: int
     capacity: float | None  # None if it missed the SLO at every load tried
-    concurrent_sessions: float | None  # the agents that work at once at that load
+    concurrent_sessions: float | None  # at that load: the agents that work at once or, in version 1, the open sessions
     score: Score | None  # at its capacity, or else at the lowest load tried
     curve: list[LoadPoint]
     goodput: list[GoodputPoint] = []  # up to well past the capacity, for the deployments that the verdict compares
-    approximate: bool = False  # only in older files: the capacity is an estimate, and the figures are of a nearby load
+    approximate: bool = False  # only in version 1: the capacity is an estimate, and the figures are of a nearby load
     tp: int | None = None  # GPUs for each worker, if several sizes were compared
 
     @property

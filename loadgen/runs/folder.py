@@ -22,7 +22,9 @@ from loadgen.runs.score import LatencyLimits, Sample, Score, sample, score
 from router.inputs import InputError
 from router.scheduling import Profile
 
-FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 1
+SEARCH_FORMAT_VERSION = 2
+"""Version 1 counted open sessions and not working agents. It opens as a search with no `agents_per_load`."""
 CROWD_LOAD = "a crowd"  # how the "load" setting of a crowd's run begins
 T = TypeVar("T")
 
@@ -83,8 +85,9 @@ class SearchResult(msgspec.Struct, kw_only=True):
 
     setup: RunSetup
     load_unit: str  # "sessions/s" or "× the recorded rate"
+    agents_per_load: float | None = None  # the agents that work at once at a load of 1
     contenders: list[DeploymentResult]  # best first
-    verdict: str
+    verdict: str  # a line for each paragraph
     config: str = ""  # the recommended router config, as YAML
     need: FleetSize | None = None
 
@@ -162,7 +165,7 @@ class RunWriter:
         return self.run
 
     def _write_run_file(self) -> None:
-        _write(self._folder / "run.json", _RunFile(FORMAT_VERSION, self.run.setup, self.run.complete))
+        _write(self._folder / "run.json", _RunFile(RUN_FORMAT_VERSION, self.run.setup, self.run.complete))
 
 
 def save_run(folder: Path, setup: RunSetup, records: Iterable[Record]) -> RecordedRun:
@@ -172,7 +175,7 @@ def save_run(folder: Path, setup: RunSetup, records: Iterable[Record]) -> Record
 
 
 def save_search(folder: Path, search: SearchResult) -> None:
-    _write(folder / "capacity.json", _SearchFile(FORMAT_VERSION, search))
+    _write(folder / "capacity.json", _SearchFile(SEARCH_FORMAT_VERSION, search))
 
 
 def save_profile(profile: Profile, path: Path) -> None:
@@ -197,7 +200,7 @@ def _write(path: Path, document: _VersionedFile) -> None:
 def load_results(folder: Path) -> tuple[list[RecordedRun], list[SearchResult]]:
     """Return the runs and the searches in a folder that a command wrote."""
     runs = [_load_run(path) for path in _run_files(folder)]
-    searches = [_read(path, _SearchFile).search for path in folder.glob("capacity.json")]
+    searches = [_read(path, _SearchFile, SEARCH_FORMAT_VERSION).search for path in folder.glob("capacity.json")]
     if not runs and not searches:
         raise InputError(f"no results in {folder}: give a folder that replay, simulate, capacity or demo wrote")
     return runs, searches
@@ -209,7 +212,7 @@ def _run_files(folder: Path) -> list[Path]:
 
 def _load_run(path: Path) -> RecordedRun:
     """Read a run.json and the records.jsonl beside it."""
-    run_file = _read(path, _RunFile)
+    run_file = _read(path, _RunFile, RUN_FORMAT_VERSION)
     run = RecordedRun(run_file.setup, [], run_file.complete)
     records_path = path.with_name("records.jsonl")
     with records_path.open("rb") as lines:
@@ -225,13 +228,13 @@ def _load_run(path: Path) -> RecordedRun:
     return run
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def _read(path: Path, kind: type[T], newest: int) -> T:
     """Read a JSON file, after checking that its format version is known."""
     text = path.read_bytes()
     try:
         version = msgspec.json.decode(text, type=_VersionedFile, strict=False).version
-        if version != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}, and this loadgen reads version {FORMAT_VERSION}")
+        if not 1 <= version <= newest:
+            raise InputError(f"{path} has format version {version}, and this loadgen reads up to version {newest}")
         return msgspec.json.decode(text, type=kind, strict=False, dec_hook=_decode_profile)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from None

@@ -153,7 +153,8 @@ def describe_fit(load_name: str, fit: Fit, choice: LoadSweep) -> str:
     slower = f"{fit.slowdown - 1:.0%} slower than the unmeasured profile"
     if size.headroom < 0:
         margin = f", allowing for GPUs that are {slower}" if fit.slowdown > 1 else ""
-        return f"{load_name} does not fit: it is {1 / growth - 1:,.0%} too much. It needs about {needed}{margin}."
+        excess = max(0.01, 1 / growth - 1)
+        return f"{load_name} does not fit: it is {excess:,.0%} too much. It needs about {needed}{margin}."
 
     headroom = f"{size.headroom:.0%} headroom" if growth < 3 else f"headroom for {rounded(growth, 2)} times as much"
     if fit.slowdown == 1:
@@ -162,7 +163,7 @@ def describe_fit(load_name: str, fit: Fit, choice: LoadSweep) -> str:
         return f"{load_name} fits, with {headroom}. It needs {needed}, even with GPUs that are {slower}."
     return (
         f"{load_name} may not fit. It has {headroom}, but misses the SLO if the GPUs are {slower}. "
-        f"Measure a worker with `loadgen calibrate`, or plan on about {needed}."
+        "Measure a worker with `loadgen calibrate` to be sure, or add GPUs."
     )
 
 

@@ -43,10 +43,12 @@ class Candidates:
         return sorted(sweeps, key=lambda sweep: (sweep.host_memory is HostMemoryUse.POOLED, sweep.aggregators))
 
     def other_policies(self, like: LoadSweep) -> list[LoadSweep]:
-        """Return each other policy on the same workers, with the same memory."""
+        """Return each other policy on the same workers, with each way to use the same memory."""
         split = self._split_of(like)
+        uses = [HostMemoryUse.UNUSED] if like.host_memory is HostMemoryUse.UNUSED else self._host_memory_uses(split)
         return [
-            self._sweep(policy, split, count, like.host_memory)
+            self._sweep(policy, split, count, host_memory)
+            for host_memory in uses
             for policy in self.policies
             if policy != like.policy
             for count in self._aggregator_counts(policy, split)

@@ -82,7 +82,7 @@ class Comparison:
     @property
     def trials_expected(self) -> int:
         """About how many trials the whole search takes, for an estimate of the time left."""
-        deployments = len(self.layouts) + len(self.candidates.policies)
+        deployments = len(self.layouts) + len(self.candidates.other_policies(self.layouts[0])) + 1
         if self.full:
             return deployments * _TYPICAL_FULL_TRIALS
         # A layout, GPU memory only and a rule are searched. The fleet's size and goodput cost about one more search.

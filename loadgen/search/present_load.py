@@ -18,7 +18,8 @@ UNMEASURED_SLOWDOWN = 1.2
 """How much slower than an unmeasured profile a fleet may be, and still carry the load that it is said to need."""
 
 _HOUR_S = 3600.0
-_GROWTH_SHARE = 1 / 4  # by which a fleet that missed the SLO is enlarged for its next trial
+_IDLE_SHARE = 0.01  # of one worker's capacity. A lighter load is tried at this, to keep a run's times in bounds
+_GROWTH_SHARE = 1 / 8  # by which a fleet that missed the SLO is enlarged for its next trial
 
 
 class PresentLoad(NamedTuple):
@@ -33,7 +34,7 @@ class Fit(NamedTuple):
 
     size: FleetSize
     slowdown: float  # of the workers on which it was tried
-    is_shown: bool  # whether `size.workers` such workers met the SLO. If not, that number is only scaled
+    is_shown: bool  # whether `size.workers` such workers were seen to meet the SLO
 
 
 def present_load(traffic: SearchTraffic, load: float | None, agents: int | None) -> PresentLoad | None:
@@ -48,7 +49,7 @@ def present_load(traffic: SearchTraffic, load: float | None, agents: int | None)
         name = "Your trace's busiest hour" if load > 1 else "Your trace's load"
     else:
         return None
-    return PresentLoad(load, f"{name} ({rounded(load * traffic.agents, digits=2)} agents)")
+    return PresentLoad(load, f"{name} ({rounded(load * traffic.agents, digits=2)} agents at once)")
 
 
 def fit_load(choice: LoadSweep, load: float, runner: TrialRunner) -> Fit | None:
@@ -62,12 +63,13 @@ def fit_load(choice: LoadSweep, load: float, runner: TrialRunner) -> Fit | None:
     searched = choice.deployment
     is_measured = not searched.profile.estimated and searched.profile.name != DEFAULT_PROFILE
     slowdown = 1 if is_measured else UNMEASURED_SLOWDOWN
-    span_s = runner.traffic.span_at(capacity) * capacity / load  # as many requests as at the capacity
+    tried_load = max(load, _IDLE_SHARE * capacity / searched.workers)
+    span_s = runner.traffic.span_at(capacity) * capacity / tried_load  # as many requests as at the capacity
 
     def carries(workers: int) -> bool:
         if is_measured and workers == searched.workers:
             return True
-        return runner.run(_scaled(searched, workers, slowdown), load, span_s=span_s).passed
+        return runner.run(_scaled(searched, workers, slowdown), tried_load, span_s=span_s).passed
 
     workers = math.ceil(searched.workers * slowdown * load / capacity)
     is_shown = False
@@ -77,8 +79,6 @@ def fit_load(choice: LoadSweep, load: float, runner: TrialRunner) -> Fit | None:
         while not is_shown and workers < searched.workers:
             workers = min(searched.workers, workers + math.ceil(workers * _GROWTH_SHARE))
             is_shown = carries(workers)
-        if not is_shown:
-            workers = math.ceil(workers * slowdown)
     gpus = choice.tp * workers if choice.tp else None
     return Fit(FleetSize(load=load, headroom=capacity / load - 1, workers=workers, gpus=gpus), slowdown, is_shown)
 

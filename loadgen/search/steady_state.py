@@ -41,15 +41,18 @@ class _TimedTurn(NamedTuple):
 def steady_workload(
     traffic: SearchTraffic, deployment: Deployment, load: float, seed: int, span_s: float
 ) -> SteadyWorkload:
-    """Return a workload with as many requests as the load sends in the span. A seed gives the same ones at any load."""
-    requests = load * traffic.requests_per_s * span_s
+    """Return a workload at this load that lasts about `span_s`. A seed gives the same conversations at any load."""
+    requests_per_s = load * traffic.requests_per_s
     ample_span_s = 2 * span_s + _SPARE_CONVERSATIONS / traffic.source.sessions_per_s(load)
     drawn = traffic.source.resample(load, seed, ample_span_s)
+    conversations = list(_first_conversations(drawn, requests_per_s * span_s))
+    requests = sum(map(_count_requests, conversations))
+    span_s = requests / requests_per_s  # so that the load is exact, though conversations come whole
 
     rng = random.Random(f"starts {seed}")
     scored: list[Session] = []
     earlier: list[Session] = []
-    for conversation in _first_conversations(drawn, requests):
+    for conversation in conversations:
         shift_s = rng.uniform(0, span_s) - conversation[0].start_s
         # The lone requests of an inferred session continue each other's prompts.
         threads = [conversation] if drawn.sessions_inferred else [[session] for session in conversation]
@@ -62,19 +65,22 @@ def steady_workload(
     warm_up, warm_up_s = _paced(earlier, deployment, traffic.reply_s)
     scored.sort(key=lambda session: session.start_s)
     delayed = [replace(session, start_s=warm_up_s + session.start_s) for session in scored]
-    scored_requests = sum(len(session.turns) for session in scored)
-    return SteadyWorkload(replace(drawn, sessions=(*warm_up, *delayed)), warm_up_s, scored_requests)
+    return SteadyWorkload(replace(drawn, sessions=(*warm_up, *delayed)), warm_up_s, requests)
 
 
 def _first_conversations(drawn: Trace, requests: float) -> Iterator[list[Session]]:
     """Yield as many conversations as come nearest to this many requests, and at least one."""
     taken = 0
     for conversation in drawn.conversations():
-        size = sum(len(session.turns) for session in conversation)
+        size = _count_requests(conversation)
         if taken and taken + size / 2 > requests:
             return
         taken += size
         yield conversation
+
+
+def _count_requests(conversation: list[Session]) -> int:
+    return sum(len(session.turns) for session in conversation)
 
 
 def _timed_turns(thread: list[Session], shift_s: float, reply_s: float) -> list[_TimedTurn]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from loadgen.fleet import SimulatedFleet, expected_reply
+from loadgen.report.tables import capacity_table
 from loadgen.runs.folder import load_results
 from loadgen.traces.workload import open_source
 from router import load_config
@@ -102,6 +103,21 @@ def test_a_run_with_refusals_and_a_search_that_sizes_a_fleet():
     assert search.need.load == 0.05
     assert search.need.gpus == 2
     assert search.contenders[0].policy == "sticky + KV pool"
+
+
+@pytest.mark.parametrize(
+    ("folder", "title", "headline"),
+    [
+        ("v1/search", "Sessions", "Run sticky"),
+        ("v1/sized-search", "Sessions", "Run sticky"),
+        ("v2/search", "Agents", "About 6.8 agents"),
+    ],
+)
+def test_a_search_keeps_its_verdict_and_the_meaning_of_its_counts(folder, title, headline):
+    _, (search,) = load_results(V1.parent / folder)
+    assert search.verdict.startswith(headline)
+    assert title in capacity_table(search).header
+    assert search.config
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from loadgen.search.configs import host_gb_per_gpu
 from loadgen.search.sweep import HostMemoryUse
 from tests.loadgen.search.made_up import PROFILE, MadeUpRunner, comparison_of
 
@@ -52,9 +53,9 @@ def test_every_figure_has_the_same_precision_and_no_better_deployment_is_missed(
 
     ours = findings.main.deployment
     theirs = findings.best_rule.deployment
-    assert theirs.profile == ours.profile
+    assert theirs.profile.kv_tokens == ours.profile.kv_tokens
     assert theirs.workers == ours.workers
-    assert theirs.pool_tokens == ours.pool_tokens
+    assert host_gb_per_gpu(theirs, 1) == host_gb_per_gpu(ours, 1)
 
 
 @pytest.mark.parametrize("full", [False, True])

@@ -41,7 +41,7 @@ def test_the_present_load_gets_the_smallest_fleet_that_carries_it(load, tp, word
 @pytest.mark.parametrize(
     ("load", "words"),
     [
-        (0.5, "It fits, with 100% headroom. It needs 7 GPUs, even with GPUs that are 20% slower"),
+        (0.5, "It fits, with 100% headroom. It needs 6 GPUs, even with GPUs that are 20% slower"),
         (0.95, "It may not fit. It has 5% headroom, but misses the SLO if the GPUs are 20% slower"),
         (2.5, "It does not fit: it is 150% too much. It needs about 24 GPUs, allowing for"),
     ],

@@ -11,7 +11,7 @@ from loadgen.search.traffic import AWAY_AFTER_S, measure_traffic
 from loadgen.simulate.deployment import Deployment
 from loadgen.simulate.simulation import simulate
 from loadgen.traces.trace import Session, Trace, Turn
-from loadgen.traces.workload import TraceSource
+from loadgen.traces.workload import Cuts, TraceSource, open_source
 from tests.loadgen.search.made_up import PROFILE
 
 SPAN_S = 200
@@ -47,6 +47,14 @@ def test_a_short_run_has_the_rate_and_the_cache_hits_of_an_endless_one(inferred)
     requests_by_half = Counter((record.due_s - workload.warm_up_s) // (SPAN_S / 2) for record in records)
     assert requests_by_half == pytest.approx({0: 210, 1: 210}, rel=0.1)
     assert {record.input_tokens - record.ideal_cached_tokens for record in records} == {512}
+
+
+def test_a_workload_that_is_cut_short_keeps_its_load():
+    source = open_source("agentic", Cuts(sessions=100, max_turns=1))
+    traffic = measure_traffic(source, PROFILE, 2, LatencyLimits(), seeds=(1,))
+    workload = steady_workload(traffic, DEPLOYMENT, load=2, seed=1, span_s=1000)
+    assert workload.scored_requests == 100
+    assert workload.trace.duration_s == pytest.approx(50, rel=0.1)
 
 
 def test_a_seed_gives_the_same_requests_at_every_load():
