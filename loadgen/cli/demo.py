@@ -14,6 +14,7 @@ from loadgen.runs.clients import SDK_RETRIES
 from loadgen.runs.folder import new_folder
 from loadgen.traces.workload import open_source
 from router.console import JsonFlag, stderr
+from router.scheduling import DEFAULT_POLICY
 
 SessionRateOption = Annotated[float, typer.Option("--load", metavar="X", help="New agent sessions a second.")]
 
@@ -41,8 +42,8 @@ def demo(
         f"starting at {load * 60:g} a minute, on {WORKERS} simulated H20 GPUs"
     )
     stderr.print(
-        f"Sending {traffic}. Three routing policies get the same requests, and each has a fleet of its own. "
-        f"The clock runs {speed:g} times faster than real time.",
+        f"Sending {traffic}. This router ({DEFAULT_POLICY}) and two plain routing rules get the same requests, "
+        f"and each has a fleet of its own. The clock runs {speed:g} times faster than real time.",
         soft_wrap=True,
     )
     runs = Demo(workload=workload, folder=folder, speed=speed, until_s=span_s + DRAIN_S, settings=settings).run()

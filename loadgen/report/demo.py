@@ -72,7 +72,7 @@ def show_demo(folder: Path, runs: Sequence[RecordedRun], traffic: str) -> None:
     stdout.print(*_legend(runs, traffic), sep="\n")
     stdout.print()
     stdout.print(*conclusion(runs), sep="\n")
-    print_lines(f"Charts: {page}")
+    print_lines(f"Charts, in which this router is called {DEFAULT_POLICY}: {page}")
 
 
 def demo_table(runs: Sequence[RecordedRun]) -> Grid:

@@ -40,7 +40,7 @@ def test_the_demo_ends_with_a_table_that_says_which_load_it_was(tmp_path):
     words = " ".join(output.split())
     assert "This router cache-aware least-prefill" in words
     assert "starting at 12 a minute, on 8 simulated H20 GPUs" in words
-    assert output.splitlines()[-1] == f"Charts: {tmp_path / 'report.html'}"
+    assert output.splitlines()[-1].endswith(str(tmp_path / "report.html"))
 
 
 @pytest.mark.parametrize("seed", [1, 2])
