@@ -40,7 +40,7 @@ _OUT_HELP = "Where the stack's files and keys are kept. Default: ~/.local/state/
 _DRY_RUN_HELP = "Make the checks, print the commands and write the files to OUT/dry-run, but change nothing."
 _EXPORT_HELP = "Only write out node.env, the dashboards, alert rules, configs, Helm chart and a unit for the router."
 _ADMIN_KEY_HELP = "The router's admin_key. A loopback router with no keys needs none."
-_QUERY_HELP = "A request id, the client's own session id, or an API key's name. Default: all requests."
+_QUERY_HELP = "A request id, the client's own session id, an API key's name, or a cache miss's cause. Default: all."
 _KEY_VARIABLES = ["ROUTER_METRICS_KEY", "ROUTER_ADMIN_KEY"]
 
 
@@ -157,7 +157,7 @@ def deploy(
 @cli.command()
 def requests(
     query: Annotated[str, Argument(help=_QUERY_HELP, show_default=False)] = "",
-    problems: Annotated[bool, Option("--problems", help="Only those that were late, refused or failed.")] = False,
+    problems: Annotated[bool, Option("--problems", help="Only late or failed ones, and cache misses.")] = False,
     limit: Annotated[int, Option(metavar="N", help="Show at most this many.")] = 10,
     url: Annotated[str, Option("--url", metavar="URL", help="The router.")] = "http://127.0.0.1:8000",
     key: Annotated[str | None, Option("--key", metavar="KEY", envvar="ROUTER_ADMIN_KEY", help=_ADMIN_KEY_HELP)] = None,

@@ -143,9 +143,8 @@ groups:
         annotations:
           summary: Sessions lose their cache between turns
           description: >-
-            Later turns miss on over half of their prompts. If predicted hits fell too, the live sessions do not fit
-            in KV: add workers, give the engines host memory for KV, or admit fewer sessions. If only real hits fell,
-            prefix caching is off or the chat template rewrites history, and `router check` says which.
+            Later turns miss on over half of their prompts. The status page and `router status` give the causes, and
+            what to do about each. If the cause is unknown, prefix caching may be off, and `router check` tests that.
 
       - alert: RouterPoolDown
         expr: min by (namespace, job, pool) (router_kv_pool_up) == 0

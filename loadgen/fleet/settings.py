@@ -36,6 +36,7 @@ class WorkerSettings(BaseModel):
     scale_out: bool = Field(True, description="Without it, vLLM refuses `PATH/render` and `/inference/v1/generate`")
     reasoning_parser: bool = Field(True, description="Without one, `thinking` is refused as by the real engine")
     hoist_system: bool = Field(False, description="Late system messages move to the front, which defeats the cache")
+    system_first: bool = Field(False, description="The chat template takes a system message only at the start")
     priority_scheduling: bool = Field(False, description="Waiting requests start by their priority")
     response_store: bool = Field(False, description="Store responses, for `previous_response_id` and `background`")
     kv_events: Literal["map", "array"] | None = Field(None, description="`map`, or `array` as old engines send them")

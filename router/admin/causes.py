@@ -1,5 +1,6 @@
-"""Says in a sentence what a request waits for, why it failed, or where its time went."""
+"""Says in a sentence what a request waits for, why it failed, where its time went, or why it missed its cache."""
 
+from router.admin.misses import EXPLANATIONS
 from router.scheduling import Job, Phase, Wait
 from router.telemetry import Outcome, RequestRecord
 
@@ -68,6 +69,16 @@ def describe_ended(record: RequestRecord, reused_tokens: int | None) -> str:
         return f"The client left, after {_largest_part(record, reused_tokens)}."
     verb = "Refused" if record.outcome in (Outcome.OVERLOADED, Outcome.BAD_REQUEST) else "Failed"
     return f"{verb}: {describe_error(record)}."
+
+
+def describe_miss(record: RequestRecord) -> str:
+    """Return why a turn missed its cache, and what that cost."""
+    assert record.miss_cause
+    reason = EXPLANATIONS[record.miss_cause].reason
+    if record.changed_message:
+        reason = f"the client changed message {record.changed_message:,}"
+    loss = f"{record.lost_tokens:,} tokens and {format_duration(record.lost_gpu_s or 0)} of GPU time"
+    return f"Cache miss: {reason}. That cost {loss}."
 
 
 def describe_error(record: RequestRecord) -> str:

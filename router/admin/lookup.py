@@ -1,4 +1,7 @@
-"""Finds recent requests, open or ended, by whatever a user can quote: a request id, a session id or a key's name."""
+"""Finds recent requests, open or ended, by whatever a user can quote: a request id, a session id or a key's name.
+
+The cause of a cache miss finds the requests that had it.
+"""
 
 import heapq
 import math
@@ -8,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from router.admin.causes import describe_ended, describe_open
+from router.admin.causes import describe_ended, describe_miss, describe_open
+from router.admin.misses import EXPLANATIONS
 from router.protocols import session_digest
 from router.proxy import RequestContext
 from router.telemetry import EndedRequest, Outcome, RequestHistory, RequestRecord
@@ -28,6 +32,8 @@ class FoundRequest(msgspec.Struct):
     elapsed_s: float
     reused_tokens: int | None  # that the worker which prefilled it found cached
     record: dict[str, Any]  # its line in the access log, or what is known of that so far
+    miss: str | None = None  # why it missed its cache, if it did
+    advice: str | None = None  # on that miss
 
 
 class FoundRequests(msgspec.Struct):
@@ -70,7 +76,7 @@ def _matcher(query: str) -> Matches:
     digest = session_digest(query)
 
     def matches(record: RequestRecord) -> bool:
-        if query in (record.request_id, record.engine_request_id, record.key, record.session):
+        if query in (record.request_id, record.engine_request_id, record.key, record.session, record.miss_cause):
             return True
         return digest in (record.client_session, record.client_parent)
 
@@ -90,7 +96,7 @@ def _newest_matches(requests: Iterable[EndedRequest], matches: Matches, problems
 
 
 def _had_problem(record: RequestRecord) -> bool:
-    return record.outcome is not Outcome.OK or record.on_time is False
+    return record.outcome is not Outcome.OK or record.on_time is False or record.miss_cause is not None
 
 
 def _is_overdue(ctx: RequestContext, now: float) -> bool:
@@ -114,4 +120,8 @@ def _found_ended(request: EndedRequest) -> FoundRequest:
     record = request.record
     fields = msgspec.to_builtins(record)
     summary = describe_ended(record, request.reused_tokens)
-    return FoundRequest(record.outcome, summary, record.latency_s or 0, request.reused_tokens, fields)
+    found = FoundRequest(record.outcome, summary, record.latency_s or 0, request.reused_tokens, fields)
+    if record.miss_cause:
+        found.miss = describe_miss(record)
+        found.advice = EXPLANATIONS[record.miss_cause].advice
+    return found

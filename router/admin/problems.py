@@ -71,7 +71,7 @@ def _traffic_problems(period: Reading) -> Iterator[str]:
     later_turn_tokens = period.by("later_turn_tokens_total", "cache")
     missed = _share(later_turn_tokens, "miss")
     if missed > ALERT_SHARES["RouterCacheThrash"] and later_turn_tokens["miss"] > MIN_MISSED_TOKENS:
-        yield f"Later turns missed the cache for {missed:.0%} of their tokens: add host memory, or run `router check`."
+        yield f"Later turns missed the cache for {missed:.0%} of their tokens: see the causes of cache misses."
 
 
 def _router_problems(now: Reading, period: Reading) -> Iterator[str]:

@@ -42,7 +42,7 @@ def _format_arrival(epoch_s: float) -> str:
 
 
 def _draw(request: FoundRequest) -> Text:
-    """Return a request's heading, and below it the summary, its tokens and its times."""
+    """Return a request's heading, and below it the summary, any cache miss, its tokens and its times."""
     record = request.record
     arrived = _format_arrival(record["time"])
     heading = Text(f"{arrived}  {record['request_id']}  ")
@@ -52,8 +52,9 @@ def _draw(request: FoundRequest) -> Text:
         if field in record:
             heading.append(f"  {field} {printable(record[field])}")
     summary = Text(printable(request.summary))
+    miss = [Text(printable(line), "yellow") for line in (request.miss, request.advice) if line]
     details = [Text(printable(line), "dim") for line in (_placement(request), _times(request)) if line]
-    return Text("\n  ").join([heading, summary, *details])
+    return Text("\n  ").join([heading, summary, *miss, *details])
 
 
 def _placement(request: FoundRequest) -> str:

@@ -1,10 +1,12 @@
 """Builds the document of `/status`, which the page and `router status` show. Users read its field names."""
 
 from collections import Counter, deque
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
 
+from router.admin.misses import MISS_COUNTERS, CacheMisses, read_misses
 from router.admin.problems import barred_pairs, find_problems, slowness
 from router.admin.readings import Reading
 from router.runtime import Clock
@@ -12,6 +14,8 @@ from router.telemetry import NO_VALUE, KeyView, MetricRegistry
 
 RECENT_S = 60  # of wall time
 READING_INTERVAL_S = 5
+RECENT_MISSES_S = 3600  # misses are too rare for a minute to rank them
+MISS_READING_INTERVAL_S = 300
 
 # Only these metrics are read, since reading all would take several times as long.
 _COUNTERS = """
@@ -89,6 +93,7 @@ class Status(msgspec.Struct):
     kv_pools: list[PoolStatus]
     problems: list[str]
     period_s: float  # that `traffic` covers, in router time
+    cache_misses: CacheMisses = msgspec.field(default_factory=lambda: CacheMisses(0, []))  # older routers lack it
 
 
 class _PastCounters(NamedTuple):
@@ -97,26 +102,35 @@ class _PastCounters(NamedTuple):
 
 
 class StatusReader:
-    """Reads a router's status from its metrics. It keeps a minute of past readings, to tell the recent traffic."""
+    """Reads a router's status from its metrics. It keeps past readings, to tell the recent traffic."""
 
     def __init__(self, metrics: MetricRegistry, clock: Clock) -> None:
         self._metrics = metrics
         self._clock = clock
         self._start = _PastCounters(clock.now(), Reading({}))
         self._past = deque([self._start], maxlen=RECENT_S // READING_INTERVAL_S)
+        self._past_misses = deque([self._start], maxlen=RECENT_MISSES_S // MISS_READING_INTERVAL_S)
 
     async def keep_reading(self) -> None:
-        while True:
+        for readings in count(1):
             await self._clock.sleep(READING_INTERVAL_S)
             self._past.append(_PastCounters(self._clock.now(), Reading(self._metrics.read(_COUNTERS))))
+            if readings % (MISS_READING_INTERVAL_S // READING_INTERVAL_S) == 0:
+                self._past_misses.append(_PastCounters(self._clock.now(), Reading(self._metrics.read(MISS_COUNTERS))))
 
     def read(self, view: KeyView, recent: bool) -> Status:
-        """Return the status, with the traffic of the last minute if `recent`, or else all since the start."""
+        """Return the status, since the start or, if `recent`, with a minute's traffic and an hour's misses."""
         before = self._past[0] if recent else self._start
         now = Reading(self._metrics.read([*_WORKER_GAUGES, *_POOL_GAUGES, *_ROUTER_GAUGES]))
         period = Reading(self._metrics.read(_COUNTERS)).since(before.counters)
         period_s = self._clock.now() - before.read_at
-        return build_status(now.seen_by(view), period.seen_by(view), period_s)
+        status = build_status(now.seen_by(view), period.seen_by(view), period_s)
+        status.cache_misses = self._read_misses(view, self._past_misses[0] if recent else self._start)
+        return status
+
+    def _read_misses(self, view: KeyView, before: _PastCounters) -> CacheMisses:
+        period = Reading(self._metrics.read(MISS_COUNTERS)).since(before.counters)
+        return read_misses(period.seen_by(view), self._clock.now() - before.read_at)
 
 
 def build_status(now: Reading, period: Reading, period_s: float) -> Status:
@@ -155,7 +169,7 @@ def _read_traffic(period: Reading) -> TrafficSummary:
         admitted=period.by("admissions_total", "key", result="admitted"),
         refused=period.by("admissions_total", "key", result="refused"),
         overall=_read_speeds(period, sum(requests_by_model.values())),
-        models={model: _read_speeds(period, count, model=model) for model, count in requests_by_model.items()},
+        models={model: _read_speeds(period, total, model=model) for model, total in requests_by_model.items()},
         tokens=_read_tokens(period),
     )
 

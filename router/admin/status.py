@@ -8,7 +8,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from router.admin.causes import format_duration
 from router.admin.client import RouterClient
+from router.admin.misses import CacheMisses
 from router.admin.snapshot import PoolStatus, Speeds, Status, TrafficSummary, WorkerStatus
 from router.console import print_json, printable, stdout
 from router.inputs import InputError
@@ -16,6 +18,7 @@ from router.telemetry import HIDDEN_KEY, NO_VALUE
 
 REFRESH_S = 1
 KEYS_SHOWN = 5  # in each list of keys, which has the largest first
+MISS_GROUPS_SHOWN = 10
 UNNAMED_KEYS = {NO_VALUE, HIDDEN_KEY}  # in place of a key's name: the router has no keys, or hides them from us
 STATE_STYLES = {"up": "green", "draining": "yellow", "down": "bold red"}
 
@@ -64,6 +67,8 @@ def _draw(status: Status, traffic_title: str) -> Group:
     if status.saturation is not None:
         parts.append(_saturation_line(status.saturation, status.waiting_sessions))
     parts += ["", Text(traffic_title, "bold"), _traffic_table(status.traffic)]
+    if status.cache_misses.groups:
+        parts += ["", *_miss_lines(status.cache_misses)]
     return Group(*parts)
 
 
@@ -92,6 +97,25 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             cells.append(worker.model)
         table.add_row(*cells)
     return table
+
+
+def _miss_lines(misses: CacheMisses) -> list[RenderableType]:
+    """Return a table of the worst keys' cache misses, and below it the advice for each cause in the table."""
+    groups = misses.groups[:MISS_GROUPS_SHOWN]
+    table = Table(box=None, padding=(0, 2, 0, 0))
+    table.add_column("key", overflow="fold")
+    table.add_column("cause")
+    for heading in "turns", "GPU time lost":
+        table.add_column(heading, justify="right")
+    for group in groups:
+        key = "-" if group.key in UNNAMED_KEYS else group.key
+        table.add_row(Text(key), group.cause, f"{group.turns:,}", format_duration(group.lost_gpu_s))
+    advice = {group.cause: Text(f"{group.cause}: {group.reason}. {group.advice}", "dim") for group in groups}
+    title = Text(
+        f"Cache misses in the last {misses.period_s / 60:,.0f} min" if misses.period_s >= 60 else "Cache misses"
+    )
+    title.stylize("bold")
+    return [title, table, *advice.values()]
 
 
 def _pool_line(pool: PoolStatus) -> Text:

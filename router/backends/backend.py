@@ -1,6 +1,7 @@
 """One worker as the router reaches it: its address, its engine, its health, and the legs that are open on it."""
 
 import asyncio
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -55,6 +56,7 @@ class Backend:
     state: BackendState = BackendState.STARTING
     problem: str | None = None  # why it is not up
     progress_at: float = 0.0  # when it last sent a chunk on any stream, or its counters last moved
+    cache_lost_at: float = -math.inf  # when it was last seen to have restarted, slept or had its cache reset
     history: FailureHistory = field(default_factory=FailureHistory)
 
     # What its engine has said.

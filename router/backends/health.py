@@ -64,7 +64,8 @@ class HealthChecker:
         while backend.state is not BackendState.REMOVED or backend.worker.jobs:
             probe_now.clear()
             await self._probe_and_handle_errors(probe_now)
-            await self._read_flags()
+            if backend.state is BackendState.UP:
+                await self._read_flags(self.failures.probe_interval_s)
             self._probes += 1
             self._lag_after_last_probe_s = self.clock.lag.lost_s
             self._eject_if_hung()
@@ -103,8 +104,10 @@ class HealthChecker:
                 return
             self._report(identity, metrics)
             await backend.adapter.check_health(self.client, backend.endpoint)
+        if backend.adapter.flags_change_prompts:  # both workers of a handoff must get the same prompt
+            await self._read_flags(self.failures.probe_timeout_s)
         if metrics.asleep:
-            self.scheduler.cache_lost(backend.worker)
+            self._on_cache_lost()
             self.registry.set_state(backend, BackendState.ASLEEP, "the engine says so")
         elif backend.state is BackendState.EJECTED:
             await self._readmit_if_it_generates(identity)
@@ -135,14 +138,15 @@ class HealthChecker:
             await generate_a_token(self.client, backend.endpoint, next(iter(identity.models)))
         self.registry.set_state(backend, BackendState.UP)
 
-    async def _read_flags(self) -> None:
-        """Ask for the server's flags until it tells them. This is no part of the probe, since it can take a step."""
+    async def _read_flags(self, timeout_s: float) -> None:
+        """Ask for the server's flags until it tells them. No answer fails no probe, since one can take a step."""
         backend = self.backend
-        if backend.state is not BackendState.UP or backend.flags.known:
+        if backend.flags.known or not backend.identity:
             return
-        with suppress(*TransportError):
-            async with asyncio.timeout(self.failures.probe_interval_s):
-                backend.flags = await backend.adapter.read_flags(self.client, backend.endpoint)
+        model = next(iter(backend.identity.models))
+        with suppress(*TransportError, Unhealthy):
+            async with asyncio.timeout(timeout_s):
+                backend.flags = await backend.adapter.read_flags(self.client, backend.endpoint, model)
             backend.reports_hits.update(backend.flags.dialects_reporting_hits)
 
     def _report(self, identity: Identity, metrics: EngineMetrics) -> None:
@@ -173,7 +177,7 @@ class HealthChecker:
         """Forget all that was known of the engine's last process."""
         backend = self.backend
         log.warning("%s has restarted with an empty cache", backend.endpoint.id)
-        self.scheduler.cache_lost(backend.worker)
+        self._on_cache_lost()
         self.audit.forget_failures(backend)
         backend.flags = backend.flags.after_restart()
         backend.vocabulary = None
@@ -181,6 +185,10 @@ class HealthChecker:
         backend.history = FailureHistory()
         if backend.state is BackendState.UP:
             self.scheduler.worker_returned(backend.worker, self.clock.now())
+
+    def _on_cache_lost(self) -> None:
+        self.scheduler.cache_lost(self.backend.worker)
+        self.backend.cache_lost_at = self.clock.now()
 
     def _split_into_ranks(self, ranks: tuple[int, ...]) -> None:
         """Replace the backend with one for each data-parallel rank, because each rank has a cache of its own."""
@@ -200,7 +208,7 @@ class HealthChecker:
             return
         takes_no_connection = isinstance(error, aiohttp.ClientConnectorError)
         if takes_no_connection and backend.metrics.started_at is None:
-            self.scheduler.cache_lost(backend.worker)  # with no start time, nothing else would show a restart
+            self._on_cache_lost()  # with no start time, nothing else would show a restart
         if backend.progress_at >= began and not takes_no_connection:
             self._missed_in_a_row = 0  # it produced tokens during the probe
             return

@@ -208,6 +208,8 @@ class Subscriber:
                 log.warning("%s: dropping its index after a %s in its KV events", self.backend.endpoint.id, cause)
                 self._owner.scheduler.cache_lost(self.backend.worker)
                 self._owner.index_drops(cause).inc()
+                if cause != "gap":  # after a gap the engine still has its cache
+                    self.backend.cache_lost_at = self._clock.now()
             case events.CacheCleared():
                 # This happened long ago. The router's estimate, which may come from another replica, is newer.
                 self.index.forget()

@@ -20,7 +20,7 @@ from router.engines import (
     ServerFlags,
     identify,
 )
-from router.protocols import DIALECTS, Body, Edits, as_dict, dumps, try_loads
+from router.protocols import DIALECTS, MESSAGES_PATH, Body, Edits, as_dict, dumps, try_loads
 from router.request import Usage
 
 SPARE_TOKENS = 320  # room in the context for a template, a tool and a second turn
@@ -126,7 +126,9 @@ class CheckTarget:
         """Ask for one token. The body gets the edits that the router would make for this engine, and then `edits`."""
         dialect = DIALECTS[path]
         body = Body(dumps({"model": self.model, "max_tokens": 1, **fields}))
-        engine_edits = self.adapter.request_edits(dialect, body, self.endpoint, ServerFlags())
+        flags_matter = path == MESSAGES_PATH and self.adapter.flags_change_prompts
+        flags = await self.read_flags() if flags_matter else ServerFlags()
+        engine_edits = self.adapter.request_edits(dialect, body, self.endpoint, flags)
         status, reply = await self.post(path, body.edited({**engine_edits, **(edits or {})}))
         if status != 200:
             raise refusal(path, status, reply)
@@ -162,7 +164,7 @@ class CheckTarget:
 
     async def read_flags(self) -> ServerFlags:
         async with expect_answer(self.config.failures.hang_s):
-            return await self.adapter.read_flags(self.client, self.endpoint)
+            return await self.adapter.read_flags(self.client, self.endpoint, self.model)
 
 
 async def reach(client: EngineClient, config: Config, endpoint: Endpoint) -> list[CheckTarget]:

@@ -18,7 +18,7 @@ a real engine has the quirk, give it to the simulated fleet too: loadgen/fleet/a
 
 To add an engine, name it in identity.py, write its adapter, and list that in adapters.py.
 
-The other files are the same for every engine:
+late_system.py is a part of vLLM's adapter. The other files are the same for every engine:
 
 - client.py, connections.py and endpoint.py: calls, the connections that carry them, and addresses.
 - probe.py, identity.py and metrics.py: what a worker is, and how it is doing.

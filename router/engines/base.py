@@ -22,11 +22,12 @@ class ServerFlags:
     known: bool = False  # False until the server has told them; the other fields are then defaults
     interactive_priority: int = 0  # puts a request ahead of those with no priority; 0 if no value does
     cannot_think: bool = False  # it refuses Anthropic's `thinking` field, which Claude Code always sends
+    moves_late_system: bool = False  # it moves late system messages to the front of the prompt (late_system.py)
     dialects_reporting_hits: tuple[str, ...] = ()  # in these, a reply with no count of cached tokens means zero
 
     def after_restart(self) -> "ServerFlags":
         """Return the flags to assume until a restarted server has told its new ones."""
-        return ServerFlags(cannot_think=self.cannot_think)
+        return ServerFlags(cannot_think=self.cannot_think, moves_late_system=self.moves_late_system)
 
 
 class Marks(NamedTuple):
@@ -121,8 +122,14 @@ class EngineAdapter:
         """Return at least `requests`, `computed_tokens` and `written_tokens`, at the least cost to the engine."""
         return await self.read_metrics(client, endpoint)
 
-    async def read_flags(self, client: EngineClient, endpoint: Endpoint) -> ServerFlags:
-        """Return the flags that the server was started with. A busy engine may take a whole step to answer."""
+    flags_change_prompts: ClassVar[bool] = False
+    """Whether `request_edits` changes a prompt by the flags. If so, they are read before a worker takes requests."""
+
+    async def read_flags(self, client: EngineClient, endpoint: Endpoint, model: str) -> ServerFlags:
+        """Return the flags that the server of this model was started with. A busy engine may take a step to answer.
+
+        Raises Unhealthy if it cannot say yet.
+        """
         return ServerFlags()
 
     # Requests

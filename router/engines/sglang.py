@@ -104,7 +104,7 @@ class SglangAdapter(EngineAdapter):
     async def read_write_counters(self, client: EngineClient, endpoint: Endpoint) -> EngineMetrics:
         return await _add_loads(client, endpoint, EngineMetrics())
 
-    async def read_flags(self, client: EngineClient, endpoint: Endpoint) -> ServerFlags:
+    async def read_flags(self, client: EngineClient, endpoint: Endpoint, model: str) -> ServerFlags:
         _, page = await client.call(endpoint.url + SERVER_INFO_PATH)
         try:
             info = msgspec.json.decode(page, type=_ServerInfo)

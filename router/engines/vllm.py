@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 import msgspec
 
 from router.engines.base import NO_MARKS, CheckAdvice, EngineAdapter, EventConfig, Marks, ServerFlags
+from router.engines.client import EngineClient
+from router.engines.endpoint import Endpoint
 from router.engines.identity import Engine
+from router.engines.late_system import keep_late_system_messages_in_place, moves_late_system_messages
 from router.engines.metrics import EngineMetrics, MetricsPage, as_size
 from router.engines.token_ids import RawFields, TokenizingCall, pick_fields, single_prompt
-from router.protocols import CHAT_PATH, COMPLETIONS_PATH, MESSAGES_PATH, RESPONSES_PATH, Dialect
+from router.protocols import CHAT_PATH, COMPLETIONS_PATH, MESSAGES_PATH, RESPONSES_PATH, Body, Dialect, Edits
 
 GENERATE_PATH = "/inference/v1/generate"
 PRIORITY_HEADER = "X-Vllm-Priority"
@@ -106,9 +109,19 @@ class VllmAdapter(EngineAdapter):
         )
         return _add_mooncake_store(page, metrics)
 
+    flags_change_prompts = True
+
+    async def read_flags(self, client: EngineClient, endpoint: Endpoint, model: str) -> ServerFlags:
+        return ServerFlags(known=True, moves_late_system=await moves_late_system_messages(client, endpoint, model))
+
     # Requests
 
     may_have_abort_route = False  # only closing its connection stops a request
+
+    def request_edits(self, dialect: Dialect, body: Body, endpoint: Endpoint, flags: ServerFlags) -> Edits:
+        if flags.moves_late_system and dialect.name in ("messages", "count_tokens"):
+            return keep_late_system_messages_in_place(body)
+        return {}
 
     def priority_marks(self, dialect: Dialect, is_batch: bool, own_fields: Container[str], flags: ServerFlags) -> Marks:
         """Give batch work a lower priority in a header, and overwrite any priority in its body."""

@@ -29,6 +29,7 @@ class PrefixIndex:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
+        self.corrections = 0  # calls of `evict_through` so far
         self._blocks: dict[int, _BlockRun] = {}
         self._runs: OrderedDict[object, _BlockRun] = OrderedDict()  # by `lru_key`, least recently used first
         self._uses = 0  # calls of `store` so far, which is the clock for `last_use`
@@ -96,6 +97,7 @@ class PrefixIndex:
 
     def evict_through(self, last_use: int) -> None:
         """Forget every block that is at least this old. An engine that has lost one block has lost all older ones."""
+        self.corrections += 1
         while self._runs and self._oldest_run().last_use <= last_use:
             self._truncate(self._oldest_run(), 0)
 

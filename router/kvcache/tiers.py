@@ -89,6 +89,11 @@ class WorkerCache:
     def capacity_tokens(self) -> int:
         return self.largest.index.capacity_tokens
 
+    @property
+    def corrections(self) -> int:
+        """How often a miss has made the index of the GPU or of host memory forget its older blocks."""
+        return self.gpu.index.corrections + self.host.index.corrections
+
     def match(self, blocks: Sequence[int]) -> int:
         """Return how many leading blocks are known to be in some tier."""
         return max([tier.index.match(blocks) for tier in self.tiers if tier.keeps_kv and tier.index.capacity_tokens])

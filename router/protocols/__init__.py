@@ -1,8 +1,8 @@
 """What clients speak: how the router reads their requests, and the replies that pass back to them.
 
 - dialects/ has a class for each API, such as OpenAI's chat or Anthropic's messages, and the table of routes.
-- A request's bytes become a `Body` (body.py, form.py), a `Prompt` of block hashes (prompt.py, with canonical.py and
-  parse_cache.py), and a session's name (session_names.py).
+- A request's bytes become a `Body` (body.py, form.py), a `Prompt` of block hashes (prompt.py, with canonical.py,
+  outline.py and parse_cache.py), and a session's name (session_names.py).
 - A reply passes through a `ReplyReader` (reply_reader.py, with sse.py and cached_tokens.py).
 - An `ApiError` (errors.py) is an error for a client, which its dialect puts into words.
 

@@ -21,6 +21,7 @@ from router.kvcache import TEXT_BYTES_PER_TOKEN, chain, chain_tokens
 from router.protocols import canonical
 from router.protocols.body import Body
 from router.protocols.json_text import check_depth, loads_part, split_list
+from router.protocols.outline import MAX_PARTS, Outline, new_outline, new_part
 from router.protocols.parse_cache import STRIDE_BYTES, KnownPrefix, ParseCache
 from router.scheduling import TextFeatures
 
@@ -42,6 +43,7 @@ class Prompt(msgspec.Struct, frozen=True):
     batch_size: int | None = None  # set for a list of prompts, and for any other value that is not one prompt
     has_media: bool = False  # images, sounds or files
     has_media_ids: bool = False  # whether the client has named any of those with a `uuid`
+    outline: Outline = ()  # for a conversation that is not too long for one
 
     @property
     def is_single(self) -> bool:
@@ -64,6 +66,7 @@ class _HashedText(msgspec.Struct, frozen=True):
     has_reply: bool = False
     media: int = 0
     has_media_ids: bool = False
+    outline: "array[int]" = array("Q")  # it stops growing once it has over MAX_PARTS
 
 
 class _ResumePoint(NamedTuple):
@@ -111,7 +114,7 @@ class PromptReader:
 
     def read_conversation(self, body: Body, seed: int, prompt_fields: Mapping[str, Render]) -> Prompt:
         """Return the prompt of a conversation. `prompt_fields` are in the order in which the engine sees them."""
-        text = _HashedText(seed)
+        text = _HashedText(seed, outline=new_outline(seed))
         history_field = list(prompt_fields)[-1]
         for name, render in prompt_fields.items():
             raw = body.fields.get(name)
@@ -124,7 +127,7 @@ class PromptReader:
                 with suppress(msgspec.DecodeError):  # not a list, or JSON that only Python's parser accepts
                     text = self._append_long_list(text, body, name, scope, render)
                     continue
-            text = self._append_items(text, _as_items(name, loads_part(raw)), render)
+            text = self._append_items(text, name, _as_items(name, loads_part(raw)), render)
         return self._as_prompt(text, opens_conversation=not text.has_reply)
 
     def read_completion(self, value: object, seed: int) -> Prompt:
@@ -164,20 +167,25 @@ class PromptReader:
         stable_items = items[:-changing_count]
         changing_items = items[-changing_count:]
         if stable_items:
-            text = self._append_items(text, list(map(loads_part, stable_items)), render)
+            text = self._append_items(text, name, list(map(loads_part, stable_items)), render)
             comma = _comma_after(stable_items[-1], changing_items, unread)
             skipped_bytes = len(json) - len(unread)
             self._cache.add(json, known.stride_hashes, skipped_bytes + comma, _ResumePoint(context, text))
-        return self._append_items(text, list(map(loads_part, changing_items)), render)
+        return self._append_items(text, name, list(map(loads_part, changing_items)), render)
 
-    def _append_items(self, text: _HashedText, items: list[Any], render: Render) -> _HashedText:
-        """Append parsed items of a conversation. Raises TooDeep, or ApiError if there are too many media."""
+    def _append_items(self, text: _HashedText, name: str, items: list[Any], render: Render) -> _HashedText:
+        """Append parsed items of the field `name`. Raises TooDeep, or ApiError if there are too many media."""
         check_depth(items, self._max_field_depth)
         added = canonical.Rendering(self._max_media, text.media, text.has_media_ids)
+        parts = array("Q")
+        room = MAX_PARTS - len(text.outline)
         for item in items:
+            start = len(added.text)
             render(item, added)
+            if len(parts) <= room and len(added.text) > start:
+                parts.append(new_part(name, item, added.text[start:]))
         has_reply = text.has_reply or any(map(canonical.is_reply, items))
-        return self._append(text, added.text, has_reply, added.media, added.has_media_ids)
+        return self._append(text, added.text, has_reply, added.media, added.has_media_ids, text.outline + parts)
 
     def _append(
         self,
@@ -186,8 +194,9 @@ class PromptReader:
         has_reply: bool = False,
         media: int = 0,
         has_media_ids: bool = False,
+        outline: "array[int] | None" = None,
     ) -> _HashedText:
-        """Append canonical text, and hash the blocks that it completes. The last three describe the whole result."""
+        """Append canonical text, and hash the blocks that it completes. The last four describe the whole result."""
         unhashed = text.tail + added
         new_blocks = chain(text.last_hash, unhashed, self._block_bytes)
         return _HashedText(
@@ -198,6 +207,7 @@ class PromptReader:
             has_reply=has_reply,
             media=media,
             has_media_ids=has_media_ids,
+            outline=outline or text.outline,
         )
 
     def _as_prompt(self, text: _HashedText, opens_conversation: bool | None) -> Prompt:
@@ -208,6 +218,7 @@ class PromptReader:
             opens_conversation=opens_conversation,
             has_media=text.media > 0,
             has_media_ids=text.has_media_ids,
+            outline=text.outline if len(text.outline) <= MAX_PARTS else (),
         )
 
 

@@ -9,7 +9,7 @@ A request passes through these modules in order. Start reading at `Proxy.handle`
     5. parsing/     reads the body, and makes the `Request` that the scheduler sees
     6. upstream/    asks the scheduler what to do, and sends slices, a handoff and the request itself to workers
     7. relay        reads the worker's reply, and passes it on through `reply`; `chunks` is a stream's short way
-    8. accounting   works out the tokens that it used, and where its time went
+    8. accounting   works out the tokens that it used, and where its time went; `misses/`, why it missed its cache
 
 Every step shares one `RequestContext` (`context`). `headers` says which headers cross the router, `errors` has the
 ways in which a request can fail, and `settings` has the proxy's part of the config.

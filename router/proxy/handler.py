@@ -16,6 +16,7 @@ from router.proxy.auth.callers import Callers, check_model, model_not_allowed
 from router.proxy.context import RequestContext
 from router.proxy.errors import ClientLeft, LegFailed
 from router.proxy.limits import Limiter, OverQuota, Permit, TokenQuotas
+from router.proxy.misses.tracker import MissTracker
 from router.proxy.parsing.cache_keys import SharedCacheKeys
 from router.proxy.parsing.parser import ParsedRequest, Parser
 from router.proxy.reply import ClientReply
@@ -62,6 +63,7 @@ class Proxy:
 
     def __post_init__(self) -> None:
         self._shared_cache_keys = SharedCacheKeys(self.scheduler.fleet)
+        self.misses = MissTracker(self.scheduler.fleet, self.upstream.registry)
         self._drained = asyncio.Event()
 
     async def handle(
@@ -267,6 +269,11 @@ class Proxy:
             parsed.teach(job.statistics.tokens.for_key(job.request.key), usage.prompt_tokens)
         if ctx.handoff:
             self.legs.handoffs.end(ctx, ctx.handoff, usage)
+        if succeeded and ctx.leg:
+            try:
+                self.misses.on_served(ctx, job, ctx.leg.backend, now)
+            except Exception as error:  # the request must still reach its exit
+                self.tasks.failed("search for a miss's cause", error)
 
     def _charge_key(self, ctx: RequestContext, key: ApiKey, job: Job, now: float) -> None:
         """Correct the key's quota by what the request really used, and keep what later requests are charged by."""

@@ -6,7 +6,7 @@ from itertools import product
 from router.scheduling import Job, Reason, Scheduler
 from router.telemetry import fleet_metrics
 from router.telemetry.observer import Observer
-from router.telemetry.record import Outcome, RequestRecord, cached_at_home, reused_tokens
+from router.telemetry.record import MissCause, Outcome, RequestRecord, cached_at_home, reused_tokens
 from router.telemetry.registry import NO_VALUE, MetricRegistry, ValuesByLabels
 
 LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
@@ -100,6 +100,11 @@ class Metrics(MetricRegistry, Observer):
             "later_turn_tokens", "Prompt tokens after a session's first turn", "cache", values=("hit", "miss")
         )
         self.session_lookups = counter("session_lookups", "Prompts, by what identified their session", "identified_by")
+        self.misses = counter("cache_misses", "Later turns that computed far more than they added", "key", "cause")
+        self.miss_time = counter("cache_miss_gpu_seconds", "Predicted GPU time that those turns lost", "key", "cause")
+        for cause in MissCause:
+            self.misses(NO_VALUE, cause)
+            self.miss_time(NO_VALUE, cause)
 
     def _declare_leg_metrics(self) -> None:
         counter = self.counter
@@ -153,6 +158,9 @@ class Metrics(MetricRegistry, Observer):
             self.session_lookups(record.identified_by).inc()
             self._observe_times(record, model)
             self._count_cache_hits(record, job)
+        if record.miss_cause:
+            self.misses(record.key or NO_VALUE, record.miss_cause).inc()
+            self.miss_time(record.key or NO_VALUE, record.miss_cause).inc(record.lost_gpu_s or 0)
 
     def _count_request(self, record: RequestRecord, model: str) -> None:
         if (record.dialect, model) not in self._known_dialects_and_models:

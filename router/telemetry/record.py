@@ -1,6 +1,6 @@
 """The record of one request, from which the access log, the metrics and the spans are all made."""
 
-from enum import StrEnum
+from enum import StrEnum, auto
 
 import msgspec
 
@@ -32,6 +32,22 @@ class Outcome(StrEnum):
 FAILED_OUTCOMES = (Outcome.ERROR, Outcome.CUT)
 
 
+class MissCause(StrEnum):
+    """Why a later turn computed far more than it added. docs/debugging.md explains each."""
+
+    # The client changed the prompt.
+    SYSTEM_CHANGED = auto()
+    TOOLS_CHANGED = auto()
+    MESSAGE_CHANGED = auto()
+    OPTIONS_CHANGED = auto()
+    # It did not.
+    TEMPLATE = auto()
+    EVICTED = auto()
+    MOVED = auto()
+    RESTARTED = auto()
+    UNKNOWN = auto()
+
+
 class RequestRecord(msgspec.Struct, omit_defaults=True):
     """One line of the access log. The proxy fills it in as the request goes, and users read its field names."""
 
@@ -60,6 +76,10 @@ class RequestRecord(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None
     output_tokens: int | None = None
     unreported_tokens: dict[str, int] | None = None  # `prompt` and `output` tokens charged to its key by estimate
+    miss_cause: MissCause | None = None  # set, with the next three, if it computed far more than it added
+    changed_message: int | None = None  # the first message that the client changed, counted from 1
+    lost_tokens: int | None = None  # that were computed, though the turn before had them too
+    lost_gpu_s: float | None = None  # the predicted time of computing those
     overhead_s: float | None = None
     queue_s: float | None = None
     ttft_s: float | None = None

@@ -95,6 +95,14 @@ COLUMNS = in_rows(
     ),
 ) + in_rows(
     chart(
+        "GPU time lost a minute, by cause",
+        unit="s",
+        description="To cache misses of later turns. `router status` names the API keys, and says what to do.",
+        queries={"{{cause}}": f"{per_minute('router_cache_miss_gpu_seconds_total', by='cause')} > 0"},
+        series_colors={"moved": colors.NEUTRAL},  # as in the other charts
+        stacked=True,
+    ).no_value("None"),
+    chart(
         "Advised requests in a batch",
         unit="none",
         description="The tuner's advice for --max-num-seqs. More active requests than this will not fit.",
@@ -106,5 +114,4 @@ COLUMNS = in_rows(
         description="The tuner's advice for --max-num-batched-tokens. A setting far below it is bad for TTFT.",
         queries=by_worker(f"router_tuner_token_budget{COMBINED}"),
     ),
-    across=2,
 )

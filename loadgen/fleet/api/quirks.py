@@ -30,6 +30,8 @@ class Quirks:
     reads_cache_salt = True  # False for a server with one cache for all clients
     reads_input_ids_in_chat = False  # whether a chat's `input_ids` replace its messages
     dropped_system_prefix: str | None = None  # Anthropic system blocks that start so are left out of the prompt
+    # Where /v1/messages puts late system messages that the template cannot take. By default, in the turn before.
+    joins_late_system_to_first = False
     session_header: str | None = None  # names the session, where the body has no `session_id`
 
     def needs_api_key(self, path: str) -> bool:

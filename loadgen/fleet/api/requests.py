@@ -12,7 +12,7 @@ from loadgen.fleet.api.errors import EngineError, OutOfVocabulary, missing_field
 from loadgen.fleet.api.options import RequestOptions
 from loadgen.fleet.api.output import PlannedOutput, text_output, tool_call_output
 from loadgen.fleet.api.quirks import Quirks
-from loadgen.fleet.api.template import ChatMessage, read_messages, render, requested_tool_call
+from loadgen.fleet.api.template import ChatMessage, read_messages, render, requested_tool_call, with_system_first
 from loadgen.fleet.api.tokenizer import VOCABULARY_SIZE, Tokens, tokenize_prompt
 from loadgen.fleet.settings import WorkerSettings
 
@@ -81,7 +81,7 @@ class RequestReader:
                 prompts = self.read_prompts(body.get("input_ids") or body["text"])
             else:
                 messages = [*history, *read_messages(path, body, self.quirks)]
-                text = render(messages, body, self.settings.hoist_system)
+                text = self._render(path, messages, body)
                 prompts = [tokenize_prompt(text, self.context)]
             tool_call = requested_tool_call(messages, body)
 
@@ -105,7 +105,7 @@ class RequestReader:
         """Return the text of a body's prompt: its messages through the chat template, or else its `prompt`."""
         with refusing_malformed_body():
             if "messages" in body:
-                return render(read_messages(path, body, self.quirks), body, self.settings.hoist_system)
+                return self._render(path, read_messages(path, body, self.quirks), body)
             return msgspec.convert(body["prompt"], str)
 
     def check_prompt_length(self, prompt_tokens: int) -> None:
@@ -114,6 +114,11 @@ class RequestReader:
             raise EngineError(400, "The prompt cannot be empty.", param="prompt")
         if prompt_tokens >= self.context:
             raise self.quirks.prompt_too_long(prompt_tokens, self.context)
+
+    def _render(self, path: str, messages: list[ChatMessage], body: Json) -> str:
+        if self.settings.system_first:
+            messages = with_system_first(path, messages, self.quirks)
+        return render(messages, body, self.settings.hoist_system)
 
     def _read_prompt(self, prompt: Any) -> Tokens:
         if isinstance(prompt, str):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from loadgen.fleet.api.encoding import Json
+from loadgen.fleet.api.errors import EngineError
 from loadgen.fleet.api.quirks import Quirks
 
 _MESSAGE_START = "\1"
@@ -47,6 +48,28 @@ def read_messages(path: str, body: Json, quirks: Quirks) -> list[ChatMessage]:
     messages = [ChatMessage("system", _content_text(system))] if system else []
     messages.extend(_read_message(item) for item in items)
     return messages
+
+
+def with_system_first(path: str, messages: list[ChatMessage], quirks: Quirks) -> list[ChatMessage]:
+    """Return the messages for a template that takes a system message only at the start, as Qwen3.5's does."""
+    if all(message.role != "system" for message in messages[1:]):
+        return messages
+    if not path.startswith("/v1/messages"):
+        raise EngineError(400, "System message must be at the beginning.")
+    if quirks.joins_late_system_to_first:
+        system = "".join(text for role, text in messages if role == "system")
+        return [ChatMessage("system", system), *(message for message in messages if message.role != "system")]
+
+    placed = messages[:1]
+    for role, text in messages[1:]:
+        before = placed[-1]
+        if role != "system":
+            placed.append(ChatMessage(role, text))
+        elif before.role == "assistant":
+            placed.append(ChatMessage("user", f"<system>{text}</system>"))
+        else:
+            placed[-1] = ChatMessage(before.role, f"{before.text}\n\n<system>{text}</system>")
+    return placed
 
 
 def render(messages: list[ChatMessage], body: Json, hoist_system: bool) -> str:

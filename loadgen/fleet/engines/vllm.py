@@ -36,6 +36,7 @@ class VllmQuirks(Quirks):
     """Where vLLM differs from the defaults. `Quirks` says what each name means."""
 
     dropped_system_prefix = "x-anthropic-billing-header"
+    joins_late_system_to_first = True
     session_header = "x-session-id"
     prompt_logprobs_skip_cache = True
     always_has_kv_transfer_params = True

@@ -54,6 +54,8 @@ def _is_recordable(request: web.Request) -> bool:
     """Return False for probes and scrapes, and for uploads, whose bodies can be read only once."""
     if request.content_type == "multipart/form-data":
         return False
+    if request.path == "/v1/messages/count_tokens":  # the router asks this itself too, with no request id
+        return "x-request-id" in request.headers
     return request.method != "GET" or request.path.startswith("/v1/responses")
 
 

@@ -30,11 +30,15 @@ export function placeChildren(parent, children) {
   return true;
 }
 
+/** Return the pieces of a sentence, with what it has between backticks as code. */
+export const withCode = (sentence) =>
+  sentence.split("`").map((piece, i) => (i % 2 ? element("code", "", piece) : piece));
+
 /** Return the address that searches the requests for a text. */
 export const searchAddress = (query) => `#${new URLSearchParams({ q: query })}`;
 
-export function searchLink(query) {
-  const link = element("a", "", query);
+export function searchLink(query, text = query) {
+  const link = element("a", "", text);
   link.href = searchAddress(query);
   return link;
 }

@@ -1,6 +1,7 @@
 // Asks the router for its status every few seconds, while the page is visible, and has each part draw it.
 
 import { byId, searchAddress, setText } from "./dom.js";
+import { drawMisses } from "./misses.js";
 import { drawPaused, drawRequests, isBeingRead } from "./requests.js";
 import { drawGroups, drawSummary, setVerdict } from "./summary.js";
 import { addActivity, drawTimeline, spansKnownUntil } from "./timeline.js";
@@ -60,6 +61,7 @@ function draw({ activity, status, found }) {
   drawSummary(status);
   drawTimeline(drawWorkers(status, activity.workers));
   drawGroups(activity);
+  drawMisses(status.cache_misses);
   if (found) drawRequests(found, currentQuery());
   else drawPaused();
 }

@@ -1,6 +1,6 @@
 // Draws the list of requests. Each row has a bar of where its time went, and opens to show its whole record.
 
-import { byId, element, placeChildren, searchLink, setText } from "./dom.js";
+import { byId, element, placeChildren, searchLink, setText, withCode } from "./dom.js";
 import { count, duration } from "./format.js";
 
 // The parts of `time_s` in the order of a request's life, with their colours.
@@ -51,7 +51,7 @@ export function drawPaused() {
 }
 
 function whyEmpty(found, query) {
-  if (!query) return found.searched ? "None was late or failed." : "No request has come yet.";
+  if (!query) return found.searched ? "None was late, failed or missed its cache." : "No request has come yet.";
   return `No open request matches, nor any of the last ${count(found.searched)}. Older ones are in the access log.`;
 }
 
@@ -68,11 +68,16 @@ function newRow(request) {
     element("span", "count muted", tokens ? `${count(tokens)} tokens` : ""),
     element("span", "count", duration(request.elapsed_s)),
     partsBar(record.time_s ?? {}),
-    element("span", "", request.summary),
+    element("span", "", request.miss ? element("span", "warn", `${request.miss} `) : "", request.summary),
   );
   const row = element("details", "", summary);
-  row.addEventListener("toggle", () => row.append(detail(record)), { once: true });
+  row.addEventListener("toggle", () => row.append(...missNote(request), detail(record)), { once: true });
   return row;
+}
+
+/** Return a paragraph on the request's cache miss, if it had one. */
+function missNote({ miss, advice }) {
+  return miss ? [element("p", "miss", `${miss} `, ...withCode(advice))] : [];
 }
 
 function partsBar(seconds) {

@@ -1,6 +1,6 @@
 // Draws the verdict, the problems, the tiles, and who waits or was refused.
 
-import { byId, element, searchLink, setChildren, setText } from "./dom.js";
+import { byId, element, searchLink, setChildren, setText, withCode } from "./dom.js";
 import { NO_VALUE, count, duration, percent, plural } from "./format.js";
 
 const NEARLY_FULL = 0.85;
@@ -19,7 +19,7 @@ export function drawSummary(status) {
   setVerdict(...verdict(status));
   byId("problems").hidden = status.problems.length === 0;
   byId("problems").classList.toggle("mild", status.healthy);
-  setChildren(byId("problems"), status.problems.map(problem));
+  setChildren(byId("problems"), status.problems.map((problem) => element("li", "", ...withCode(problem))));
   setChildren(byId("tiles"), tiles(status));
 }
 
@@ -31,12 +31,6 @@ function verdict(status) {
   if (status.saturation > 1) return ["Overloaded", "warn"];
   if (status.problems.length) return [plural(status.problems.length, "problem"), "warn"];
   return ["Healthy", "good"];
-}
-
-/** Return a problem's sentence, with what it has between backticks as code. */
-function problem(sentence) {
-  const pieces = sentence.split("`").map((piece, i) => (i % 2 ? element("code", "", piece) : piece));
-  return element("li", "", ...pieces);
 }
 
 function tiles(status) {

@@ -36,6 +36,16 @@ from router.scheduling import Fleet, TokenEstimate, TokenEstimator
 SAMPLE_STEP = 97  # a sample of a body's bytes chooses its lane: counting all its values would cost as much as a parse
 MAX_FIELDS = 1000  # at the top of a body. Each is kept as an object for as long as the body is
 _CACHE_FIELDS = ("extra_key", "lora_path", "chat_template")  # like the salt, each gives a prompt other cache blocks
+_TEMPLATE_FIELDS = (  # a chat template may print these, though they are no part of the prompt's blocks
+    "chat_template_kwargs",
+    "documents",
+    "output_config",
+    "reasoning",
+    "reasoning_effort",
+    "response_format",
+    "thinking",
+    "tool_choice",
+)
 _TRANSFER_PREFIXES = ("kv_transfer_", "ec_transfer_", "bootstrap_")
 
 
@@ -54,6 +64,7 @@ class ParsedRequest:
     computes: bool = False  # whether it runs the model; a read of a stored response does not
     keeps_aborts: bool = False  # whether a reply that the engine aborted goes to the client unchanged
     has_rid: bool = False  # whether the client has named it, as /abort_request needs
+    template_options: int = 0  # a hash of the `_TEMPLATE_FIELDS`
 
     # For the Responses API.
     previous_response: str | None = None  # the id of the stored response that it continues, reads or cancels
@@ -236,6 +247,7 @@ class Parser:
             client_parent=session.client_parent,
             computes=dialect.computes,
             has_rid=bool(body.get("rid")),
+            template_options=_hash_template_options(body),
         )
         if dialect.stores:
             parsed.previous_response = body.text("previous_response_id")
@@ -246,6 +258,11 @@ class Parser:
             parsed.samples = prompt.prompt_count * dialect.samples(body)
             parsed.unplaced_tokens = dialect.input_tokens(body)
         return parsed
+
+
+def _hash_template_options(body: Body) -> int:
+    fields = body.fields
+    return hash(tuple([(name, bytes(fields[name])) for name in _TEMPLATE_FIELDS if name in fields]))
 
 
 def _count_values(json: bytes) -> int:

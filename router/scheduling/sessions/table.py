@@ -29,7 +29,7 @@ class Turn:
     unindexed_blocks: int = 0  # leading blocks that its home is said to hold, while that worker has yet to join
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Session:
     """One conversation: the last turn that an engine served, and the turns that are still on their way to one."""
 

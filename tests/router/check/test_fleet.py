@@ -52,6 +52,12 @@ async def test_one_wrong_worker_is_named_with_what_to_change(
     assert advice in failure.advice
 
 
+async def test_a_vllm_that_moves_late_system_messages_passes_since_the_router_keeps_them_in_place():
+    async with simulated_fleet(system_first=True) as fleet:
+        report = await run_check(fleet)
+    assert {finding.result for finding in of_check(report, "Claude Code turn")} == {"ok"}
+
+
 @pytest.mark.parametrize(("fault", "detail"), [("kill", "no connection"), ("freeze", "no answer"), ("sleep", "asleep")])
 async def test_a_worker_that_does_not_answer_fails_and_the_others_are_still_checked(fault, detail):
     async with simulated_fleet() as fleet:

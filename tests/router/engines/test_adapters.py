@@ -82,5 +82,5 @@ def test_batch_work_is_put_behind_interactive_work(engine, path, is_batch, own_f
 )
 async def test_the_interactive_priority_on_sglang_is_ahead_of_its_default(server_info, priority):
     async with serving({"/server_info": json.dumps(server_info)}) as (client, endpoint):
-        flags = await ADAPTERS[Engine.SGLANG].read_flags(client, endpoint)
+        flags = await ADAPTERS[Engine.SGLANG].read_flags(client, endpoint, "m")
     assert flags.interactive_priority == priority

@@ -71,6 +71,9 @@ class MockWorker:
                     self.probes += 1
                     writer.write(whole(self.pages[path]))
                     continue
+                if path == "/v1/messages/count_tokens" and b"x-request-id" not in head.lower():
+                    writer.write(whole(b"{}", 404))  # the router's own question, when a vLLM comes up
+                    continue
                 self.received.append((head, data))
                 if callable(self.reply):
                     await self.reply(writer)

@@ -177,7 +177,8 @@ async def rehearse(engine, folder, scraped):
 
 def test_every_query_of_every_panel_returns_data(scraped):
     empty = scraped.empty(panels("overview", "aggregation", "workers", "models"))
-    assert {title for title, _ in empty} <= {"Sessions refused a minute, by key"}  # this load is light
+    need_more_load = {"Sessions refused a minute, by key", "GPU time lost a minute, by cause"}
+    assert {title for title, _ in empty} <= need_more_load
 
 
 async def test_the_pools_panels_and_alerts_see_its_loads_and_its_death(tmp_path):

@@ -4,7 +4,9 @@ import pytest
 from playwright.async_api import Error, expect
 
 from tests.rig import ADMIN_KEY, HEAVY, body, rig, words
+from tests.router.admin.test_misses import miss_often
 from tests.router.proxy.keys import as_key, key
+from tests.router.proxy.test_misses import watched
 from tests.router.proxy.test_overload import KEYS, PEOPLE, crowded
 from tests.suites.page.conftest import REBOUND_NAME
 
@@ -87,6 +89,23 @@ async def test_a_session_id_leads_to_a_request_and_text_stays_text(tab):
         assert "swordfish" not in await tab.content()
         with pytest.raises(Error, match="TrustedHTML"):
             await tab.evaluate("document.body.innerHTML = '<p>'")
+
+
+async def test_cache_misses_are_ranked_and_a_cause_leads_to_its_requests(tab):
+    async with watched(api_keys=[key("ann"), key("bob")]) as r:
+        await tab.goto(r.url)
+        await sign_in(tab, ADMIN_KEY)
+        await expect(tab.locator("#misses-card .empty")).to_be_visible()
+
+        await miss_often(r)
+        await expect(tab.locator("#misses tbody td:first-child")).to_have_text(["bob", "bob", "ann"])
+        await expect(tab.locator("#misses tbody tr").first).to_contain_text("Keep times, ids")
+        await tab.get_by_role("link", name="the client changed an earlier message").click()
+        await expect(tab.locator("#requests details")).to_have_count(1)
+        await tab.locator("#requests summary").click()
+        await expect(tab.locator(".miss")).to_contain_text("the client changed message 1")
+        await tab.set_viewport_size({"width": 390, "height": 800})
+        assert await tab.evaluate("document.documentElement.scrollWidth") == 390
 
 
 async def test_another_site_cannot_read_a_router_that_has_no_keys(tab):

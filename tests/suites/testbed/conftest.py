@@ -1,5 +1,6 @@
 import json
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ from tests.suites.testbed.support import PROFILE, SLOTS
 THINKING_MARKS = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 FLAGS = [
     f"--max-num-seqs={SLOTS}",
-    f"--chat-template={Path(__file__).with_name('template.jinja')}",
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
     f"--reasoning-config={json.dumps(THINKING_MARKS)}",
@@ -30,14 +30,38 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.timeout(120, func_only=True))  # the servers' start has a limit of its own
 
 
-@pytest.fixture(scope="session")
-def fleet(tmp_path_factory, request):
-    """Two small servers. A test that gives another size and profile has them replaced, since the ports are fixed."""
-    size, profile = getattr(request, "param", (2, PROFILE))
-    log = tmp_path_factory.mktemp("testbed") / "servers.log"
-    with start_fleet(size, log, profile, kv_events=True, flags=FLAGS) as started:
+class Servers(ExitStack):
+    """The servers that are running. There is one set at a time, since the ports are fixed."""
+
+    def start(self, folder, size, profile, *template_openings):
+        """Start servers in place of any that run. The files `template_openings` go in front of the chat template."""
+        self.close()
+        self.restart = partial(self.start, folder, size, profile, *template_openings)
+        template = folder / "template.jinja"
+        parts = [Path(__file__).with_name(name).read_text() for name in (*template_openings, "template.jinja")]
+        template.write_text("".join(parts))
+        flags = [*FLAGS, f"--chat-template={template}"]
+        started = self.enter_context(start_fleet(size, folder / "servers.log", profile, kv_events=True, flags=flags))
         save_profile(profile, started.scratch / "profile.yaml")
-        yield started
+        return started
+
+
+@pytest.fixture(scope="session")
+def servers():
+    return Servers()
+
+
+@pytest.fixture(scope="session")
+def fleet(servers, tmp_path_factory, request):
+    """Two small servers. A test that gives other arguments of `Servers.start` has them replaced."""
+    with servers:
+        yield servers.start(tmp_path_factory.mktemp("testbed"), *getattr(request, "param", (2, PROFILE)))
+
+
+@pytest.fixture
+def restart(servers, fleet):
+    """Restarts the servers. That deletes `fleet.scratch`, so only the last test with its fleet may do so."""
+    return servers.restart
 
 
 @pytest.fixture

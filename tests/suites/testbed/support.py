@@ -1,11 +1,10 @@
 """What the testbed's tests share. They share the servers too, so each sends prompts that no other has."""
 
 import asyncio
-import secrets
 from contextlib import asynccontextmanager
 
 from bench.testbed import fleet
-from tests.rig import PATHS, body, until, words
+from tests.rig import PATHS, body, until
 from tests.suites.engines.processes import metric
 
 PROFILE = fleet.PROFILE.model_copy(update={"kv_tokens": 24_000, "host_kv_tokens": 400_000, "context": 20_000})
@@ -17,10 +16,6 @@ TEMPLATE_TOKENS = 32
 PREDICTION_ERROR = 600
 """One block of the router's index, and the error of its token estimate."""
 KEYS = [{"name": "a", "key": "key-a"}, {"name": "b", "key": "key-b"}]
-
-
-def new_text(tokens):
-    return words(tokens, secrets.token_hex())
 
 
 def request(dialect, *turns, tokens=4, **fields):

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from tests.conversations import new_text
 from tests.rig import PATHS, Answer
-from tests.suites.testbed.support import new_text, request, served, slots_taken, until_requests
+from tests.suites.testbed.support import request, served, slots_taken, until_requests
 
 REPLY_TOKENS = 400
 SHOWS_A_LATE_ABORT = [dialect for dialect in PATHS if dialect != "responses"]

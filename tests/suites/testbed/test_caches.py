@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
+from tests.conversations import new_text
 from tests.rig import PATHS, until
 from tests.suites.engines.processes import metric
 from tests.suites.testbed.support import (
     PROFILE,
     assert_hit,
     assert_miss,
-    new_text,
     request,
     send_directly,
     served,

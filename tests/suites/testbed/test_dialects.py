@@ -4,8 +4,9 @@ import pytest
 
 from bench.testbed.fleet import MODEL
 from tests import client_shapes
+from tests.conversations import new_text
 from tests.rig import PATHS
-from tests.suites.testbed.support import assert_hit, new_text, request, served
+from tests.suites.testbed.support import assert_hit, request, served
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
+from tests.conversations import new_text
 from tests.rig import PATHS
 from tests.suites.testbed.support import (
     KEYS,
     as_key,
     assert_hit,
     assert_miss,
-    new_text,
     request,
     send_directly,
     served,

@@ -7,9 +7,10 @@ import pytest
 from bench.testbed.fleet import MODEL
 from router import Config
 from router.check import check_fleet
+from tests.conversations import new_text
 from tests.router.proxy.sliced import counts
 from tests.suites.engines.vllm import tokens_by_source
-from tests.suites.testbed.support import KEYS, as_key, new_text, request, served
+from tests.suites.testbed.support import KEYS, as_key, request, served
 
 SYSTEM = "You are a coding agent."
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from tests.conversations import new_text
 from tests.suites.engines.processes import metric
-from tests.suites.testbed.support import PROFILE, new_text, request, send_directly
+from tests.suites.testbed.support import PROFILE, request, send_directly
 
 PACE_DELAY_S = 1.1  # a server reports its pace at most once a second, and only after a step
 

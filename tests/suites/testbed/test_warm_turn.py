@@ -3,8 +3,9 @@
 import pytest
 
 from bench.testbed.fleet import PROFILE
+from tests.conversations import new_text
 from tests.rig import until
-from tests.suites.testbed.support import TEMPLATE_TOKENS, new_text, request, served
+from tests.suites.testbed.support import TEMPLATE_TOKENS, request, served
 
 
 @pytest.mark.parametrize("fleet", [(1, PROFILE)], indirect=True, ids=["whole profile"])

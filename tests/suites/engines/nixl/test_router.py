@@ -131,9 +131,9 @@ async def test_check_names_what_a_wrongly_started_engine_lacks(vllm, tmp_path):
         status, findings = await check(replace(vllm, home=home), "nixl")
     advice = {name: finding["advice"] for name, finding in findings.items() if finding["result"] == "failed"}
     assert status == 1
-    assert advice.keys() == {"usage details", "Claude Code turn", "handoff"}
+    assert advice.keys() == {"usage details", "handoff"}
     assert "--enable-prompt-tokens-details" in advice["usage details"]
-    assert "--chat-template" in advice["Claude Code turn"]
+    assert findings["Claude Code turn"]["result"] == "ok"  # the router keeps late system messages in place
     assert "NixlConnector" in advice["handoff"]
 
 
