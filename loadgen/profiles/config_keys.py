@@ -54,7 +54,8 @@ _HARMLESS_PATTERNS = (
     # About training.
     r".*(dropout|pdrop|aux_loss|jitter).*|initializer_range|init_std|seq_aux|pretraining_tp|gradient_checkpointing",
     # Arithmetic on single numbers: norms, biases, activations, scales and positions.
-    r".*(norm|_eps|epsilon|bias|softcap|scal(e|ar|ing)|multiplier|rope|rotary|swiglu|activation|_act|time_step).*",
+    r".*(norm|_eps|epsilon|bias|softcap|scal(e|ar|ing)|multiplier|rope|rotary|swiglu|activation|time_step).*",
+    r".*_act(_.*)?",
     r"output_gate_type|mla_use_nope|attention_k_eq_v|(initial_context|original_max_position)_\w+|n_ctx",
     r"vocab_size_per_layer_input",  # which matters only with `hidden_size_per_layer_input`
     # How experts are chosen.

@@ -7,6 +7,7 @@ Each time is bytes over bandwidth or arithmetic over speed, plus the overheads t
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ WEIGHT_BYTES = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5625, "int4": 0.5625}  # 4 bit
 KV_BYTES = {"bf16": 2, "fp8": 1}
 BF16_BYTES = 2  # embeddings and activations are never quantized
 TP_SIZES = (1, 2, 4, 8)
+_QUANTIZED_NAME = re.compile(r"fp[48]|int[48]|w[48]a\d|awq|gptq", re.IGNORECASE)
 
 SESSION_TOKENS = 32_768
 """A session's windows and state take memory whatever its length. The estimate spreads that over this many tokens."""
@@ -90,13 +92,19 @@ class Model(NamedTuple):
     @property
     def warnings(self) -> list[str]:
         """What the user must know before trusting an estimate for this model."""
-        if not self.shape.unknown_keys:
-            return []
-        keys = ", ".join(map(repr, self.shape.unknown_keys))
-        return [
-            f"The estimate leaves out these keys of {self.name}'s config, which may change its sizes or times: {keys}. "
-            "`loadgen calibrate` measures a running worker."
-        ]
+        warnings = []
+        if self.weights == "bf16" == self.shape.weight_format and _QUANTIZED_NAME.search(self.name):
+            warnings.append(
+                f"The name {self.name} suggests quantized weights, but no quantization was found in its config, so "
+                "they are taken to have 16 bits. If they have fewer, name their format with --weights."
+            )
+        if self.shape.unknown_keys:
+            keys = ", ".join(map(repr, self.shape.unknown_keys))
+            warnings.append(
+                f"The estimate leaves out these keys of {self.name}'s config, which may change its sizes or times: "
+                f"{keys}. `loadgen calibrate` measures a running worker."
+            )
+        return warnings
 
     @property
     def step_bytes(self) -> float:

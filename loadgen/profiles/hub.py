@@ -1,7 +1,11 @@
 """Reads a model's files from Hugging Face's cache, or downloads them from the hub.
 
-`huggingface_hub` cannot do this job here. It reads most HF_* variables from the process's environment as it is
-imported, whereas `router deploy` has to use the ones in node.env.
+`huggingface_hub` (2.9) does this job worse, since `router deploy` does it too:
+
+- It reads HF_HOME and HF_HUB_OFFLINE as it is imported. For those of node.env we would still have to find the cache
+  and the saved token ourselves, which is most of this file.
+- On a node with no route to the hub, it retries for 23 s before it says so.
+- It writes files and locks into the cache. Under `sudo`, the engines' user could then not download the weights there.
 """
 
 from __future__ import annotations

@@ -36,6 +36,7 @@ _LEFT_OUT_KEYS = (
     "modules_to_not_convert",
     "llm_int8_skip_modules",
 )
+_KV_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 # These give formats module by module, in ways that we do not read.
 _UNREAD_KEYS = ("dynamic", "extra_config", "layer_quant_config", "modules_in_block_to_quantize", "modules_to_convert")
 
@@ -63,11 +64,14 @@ class Quantization:
 
     def __init__(self, section: Any) -> None:
         fields: dict[str, Any] = section if isinstance(section, dict) else {}
-        has_quantized_kv = fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo")
+        has_quantized_kv = any(map(fields.get, _KV_KEYS))
         self.kv_format = "fp8" if has_quantized_kv else UNQUANTIZED
         self.weight_format = _weight_format(fields) if fields else UNQUANTIZED  # None for one that we do not know
 
         self.unread_keys = [key for key in _UNREAD_KEYS if fields.get(key)]
+        for key in _KV_KEYS:
+            if _weight_format({"scheme": fields.get(key)}) in ("fp4", "int4"):  # the estimate has no 4-bit KV
+                self.unread_keys.append(key)
         left_out = [name for key in _LEFT_OUT_KEYS for name in _names(fields.get(key))]
         quantized = _names_by_format(fields)
         self.names_modules = bool(left_out or quantized)

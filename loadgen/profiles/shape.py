@@ -278,7 +278,7 @@ def _context_tokens(config: ModelConfig) -> int:
     uses_yarn = "yarn" in (rope.get("rope_type"), rope.get("type"))
     factor = rope.get("factor") if uses_yarn else 0
     extended = 0
-    if factor in range(MAX_YARN_FACTOR + 1):  # a whole number, which may be written as 4.0
+    if isinstance(factor, int | float) and 0 < factor <= MAX_YARN_FACTOR:
         extended = int(rope.size("original_max_position_embeddings") * factor)
     return max(config.required_size("max_position_embeddings"), extended)
 

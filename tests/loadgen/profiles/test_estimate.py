@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from loadgen.cli.model_options import ModelOnGpu, open_model_on_gpu
 from loadgen.profiles import EstimateError
 from loadgen.profiles.engines import ENGINES
-from loadgen.profiles.estimate import GIB, Model
+from loadgen.profiles.estimate import GIB, Model, open_model
 from loadgen.profiles.gpus import GPUS, find_gpu
 from loadgen.profiles.shape import read_shape
 from router.inputs import InputError
@@ -163,6 +163,29 @@ def test_a_key_that_is_not_understood_is_named(tmp_path, more, named):
 @pytest.mark.parametrize("config", [DENSE, MOE, MLA, SLIDING, LINEAR, MAMBA, SPARSE, {"text_config": DEFAULT_MODEL}])
 def test_the_keys_of_known_architectures_are_all_understood(config):
     assert read_shape(config).unknown_keys == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"num_active_heads": 2}, "num_active_heads"),
+        ({"quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}}, "kv_cache_quant_algo"),
+    ],
+)
+def test_a_key_that_only_looks_harmless_is_named(keys, named):
+    (unknown_key,) = read_shape(DENSE | keys).unknown_keys
+    assert unknown_key.endswith(named)
+
+
+def test_a_name_that_suggests_a_quantization_that_the_config_lacks_gets_a_warning(tmp_path):
+    folder = str(saved(tmp_path, DENSE, "Model-NVFP4"))
+    assert "--weights" in open_model(folder, {}).warnings[0]
+    assert open_model(folder, {}, weights="fp4").warnings == []
+
+
+def test_yarn_can_extend_the_context_by_a_fraction():
+    yarn = {"rope_type": "yarn", "factor": 2.5, "original_max_position_embeddings": 1_000_000}
+    assert read_shape(DENSE | {"rope_scaling": yarn}).context == 2_500_000
 
 
 def test_fp8_weights_are_quicker_and_leave_more_room():
