@@ -43,6 +43,14 @@ _KINDS_BY_WORDS = (
     ({"output", "outputs", "out", "completion", "received", "generated", "candidates", "response"}, Counted.OUTPUT),
     ({"total"}, Counted.TOTAL),
 )
+# Ollama's and llama.cpp's keys do not speak of tokens.
+_KINDS_BY_KEY = {
+    "prompt_eval_count": Counted.INPUT,
+    "eval_count": Counted.OUTPUT,
+    "prompt_n": Counted.INPUT,
+    "cache_n": Counted.CACHE_READ,
+    "predicted_n": Counted.OUTPUT,
+}
 _PRICE_WORDS = {"cost", "costs", "price", "prices"}
 # A key with one of these words holds a setting, a price, a time, an id or a forecast, and not what a request used.
 _NOT_A_COUNT = _PRICE_WORDS | set(
@@ -84,6 +92,8 @@ def _counts_in(path: str, value: Any, depth: int) -> Iterator[tuple[str, int]]:
 @lru_cache(maxsize=4_096)
 def what_is_counted(path: str) -> Counted | None:
     """Return what the number at this path counts, or None if it is not a count of tokens."""
+    if known_kind := _KINDS_BY_KEY.get(path.rpartition(".")[2]):
+        return known_kind
     parts = [words_of(part) for part in path.split(".")]
     # The count's own name starts at the first part that speaks of tokens, such as `usage` in `response.usage.input`.
     start = next((index for index, part in enumerate(parts) if part & (_TOKEN_WORDS | _CACHE_WORDS)), None)

@@ -117,6 +117,7 @@ SUPPORTING_FIELDS = {
     "tools": KnownField(ANYTHING),
     "max_tokens": KnownField(ANYTHING, "maxcompletiontokens maxoutputtokens"),
     "request_id": KnownField(ANYTHING, "xrequestid reqid correlationid responseid rid id"),
+    "span_id": KnownField(ANYTHING, "observationid"),
     "previous_response_id": KnownField(ANYTHING),
     "user_id": KnownField(ANYTHING, "enduser"),
     "status": KnownField(ANYTHING, "statuscode httpstatus httpstatuscode responsestatus responsecode code"),

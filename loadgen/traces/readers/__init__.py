@@ -22,6 +22,7 @@ from loadgen.traces.readers.codex import CodexReader
 from loadgen.traces.readers.conversations import ConversationReader
 from loadgen.traces.readers.dynamo import DynamoReader
 from loadgen.traces.readers.langfuse import LangfuseReader
+from loadgen.traces.readers.langsmith import LangSmithReader
 from loadgen.traces.readers.litellm import LiteLLMReader
 from loadgen.traces.readers.opencode import OpenCodeReader
 from loadgen.traces.readers.opentelemetry import OpenTelemetryReader
@@ -41,6 +42,7 @@ READERS: tuple[type[Reader], ...] = (
     SweAgentReader,
     AccessLogReader,
     LangfuseReader,
+    LangSmithReader,
     OpenTelemetryReader,
     LiteLLMReader,
     DynamoReader,

@@ -20,6 +20,7 @@ class Span(NamedTuple):
     parent_id: object
     session: object
     request: Fields | None = None  # under keys that `columns/names.py` knows; None if the span is not a model's call
+    response_id: object = None  # the server's id for the reply
     is_sum: bool = False  # it says that it is an agent or a chain, whose tokens are those of the calls below it
 
 
@@ -33,6 +34,7 @@ class SpanTreeReader(Reader):
         self._parents: dict[str, str] = {}
         self._rows: dict[str, RequestRow] = {}
         self._sums: set[str] = set()
+        self._response_ids: dict[str, str] = {}
         self._sessions: dict[str, str] = {}  # also by the trace's id alone
 
     @abstractmethod
@@ -50,6 +52,8 @@ class SpanTreeReader(Reader):
                     self._sessions.setdefault(str(span.trace_id), str(span.session))
                 if span.is_sum:
                     self._sums.add(key)
+                if span.response_id:
+                    self._response_ids[key] = str(span.response_id)
                 if span.request is not None:
                     self._add_request(key, span.request, record.location)
 
@@ -66,11 +70,15 @@ class SpanTreeReader(Reader):
             if key not in self._sums and row.input_length <= longest_below.get(key, row.input_length)
         }
         left_out = self.recording.left_out
+        replies = set()  # an SDK and a library that wraps it can each make a span, side by side, for one reply
         for key, row in self._rows.items():
-            if key in requests and requests.isdisjoint(lineages[key]):
+            reply = (self._response_ids.get(key, key), row.input_length, row.output_length)
+            is_outermost = key in requests and requests.isdisjoint(lineages[key])
+            if is_outermost and reply not in replies:
+                replies.add(reply)
                 row.session_id = bodies.anonymize(self._session_of(key, lineages[key]))
                 self.recording.rows.append(row)
-            elif key in longest_below or not requests.isdisjoint(lineages[key]):
+            elif is_outermost or key in longest_below or not requests.isdisjoint(lineages[key]):
                 left_out["span(s) whose tokens other spans have too"] += 1
             else:
                 left_out["span(s) with only the sum of an agent's tokens"] += 1

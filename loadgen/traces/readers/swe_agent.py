@@ -45,7 +45,10 @@ class SweAgentReader(Reader):
     def finish(self) -> None:
         self.recording.has_whole_prompts = True
         if self._has_totals:
-            self.recording.notes.append("Each trajectory's total tokens are shared among its steps, by their text.")
+            self.recording.notes.append(
+                "Each trajectory's total tokens are shared among its steps, by their text. "
+                "Tool calls, which the totals leave out, are estimated."
+            )
 
     def _read_attempt(self, attempt: Fields, location: Location) -> None:
         stats = as_object(as_object(attempt.get("info")).get("model_stats"))
@@ -60,7 +63,9 @@ class SweAgentReader(Reader):
         sent = count_or_zero(stats.get("tokens_sent")) * kept_share
         received = count_or_zero(stats.get("tokens_received")) * kept_share
         inputs = _scaled([call.prompt.estimate_tokens() for call in calls], sent)
-        outputs = _scaled([estimate_reply_tokens(call.reply) for call in calls], received)
+        # `tokens_received` counts only the text of the replies, and leaves out their tool calls.
+        texts = _scaled([_tokens_of(call.reply, "content") for call in calls], received)
+        outputs = [text + _tokens_of(call.reply, "tool_calls") for text, call in zip(texts, calls, strict=True)]
         self._has_totals |= sent > 0
 
         self._sessions += 1
@@ -79,16 +84,28 @@ class SweAgentReader(Reader):
 def _calls_in(attempt: Fields) -> list[_Call]:
     """Return a call for each answer. Newer versions keep each step's prompt, from which old observations are cut."""
     history = as_objects(attempt.get("history"))
-    steps = iter(as_objects(attempt.get("trajectory")))
+    steps = as_objects(attempt.get("trajectory"))
     calls = []
     for index, message in enumerate(history):
         if message.get("role") == "assistant" and not message.get("is_demo"):
-            step = next(steps, {})
+            step = _take_step(steps, message.get("action"))
             prompt = as_objects(step.get("query")) or history[:index]
             calls.append(
                 _Call(LoggedPrompt(list(map(_as_sent, prompt))), _as_sent(message), step.get("execution_time"))
             )
     return calls
+
+
+def _take_step(steps: list[Fields], action: object) -> Fields:
+    """Remove the steps up to the one with this action, and return it. Those before it failed, and were asked again."""
+    index = next((index for index, step in enumerate(steps) if step.get("action") == action), 0)
+    step = steps[index] if steps else {}
+    del steps[: index + 1]
+    return step
+
+
+def _tokens_of(reply: Fields, key: str) -> int:
+    return estimate_reply_tokens({key: reply[key]}) if key in reply else 0
 
 
 def _as_sent(message: Fields) -> Fields:

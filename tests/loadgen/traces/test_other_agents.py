@@ -176,6 +176,21 @@ def test_swe_agents_own_record_of_each_prompt_is_used_and_its_parting_message_is
     assert lengths(trace) == [[2000, 2000, 2000]]
 
 
+def test_a_step_that_swe_agent_asked_again_does_not_shift_the_later_ones(read):
+    attempt = json.loads(trajectory(with_queries=True, tokens_sent=8000, tokens_received=120, api_calls=4))
+    attempt["trajectory"].insert(1, {"action": "", "execution_time": 0, "query": attempt["history"]})
+    trace = read(json.dumps(attempt), "a.traj")
+    assert lengths(trace) == [[2000, 2000, 2000]]
+    assert outline(trace, "think_s") == [None, 0.5, 1.5]
+
+
+def test_tool_calls_are_added_to_swe_agents_count_of_the_replies(read):
+    attempt = json.loads(trajectory(tokens_sent=6000, tokens_received=90, api_calls=3))
+    arguments = json.dumps({"text": "four" * 1000})
+    attempt["history"][-1]["tool_calls"] = [{"function": {"name": "create", "arguments": arguments}}]
+    assert outline(read(json.dumps(attempt), "a.traj"), "output_tokens") == [30, 30, pytest.approx(1030, rel=0.2)]
+
+
 def test_a_trajectory_with_no_totals_is_estimated(read):
     trace = read(trajectory(), "a.traj")
     assert trace.requests == 3

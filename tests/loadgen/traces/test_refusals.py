@@ -45,6 +45,10 @@ UNKNOWN_COUNTS = {
         "cached_tokens": cached,
         "tokens written to cache": prompt - cached - 7,
     },
+    "llama.cpp's timings, beside a request's body": lambda prompt, cached: {
+        "request": {"messages": [{"role": "user", "content": "Go on."}]},
+        "response": {"timings": {"prompt_n": prompt - cached, "cache_n": cached, "predicted_n": 120}},
+    },
     "a request's body": lambda prompt, cached: {
         "request": {"messages": [{"role": "user", "content": "Go on."}]},
         "stats": {"tokens_sent": prompt, "tokens_received": 120, "tokens_cached": cached},

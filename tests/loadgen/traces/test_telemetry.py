@@ -1,4 +1,4 @@
-"""Spans of OpenTelemetry and Langfuse, and the router's access log."""
+"""Spans of OpenTelemetry, Langfuse and LangSmith, and the router's access log."""
 
 import json
 
@@ -41,6 +41,16 @@ def openinference(prompt, cached):
     counts = {"prompt": prompt, "completion": 120, "total": prompt + 120, "prompt_details.cache_read": cached}
     counts["completion_details.reasoning"] = 20
     return {"openinference.span.kind": "LLM"} | {f"llm.token_count.{key}": count for key, count in counts.items()}
+
+
+def langfuse_sdk(prompt, cached):
+    usage = {"prompt_tokens": prompt, "completion_tokens": 120, "prompt_tokens_details": {"cached_tokens": cached}}
+    return {"langfuse.observation.usage_details": json.dumps(usage)}
+
+
+def camel_case_with_the_cache_apart(prompt, cached):
+    counts = {"inputTokens": prompt - cached, "outputTokens": 120, "cachedInputTokens": cached}
+    return {f"ai.usage.{key}": count for key, count in counts.items()} | {"ai.usage.totalTokens": prompt + 120}
 
 
 def span(name, sent_s, attributes, parent=None):
@@ -102,6 +112,27 @@ def test_each_request_counts_once_whatever_spans_surround_it(read, convention, s
     assert_is_the_session(read(saved_as(spans)))
 
 
+@pytest.mark.parametrize("attributes_of", [langfuse_sdk, camel_case_with_the_cache_apart])
+def test_counts_under_other_names_are_read_and_named(read, attributes_of):
+    trace = read(otlp([span(str(sent_s), sent_s, attributes_of(prompt, cached)) for sent_s, prompt, cached in TURNS]))
+    assert_is_the_session(trace)
+    assert "token counts" in trace.guesses
+
+
+def test_two_spans_side_by_side_for_one_reply_count_once(read):
+    spans = [
+        span(f"{maker}{sent_s}", sent_s, gen_ai(prompt, cached) | {"gen_ai.response.id": f"msg_{sent_s}"})
+        for sent_s, prompt, cached in TURNS
+        for maker in ("sdk", "wrapper")
+    ]
+    assert_is_the_session(read(otlp(spans)))
+
+
+def test_equal_requests_with_different_replies_all_count(read):
+    spans = [span(name, 0, gen_ai(800, 0) | {"gen_ai.response.id": name}) for name in "ab"]
+    assert read(otlp(spans)).requests == 2
+
+
 def test_spans_that_hold_no_one_requests_tokens_are_counted_as_left_out(read):
     remote_agent = span("a", 0, gen_ai(900_000, 0) | {"gen_ai.operation.name": "invoke_agent"})
     trace = read(otlp([remote_agent, span("b", 1, {"gen_ai.operation.name": "chat"}), span("c", 2, gen_ai(800, 0))]))
@@ -148,6 +179,18 @@ def test_langfuses_generations_are_the_requests(read, buckets, saved_as):
     trace = read(LANGFUSE_FILES[saved_as](observations(buckets)))
     assert_is_the_session(trace)
     assert "Left out 1 failed request." in trace.notes
+
+
+@pytest.mark.parametrize("saved_as", [lines, table])
+def test_langsmiths_runs_of_a_model_are_the_requests(read, saved_as):
+    chain = {"id": "root", "trace_id": "root", "session_id": "project", "run_type": "chain", "start_time": iso_time(0)}
+    runs = [chain | {"prompt_tokens": 20_800, "completion_tokens": 240}]
+    for sent_s, prompt, cached in TURNS:
+        run = {"id": f"r{sent_s}", "parent_run_id": "root", "run_type": "llm"}
+        run |= {"start_time": iso_time(sent_s), "end_time": iso_time(sent_s + 4)}
+        run |= {"prompt_tokens": prompt, "completion_tokens": 120, "prompt_token_details": {"cache_read": cached}}
+        runs.append(chain | run)
+    assert_is_the_session(read(saved_as(*runs)))
 
 
 def access_line(sent_s, outcome=Outcome.OK, **more):

@@ -104,14 +104,6 @@ def refuse_duration_as_timestamp(record: MappedRecord, columns: Columns) -> None
         raise record.location.field_error(key, f"this may be how long the request took; {advice}")
 
 
-def refuse_summary_row(record: MappedRecord) -> None:
-    """Refuse a row that adds up several requests, as those of a daily usage report do."""
-    count = record.values.get("request_count")
-    if looks_like_number(count) and str(count) not in ("0", "1"):
-        key = record.layout.keys["request_count"]
-        raise record.location.field_error(key, "the row sums several requests; export a row for each")
-
-
 def missing_lengths(layout: Layout) -> list[str]:
     """Return our names for the token counts that a layout lacks. A total can stand in for the output's."""
     needed = ["input_length"] if "total_tokens" in layout.keys else ["input_length", "output_length"]

@@ -11,6 +11,7 @@ from loadgen.traces.rows import RequestRow
 
 _REPLY_ID_PREFIXES = ("chatcmpl", "cmpl-", "msg_", "resp_")
 _DIGIT = re.compile(r"\d")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 class DuplicateMerger:
@@ -19,6 +20,7 @@ class DuplicateMerger:
     def __init__(self) -> None:
         self._rows: dict[str, RequestRow] = {}
         self._failed: list[RequestRow] = []
+        self._seen: set[tuple[object, ...]] = set()
 
     def merge(self, row: RequestRow, record: MappedRecord) -> bool:
         """Merge a row into an earlier row of the same request. Return False if there is none."""
@@ -29,6 +31,8 @@ class DuplicateMerger:
 
         # An id that other requests may have too only joins a body to the usage that follows it.
         if not _is_unique(record):
+            if self._is_copy(row, request_id):
+                return True
             if row.input_estimated:
                 self._rows[request_id] = row
                 return False
@@ -40,6 +44,15 @@ class DuplicateMerger:
             return False
         _complete(earlier, row)
         return True
+
+    def _is_copy(self, row: RequestRow, request_id: str) -> bool:
+        """Return whether a row came before with the same UUID, time and counts. Gemini CLI repeats its lines."""
+        if row.timestamp is None or row.input_estimated or not _UUID.fullmatch(request_id):
+            return False
+        identity = (request_id, row.timestamp, row.input_length, row.output_length)
+        is_copy = identity in self._seen
+        self._seen.add(identity)
+        return is_copy
 
     def mark_failed(self, record: MappedRecord) -> bool:
         """Mark the row with the body of the request that this record reports as failed. Return False if none has."""

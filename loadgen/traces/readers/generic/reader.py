@@ -14,7 +14,7 @@ from loadgen.traces.readers.base import (
     Reader,
     build_row,
 )
-from loadgen.traces.readers.generic import bodies, checks, unused_columns
+from loadgen.traces.readers.generic import bodies, checks, sums, unused_columns
 from loadgen.traces.readers.generic.duplicates import DuplicateMerger
 from loadgen.traces.readers.generic.unused_counts import UnusedCounts
 from loadgen.traces.readers.prompt_text import PromptHasher
@@ -47,6 +47,7 @@ class GenericReader(Reader):
         super().__init__(recording, columns)
         self._hasher = PromptHasher()
         self._duplicates = DuplicateMerger()
+        self._nested_spans = sums.NestedSpans()
         self._first_requests: dict[Layout, MappedRecord] = {}  # for each layout that is known to hold requests
         self._row_layouts: set[Layout] = set()  # those of them whose values are a row as they stand
 
@@ -133,6 +134,8 @@ class GenericReader(Reader):
                 row.parent_session_id = bodies.anonymize(row.parent_session_id)
                 row.sub_agent_id = bodies.anonymize(row.sub_agent_id)
         if not self.has_fixed_fields:
+            self._nested_spans.check()
+            sums.note_running_totals(recording.rows, recording)
             recording.notes += unused_columns.notes(self._first_requests.values(), self.columns)
 
     def _requests_seen(self) -> int:
@@ -212,7 +215,8 @@ class GenericReader(Reader):
         if bodies.is_embedding(record.values):
             left_out[NOT_TEXT_GENERATION] += 1
             return
-        checks.refuse_summary_row(record)
+        sums.refuse_summary_row(record)
+        self._nested_spans.add(record)
 
         bodies.fill_in_values(record, self._hasher)
         if "pieces" in record.values:

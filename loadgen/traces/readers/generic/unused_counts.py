@@ -24,6 +24,8 @@ _NAME_BY_KIND = {Counted.INPUT: "input_length", Counted.OUTPUT: "output_length",
 _PARTS = (Counted.CACHE_READ, Counted.CACHE_WRITE, Counted.REASONING)  # of a prompt or a reply, or else beside it
 # Counts under these words divide up another count: OpenAI's details, Anthropic's lifetimes and DeepSeek's misses.
 _BREAKDOWN_WORDS = {"details", "ephemeral", "miss", "uncached"}
+_RUNNING_WORDS = {"accumulated", "cumulative", "running"}
+_SUM_WORDS = _RUNNING_WORDS | {"total", "totals", "final", "summary"}
 
 
 class UnusedCounts:
@@ -63,10 +65,15 @@ class UnusedCounts:
         """Return the lines of an error that names the unused counts, and says how to read them."""
         paths = list(self._unused)
         lines = [f"it holds token counts that were not read: {listed(paths[:MAX_NAMED_COUNTS])}."]
-        if all(IN_LIST in path for path in paths):
-            items = paths[0].partition(IN_LIST)[0]
+        in_lists = [path for path in paths if IN_LIST in path]
+        if in_lists and all(path in in_lists or words_of(path) & _SUM_WORDS for path in paths):
+            items = in_lists[0].partition(IN_LIST)[0]
             extract = shlex.quote(f".{items}{IN_LIST}")
             lines.append(f"If each item of {items} is a request, write one to a line, with jq -c {extract}")
+            lines.append(f"If they are not needed, give {_option(IGNORE, paths)}")
+            return lines
+        if all(words_of(path) & _RUNNING_WORDS for path in paths):
+            lines.append("They are running totals. Export each request's own counts")
             lines.append(f"If they are not needed, give {_option(IGNORE, paths)}")
             return lines
         advice = _Advice(self._samples, self._known_kinds)
