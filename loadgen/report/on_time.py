@@ -17,7 +17,7 @@ def explain_on_time(runs: Sequence[RecordedRun]) -> list[str]:
     return [
         f"On time means {limits}. A failed or refused request is late.",
         "`router status` counts only first tokens, and allows a cache miss more time. "
-        f"By that measure: {', '.join(shares)}.",
+        f"By that measure, about {', '.join(shares)}.",
     ]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from loadgen.formatting import rounded
 from loadgen.runs.score import percentiles
-from loadgen.traces.blocks import UnboundedCache
+from loadgen.traces.blocks import SessionCache
 from loadgen.traces.trace import Session, Trace, Turn, pause_between
 from loadgen.traces.workload import TraceSource
 from loadgen.traces.workload.cuts import Cuts, apply_cuts
@@ -22,6 +22,7 @@ _SWEPT_THRESHOLDS = (2_000, 5_000, 10_000, 20_000, 40_000, 80_000)
 _LONG_QUEUE_BUSY = 0.8  # at this load a request already waits four times as long as it is served (M/M/1)
 
 _Counts = NDArray[np.int64]
+_TimedTurns = Sequence[tuple[float, Session, Turn]]
 
 
 class Tally(Struct):
@@ -119,8 +120,7 @@ class _RequestColumns(Struct):
 
     input_tokens: _Counts
     output_tokens: _Counts
-    new_at_home: _Counts  # the prompt tokens that the session's own worker has not seen
-    new_anywhere: _Counts  # those that no worker has seen
+    new_anywhere: _Counts  # the prompt tokens that no worker has seen
     session_turns: _Counts  # on a session's first turn, how many it has; 0 on the others
     session_input_tokens: _Counts  # likewise, the input tokens of all its turns
 
@@ -139,9 +139,10 @@ def analyze_trace(
         duration_s = None
         span_s = len(trace.conversations()) / load  # the load is a rate of conversations
 
-    requests = _match_prefixes(timed_turns, trace.block_size, combined)
+    requests = _match_prefixes(timed_turns, trace.block_size)
+    new_at_home = _new_tokens(timed_turns, trace.block_size, _home_caches(trace, combined))
     thresholds = sorted({*_SWEPT_THRESHOLDS, threshold})
-    sweep = [_what_if(requests, swept, profile, span_s) for swept in thresholds]
+    sweep = [_what_if(requests, new_at_home, swept, profile, span_s) for swept in thresholds]
     rule = sweep[thresholds.index(threshold)]
     return Analysis(
         trace=trace.name,
@@ -160,34 +161,42 @@ def analyze_trace(
     )
 
 
-def _match_prefixes(
-    timed_turns: Sequence[tuple[float, Session, Turn]], block_size: int, combined: int
-) -> _RequestColumns:
-    """Give each session a home by hashing its id, and find how much of each prompt is new there and anywhere."""
-    worker_caches = {f"worker-{index}": UnboundedCache() for index in range(combined)}
-    home_caches: dict[str, UnboundedCache] = {}  # by session
-    global_cache = UnboundedCache()
+def _match_prefixes(timed_turns: _TimedTurns, block_size: int) -> _RequestColumns:
+    """Find how much of each prompt is new to one cache that all sessions share."""
+    sessions_seen = set()
     rows = []
     for _, session, turn in timed_turns:
         turn_count = 0
         session_tokens = 0
-        if session.id not in home_caches:
-            home_caches[session.id] = worker_caches[rendezvous(session.id, worker_caches)]
+        if session.id not in sessions_seen:
+            sessions_seen.add(session.id)
             turn_count = len(session.turns)
             session_tokens = sum(session_turn.input_tokens for session_turn in session.turns)
-        home_hit = home_caches[session.id].add(turn.block_ids)
-        global_hit = global_cache.add(turn.block_ids)
-        rows.append((turn.input_tokens, turn.output_tokens, home_hit, global_hit, turn_count, session_tokens))
+        rows.append((turn.input_tokens, turn.output_tokens, turn_count, session_tokens))
 
-    inputs, outputs, home_hit_blocks, global_hit_blocks, session_turns, session_inputs = np.array(rows, np.int64).T
+    inputs, outputs, session_turns, session_inputs = np.array(rows, np.int64).T
     return _RequestColumns(
         input_tokens=inputs,
         output_tokens=outputs,
-        new_at_home=np.maximum(0, inputs - block_size * home_hit_blocks),
-        new_anywhere=np.maximum(0, inputs - block_size * global_hit_blocks),
+        new_anywhere=_new_tokens(timed_turns, block_size, dict.fromkeys(sessions_seen, SessionCache())),
         session_turns=session_turns,
         session_input_tokens=session_inputs,
     )
+
+
+def _home_caches(trace: Trace, combined: int) -> dict[str, SessionCache]:
+    """Give each session a home by hashing its id, and return that worker's cache."""
+    caches = {f"worker-{index}": SessionCache() for index in range(combined)}
+    return {session.id: caches[rendezvous(session.id, caches)] for session in trace.sessions}
+
+
+def _new_tokens(timed_turns: _TimedTurns, block_size: int, caches: dict[str, SessionCache]) -> _Counts:
+    """Return how many tokens of each prompt are new to its session's cache."""
+    new_tokens = [
+        turn.input_tokens - block_size * caches[session.id].add(session.id, turn.block_ids)
+        for _, session, turn in timed_turns
+    ]
+    return np.maximum(0, np.array(new_tokens, np.int64))
 
 
 def _demands(trace: Trace, requests: _RequestColumns, profile: Profile, threshold: int) -> Demands | None:
@@ -195,7 +204,7 @@ def _demands(trace: Trace, requests: _RequestColumns, profile: Profile, threshol
     if not compacted.sessions:
         return None
     if compacted is not trace:
-        requests = _match_prefixes(compacted.requests_in_order(), trace.block_size, combined=1)
+        requests = _match_prefixes(compacted.requests_in_order(), trace.block_size)
 
     input_tokens = requests.input_tokens
     new_tokens = requests.new_anywhere
@@ -261,12 +270,14 @@ def _shape(
     )
 
 
-def _what_if(requests: _RequestColumns, threshold: int, profile: Profile, span_s: float) -> WhatIf:
+def _what_if(
+    requests: _RequestColumns, new_at_home: _Counts, threshold: int, profile: Profile, span_s: float
+) -> WhatIf:
     """Return what the rule does at one threshold, when the requests arrive over `span_s`."""
     is_first_turn = requests.session_turns > 0
-    is_offloaded = is_first_turn & (requests.new_at_home >= threshold)
+    is_offloaded = is_first_turn & (new_at_home >= threshold)
     input_tokens = requests.input_tokens[is_offloaded]
-    new_tokens = requests.new_at_home[is_offloaded]
+    new_tokens = new_at_home[is_offloaded]
     session_turns = requests.session_turns[is_offloaded]
     offloaded = len(input_tokens)
 
@@ -288,7 +299,7 @@ def _what_if(requests: _RequestColumns, threshold: int, profile: Profile, span_s
         transfer_share=transfer_share,
         transfer_reduction=1 - transfer_share,
         offloaded_new_tokens=_tally(new_tokens),
-        colocated_new_tokens=_tally(requests.new_at_home[~is_offloaded]),
+        colocated_new_tokens=_tally(new_at_home[~is_offloaded]),
         aggregator_prefill_s=prefill_s,
         aggregator_busy=prefill_s / span_s if span_s else None,
         link_busy=transfer_s / span_s if span_s else None,

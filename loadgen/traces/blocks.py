@@ -51,13 +51,45 @@ class UnboundedCache:
         return matched // ID_BYTES
 
 
+class SessionCache:
+    """The same cache for prompts whose sessions are known. It is quicker, since it starts where a session left off.
+
+    A branch holds only the ids from its first on. Wherever a prompt has ended or turned off, each id that can come
+    next starts a branch, so a search can begin there.
+    """
+
+    def __init__(self) -> None:
+        self._branches: dict[bytes, bytes] = {}  # by their first ids
+        self._last_prompts: dict[str, bytes] = {}  # by session
+
+    def add(self, session: str, ids: BlockIds) -> int:
+        """Cache a session's next prompt, and return how many of its leading blocks were cached before."""
+        prompt = ids.tobytes()
+        branch = self._last_prompts.get(session, b"")
+        self._last_prompts[session] = prompt
+        rest = prompt
+        while True:
+            matched = _common_length(rest, branch, at_least=0)
+            rest = rest[matched:]
+            if unshared := branch[matched:]:
+                self._branches.setdefault(unshared[:ID_BYTES], unshared)
+            branch = self._branches.get(rest[:ID_BYTES], b"")
+            if not branch:
+                break
+        if rest:
+            self._branches[rest[:ID_BYTES]] = rest
+        return (len(prompt) - len(rest)) // ID_BYTES
+
+
 def _common_length(one: bytes, other: bytes, at_least: int) -> int:
     """Return the length in bytes of the ids that two prompts have in common."""
     if one[at_least : at_least + ID_BYTES] != other[at_least : at_least + ID_BYTES]:
         return at_least
     end = min(len(one), len(other))
-    if one.startswith(other[: end - ID_BYTES]):  # the usual next turn, which can differ only in the partial block
-        at_least = max(at_least, end - ID_BYTES)
+    # The usual next turn differs at most in the partial block. Ids are chained, so one equal id settles all before it.
+    for length in end, end - ID_BYTES:
+        if one[length - ID_BYTES : length] == other[length - ID_BYTES : length]:
+            return length
     offsets = range(at_least, end, ID_BYTES)
     further_ids = bisect_left(offsets, True, key=lambda at: one[at : at + ID_BYTES] != other[at : at + ID_BYTES])
     return at_least + further_ids * ID_BYTES

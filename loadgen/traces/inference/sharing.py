@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from loadgen.traces.blocks import UnboundedCache
+from loadgen.traces.blocks import SessionCache
 from loadgen.traces.inference.block_ids import chain_block_ids, convert_ids_to_pieces
 from loadgen.traces.inference.block_size import BlockSize, size_for_inferred_ids
 from loadgen.traces.inference.deltas import expand_deltas
@@ -68,10 +68,10 @@ def compare_with_logged_hits(rows: list[RequestRow], sharing: Sharing, recording
     logged_hits = [row.cached_tokens for row in rows if row.cached_tokens is not None]
     if not logged_hits:
         return
-    cache = UnboundedCache()
+    cache = SessionCache()
     ideal_hits = (
-        min(row.input_length, cache.add(ids) * sharing.block_size.tokens)
-        for row, ids in zip(rows, sharing.block_ids, strict=True)
+        min(row.input_length, cache.add(session, ids) * sharing.block_size.tokens)
+        for row, session, ids in zip(rows, sharing.session_names, sharing.block_ids, strict=True)
     )
     input_tokens = sum(row.input_length for row in rows)
     logged_ratio = sum(logged_hits) / input_tokens
