@@ -6,7 +6,7 @@ from router.telemetry import Outcome, RequestRecord
 
 WAITS: dict[str, str] = {
     Wait.ADMISSION: "room for a new session",
-    Wait.TURN: "its turn to prefill",
+    Wait.PREFILL_QUEUE: "its turn to prefill",
     Wait.MEMORY: "a worker with free KV memory",
     Wait.PREFIX: "its prefix, which was being handed off",
     Wait.BUSY: "a worker with fewer replies to stall",

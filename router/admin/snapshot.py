@@ -93,7 +93,7 @@ class Status(msgspec.Struct):
     kv_pools: list[PoolStatus]
     problems: list[str]
     period_s: float  # that `traffic` covers, in router time
-    cache_misses: CacheMisses = msgspec.field(default_factory=lambda: CacheMisses(0, []))  # older routers lack it
+    cache_misses: CacheMisses
 
 
 class _PastCounters(NamedTuple):
@@ -124,16 +124,15 @@ class StatusReader:
         now = Reading(self._metrics.read([*_WORKER_GAUGES, *_POOL_GAUGES, *_ROUTER_GAUGES]))
         period = Reading(self._metrics.read(_COUNTERS)).since(before.counters)
         period_s = self._clock.now() - before.read_at
-        status = build_status(now.seen_by(view), period.seen_by(view), period_s)
-        status.cache_misses = self._read_misses(view, self._past_misses[0] if recent else self._start)
-        return status
+        misses = self._read_misses(view, self._past_misses[0] if recent else self._start)
+        return build_status(now.seen_by(view), period.seen_by(view), period_s, misses)
 
     def _read_misses(self, view: KeyView, before: _PastCounters) -> CacheMisses:
         period = Reading(self._metrics.read(MISS_COUNTERS)).since(before.counters)
         return read_misses(period.seen_by(view), self._clock.now() - before.read_at)
 
 
-def build_status(now: Reading, period: Reading, period_s: float) -> Status:
+def build_status(now: Reading, period: Reading, period_s: float, cache_misses: CacheMisses) -> Status:
     """Return the status for the gauges as they are `now`, and the counters' rise in a period."""
     gauges_by_worker = now.split("worker", *_WORKER_GAUGES)
     workers = [_read_worker(worker, gauges) for worker, gauges in gauges_by_worker.items()]
@@ -152,6 +151,7 @@ def build_status(now: Reading, period: Reading, period_s: float) -> Status:
         kv_pools=pools,
         problems=find_problems(now, gauges_by_worker, period),
         period_s=round(period_s, 1),
+        cache_misses=cache_misses,
     )
 
 

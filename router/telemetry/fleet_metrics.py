@@ -1,9 +1,10 @@
 """The metrics that are read from the scheduler at each scrape: workers, queues and admission."""
 
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from router.scheduling import SLOW_LAG, Admission, Fleet, JobLike, Scheduler, Worker
+from router.scheduling import SLOW_LAG, Fleet, JobLike, Scheduler, Worker
 from router.telemetry.registry import NO_VALUE, MetricRegistry, ValuesByLabels
 
 
@@ -89,29 +90,37 @@ def watch_admission(
     metrics: MetricRegistry, scheduler: Scheduler, key_names: Callable[[], Collection[str]], now: Callable[[], float]
 ) -> None:
     """Declare the metrics of admission. `key_names` is called at each scrape, because a reload changes the keys."""
+    admissions = scheduler.admissions.values()
 
-    def sum_by_key(read: Callable[[Admission, str], float]) -> ValuesByLabels:
-        """Add up a figure over all models, for each key. With no keys, every request has the empty one."""
-        admissions = scheduler.admissions.values()
-        keys = key_names() or [""]
-        return {(key or NO_VALUE,): sum(read(admission, key) for admission in admissions) for key in keys}
+    def each_key() -> list[tuple[str]]:
+        return [(key,) for key in key_names() or [NO_VALUE]]
+
+    def each_key_and_result() -> list[tuple[str, str]]:
+        return [(key, result) for (key,) in each_key() for result in ("admitted", "refused")]
 
     def decisions() -> ValuesByLabels:
-        admitted = sum_by_key(lambda admission, key: admission.counts[key, "admitted"])
-        refused = sum_by_key(lambda admission, key: admission.counts[key, "refused"])
-        by_result = {"admitted": admitted, "refused": refused}
-        return {(key, result): count for result, counts in by_result.items() for (key,), count in counts.items()}
+        return _add_up((labels, count) for admission in admissions for labels, count in admission.counts.items())
 
     def waiting_sessions() -> ValuesByLabels:
-        return sum_by_key(lambda admission, key: admission.queue.newcomers(key))
+        jobs = (job for admission in admissions for job in admission.queue)
+        return _add_up(((job.request.key,), 1) for job in jobs if not job.admitted)
 
     def gpu_seconds() -> ValuesByLabels:
-        return sum_by_key(lambda admission, key: admission.gpu_s[key])
+        return _add_up(((key,), gpu_s) for admission in admissions for key, gpu_s in admission.gpu_s.items())
 
-    metrics.watch("admissions_total", "New sessions that were admitted or refused", decisions, "key", "result")
-    metrics.watch("waiting_sessions", "Sessions that wait to be admitted", waiting_sessions, "key")
-    metrics.watch("gpu_seconds_total", "Estimated GPU time", gpu_seconds, "key")
+    decisions_help = "New sessions that were admitted or refused"
+    metrics.watch("admissions_total", decisions_help, decisions, "key", "result", zeros=each_key_and_result)
+    metrics.watch("waiting_sessions", "Sessions that wait to be admitted", waiting_sessions, "key", zeros=each_key)
+    metrics.watch("gpu_seconds_total", "Estimated GPU time", gpu_seconds, "key", zeros=each_key)
     metrics.watch("saturation", "Demand divided by capacity", lambda: _saturation(scheduler, now()), "model")
+
+
+def _add_up(values: Iterable[tuple[tuple[str, ...], float]]) -> ValuesByLabels:
+    """Add up values whose first label is an API key's name. With no keys, every request has the empty name."""
+    sums: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for (key, *other_labels), value in values:
+        sums[key or NO_VALUE, *other_labels] += value
+    return sums
 
 
 def _saturation(scheduler: Scheduler, now: float) -> ValuesByLabels:

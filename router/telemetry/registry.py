@@ -13,6 +13,7 @@ NO_VALUE = "none"  # the label's value for a request that has no API key, model 
 
 ValuesByLabels = Mapping[tuple[str, ...], float]
 ReadMetric = Callable[[], float | ValuesByLabels]
+ListSeries = Callable[[], Iterable[tuple[str, ...]]]
 
 
 class _WatchedMetric(NamedTuple):
@@ -20,6 +21,7 @@ class _WatchedMetric(NamedTuple):
     help: str
     read: ReadMetric
     labels: tuple[str, ...]
+    zeros: ListSeries
 
 
 class MetricRegistry(Collector):
@@ -57,37 +59,38 @@ class MetricRegistry(Collector):
         self._counted[f"{name}_seconds"] = metric
         return cache(metric.labels) if labels else lambda: metric
 
-    def watch(self, name: str, help: str, read: ReadMetric, *labels: str) -> None:
+    def watch(self, name: str, help: str, read: ReadMetric, *labels: str, zeros: ListSeries = tuple) -> None:
         """Declare `router_NAME`, whose values `read` returns at each scrape.
 
-        The metric is a counter if its name ends in `_total`, and otherwise a gauge.
+        The metric is a counter if its name ends in `_total`, and otherwise a gauge. `zeros` lists the series that a
+        scrape shows as zero if `read` leaves them out. The status page skips those, since there can be thousands.
         """
-        self._watched[name] = _WatchedMetric(f"router_{name}", help, read, labels)
+        self._watched[name] = _WatchedMetric(f"router_{name}", help, read, labels, zeros)
 
     def collect(self) -> Iterator[Metric]:
         """Read the watched metrics. The Prometheus client calls this at each scrape."""
-        return map(self._read_watched, self._watched.values())
+        return (self._read_watched(watched, watched.zeros()) for watched in self._watched.values())
 
     def read(self, names: Iterable[str]) -> dict[str, list[Sample]]:
         """Return the samples of only these metrics, by name. No name here has the `router_` prefix."""
         samples: dict[str, list[Sample]] = {}
         for name in names:
             if name in self._watched:
-                samples[name] = self._read_watched(self._watched[name]).samples
+                samples[name] = self._read_watched(self._watched[name], zeros=()).samples
                 continue
             (metric,) = self._counted[name].collect()
             for sample in metric.samples:  # a histogram's have several names
                 samples.setdefault(sample.name.removeprefix("router_"), []).append(sample)
         return samples
 
-    def _read_watched(self, watched: _WatchedMetric) -> Metric:
+    def _read_watched(self, watched: _WatchedMetric, zeros: Iterable[tuple[str, ...]]) -> Metric:
         family = CounterMetricFamily if watched.name.endswith("_total") else GaugeMetricFamily
         metric = family(watched.name, watched.help, labels=watched.labels)
         try:
             values = watched.read()
             if not isinstance(values, Mapping):
                 values = {(): values}
-            for label_values, value in values.items():
+            for label_values, value in {**dict.fromkeys(zeros, 0.0), **values}.items():
                 metric.add_metric(label_values, value)
         except Exception as error:
             self._on_error("reading of a metric", error)

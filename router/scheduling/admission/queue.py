@@ -102,10 +102,6 @@ class WaitQueue:
     def has_admitted_jobs(self) -> bool:
         return bool(self._admitted_counts)
 
-    def newcomers(self, key: str) -> int:
-        """Return how many of an API key's sessions wait to be admitted."""
-        return sum([len(self._subqueues[priority].get(key, ())) for priority in UNADMITTED_CLASSES])
-
     def has_room_for(self, job: Job) -> bool:
         """Return whether `max_queue` lets an admitted job wait."""
         return not self._is_full_for(job) or self.displaced_by(job) is not None

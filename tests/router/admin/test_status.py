@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.samples import Sample
 
 from router.admin.client import RouterClient
+from router.admin.misses import CacheMisses
 from router.admin.readings import Reading
 from router.admin.snapshot import RECENT_S, build_status
 from router.admin.status import show_status, watch_status
@@ -198,7 +199,7 @@ def test_late_batch_work_is_no_problem():
         "requests_total": [Sample("", {"model": "m", "outcome": "ok"}, 20)],
         "first_tokens_total": [Sample("", {"model": "m", "priority": "batch", "timing": "late"}, 20)],
     }
-    status = build_status(now, Reading(period), period_s=60)
+    status = build_status(now, Reading(period), period_s=60, cache_misses=CacheMisses(60, []))
     assert status.problems == []
     assert status.traffic.overall.on_time_share is None
 
