@@ -133,7 +133,7 @@ def _predicted_step_s(job: Job) -> float:
     """Return the time of one decode step on the job's home, with the batch that the reply began in."""
     assert job.plan
     if job.reply:
-        step_s = job.statistics.cost.step_s(job.reply.batch, job.reply.batch_tokens)
+        step_s = job.statistics.cost.step_s(job.reply.batch_size, job.reply.engine_tokens)
     else:
         step_s = job.statistics.cost.step_s(1, job.request.tokens)
     return step_s * job.plan.home.speed.slowness.decode

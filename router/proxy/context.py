@@ -86,9 +86,7 @@ class RequestContext:
 
     # Set when something goes wrong.
     failure: LegFailed | None = None  # the latest
-    unjudged_failures: list[FailedLeg] = field(
-        default_factory=list
-    )  # a retry will show if worker or request was at fault
+    unjudged_failures: list[FailedLeg] = field(default_factory=list)  # until a retry shows whose fault they were
     abort_requested: bool = False  # through the router, before any engine had the request itself
 
     def interrupt(self) -> None:

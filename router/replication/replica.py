@@ -174,4 +174,4 @@ def route_alone(policy: Policy, job: Job, view: View) -> Plan | Wait | None:
     if job.request.opens_conversation is False:
         # The turn may look cold from here, but the turns that other replicas served have left the home warm.
         return view.plan(job, home)
-    return policy(job, replace(view, homes=[home], spare_homes=[]))
+    return policy(job, replace(view, homes=[home], aggregator_homes=[]))

@@ -43,7 +43,7 @@ class Lifecycle:
         self._pacer = pacer
         self._commands: list[Command] = []
         self._recheck_at = math.inf  # when to look again at the jobs that have no plan
-        self._next_turn_at: dict[Worker, float] = {}  # when to look again at each worker's queue
+        self._next_leg_at: dict[Worker, float] = {}  # when to look again at each worker's queue
         # A heap of when first tokens are due, for the replies that are not streamed and so show none.
         self._unseen_first_tokens: list[tuple[float, int, Job, Leg]] = []
         self._tie_breaker = itertools.count()
@@ -65,7 +65,7 @@ class Lifecycle:
         """Put the job back in its worker's queue. With no token ids, its prefill will go in one piece."""
         job = event.job
         job.slicing = Slicing(prompt_tokens=event.tokens, stopped=not event.tokens)
-        self._queue_for_turn(job, _prefilling_worker(job), now)
+        self._queue_on_worker(job, _prefilling_worker(job), now)
 
     def on_prefilled(self, event: events.Prefilled, now: float) -> None:
         """Queue the job for its next slice or, after a handoff's prefill leg, wait for the KV to be written."""
@@ -80,7 +80,7 @@ class Lifecycle:
             assert job.slicing
             job.slicing.advance(leg.tokens, usage, job.settings.block_size)
             job.found_cached = job.slicing.found_tokens
-            self._queue_for_turn(job, leg.worker, now)
+            self._queue_on_worker(job, leg.worker, now)
             return
         if job.found_cached is None:
             job.found_cached = usage.cached_tokens
@@ -126,7 +126,7 @@ class Lifecycle:
             assert job.slicing
             job.slicing.stopped = True
             leg.worker.prefills.end(job, now)
-            self._queue_for_turn(job, leg.worker, now)
+            self._queue_on_worker(job, leg.worker, now)
             return
 
         # In every other case the plan is over.
@@ -174,7 +174,7 @@ class Lifecycle:
 
     def on_woken(self, event: events.Woken, now: float) -> None:
         """Look again at each queue whose time has come."""
-        due_workers = [worker for worker, turn_at in self._next_turn_at.items() if turn_at <= now]
+        due_workers = [worker for worker, due_at in self._next_leg_at.items() if due_at <= now]
         for worker in due_workers:
             self._send_due_legs(worker, now)
         if now >= self._recheck_at:
@@ -191,7 +191,7 @@ class Lifecycle:
     def next_due_at(self) -> float:
         """The next moment at which something is due, even if no event comes."""
         first_token_at = self._unseen_first_tokens[0][0] if self._unseen_first_tokens else math.inf
-        return min(self._recheck_at, first_token_at, *self._next_turn_at.values())
+        return min(self._recheck_at, first_token_at, *self._next_leg_at.values())
 
     def presume_first_tokens(self, now: float) -> None:
         """Count as decoding each reply that is not streamed, and whose first token was due by now."""
@@ -312,12 +312,12 @@ class Lifecycle:
         if self._pacer.skips_queue(job, whole):
             self._send(job, whole, now)
         else:
-            self._queue_for_turn(job, worker, now, whole)
+            self._queue_on_worker(job, worker, now, whole)
         return whole
 
-    def _queue_for_turn(self, job: Job, worker: Worker, now: float, whole: Leg | None = None) -> None:
+    def _queue_on_worker(self, job: Job, worker: Worker, now: float, whole: Leg | None = None) -> None:
         """Put the rest of a job's prefill in a worker's queue. `whole` is that rest, if the caller has it already."""
-        job.waits.set(Wait.TURN, now)
+        job.waits.set(Wait.PREFILL_QUEUE, now)
         self._load_tracker.enqueue(job, whole or whole_leg(job, worker, now), now)
         self._send_due_legs(worker, now)
 
@@ -334,9 +334,9 @@ class Lifecycle:
                 step.job.slicing = Slicing()
                 self._commands.append(Tokenize(step.job, worker))
             else:
-                self._next_turn_at[worker] = step.moment
+                self._next_leg_at[worker] = step.moment
                 return
-        self._next_turn_at.pop(worker, None)
+        self._next_leg_at.pop(worker, None)
 
     def _send(self, job: Job, leg: Leg, now: float) -> None:
         """Have the driver send a leg. If it will show no first token, arrange to presume one."""

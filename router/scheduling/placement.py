@@ -114,7 +114,7 @@ class Placement:
             now=now,
             homes=workers.homes,
             aggregators=workers.aggregators,
-            spare_homes=workers.spare_homes,
+            aggregator_homes=workers.aggregator_homes,
             cost=statistics.cost,
             settings=statistics.settings,
             tuning=self._tuning,

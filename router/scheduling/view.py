@@ -21,7 +21,7 @@ class View:
     now: float
     homes: Sequence[Worker]  # the workers that could decode it. Never empty
     aggregators: Sequence[Worker]  # those that could prefill it for a home
-    spare_homes: Sequence[Worker]  # the aggregators that could also be its home
+    aggregator_homes: Sequence[Worker]  # the aggregators that could also be its home
     cost: CostModel
     settings: SchedulerSettings
     tuning: Tuning

@@ -91,9 +91,8 @@ class HandoffRole:
             return
         if self.connector == "mooncake":
             await self._wait_for_prefill_leg()
-        job.source = EngineJob(
-            prompt_tokens=0, output_tokens=0, blocks=()
-        )  # it is not pinned, so pulling from it fails
+        # This source is not pinned, so pulling from it fails.
+        job.source = EngineJob(prompt_tokens=0, output_tokens=0, blocks=())
 
         sender = self._find_sender()
         if not sender:

@@ -196,12 +196,12 @@ class CostUpdate:
         """Return the reply's decode work, or None if it is too short to learn from."""
         if not usage.output_tokens or usage.output_tokens < MIN_REPLY_TOKENS:
             return None
-        batch: float = max(1, self._worker.decoding)
-        batch_tokens: float = self._worker.engine_tokens
+        batch_size: float = max(1, self._worker.decoding)
+        engine_tokens: float = self._worker.engine_tokens
         if start := self._job.reply:  # take the mean of the reply's two ends
-            batch = (start.batch + batch) / 2
-            batch_tokens = (start.batch_tokens + batch_tokens) / 2
-        return self._cost.decode_amounts(usage.output_tokens - 1, batch, batch_tokens)
+            batch_size = (start.batch_size + batch_size) / 2
+            engine_tokens = (start.engine_tokens + engine_tokens) / 2
+        return self._cost.decode_amounts(usage.output_tokens - 1, batch_size, engine_tokens)
 
 
 def _learn_remainder(curve: Curve, amounts: Amounts, took_s: float, other_s: float) -> None:

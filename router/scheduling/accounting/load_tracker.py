@@ -192,8 +192,8 @@ class LoadTracker:
         job.reply = ReplyStart(
             at=at,
             is_seen=is_seen,
-            batch=home.decoding,
-            batch_tokens=home.engine_tokens,
+            batch_size=home.decoding,
+            engine_tokens=home.engine_tokens,
             prefill_clock_s=home.prefills.clock_s(at),
             timing=timing,
         )

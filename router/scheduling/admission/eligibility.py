@@ -24,7 +24,7 @@ class Eligible(msgspec.Struct, frozen=True):
 
     homes: list[Worker]  # that could decode it
     aggregators: list[Worker]  # that could prefill it for a home
-    spare_homes: list[Worker]  # aggregators that could also be its home
+    aggregator_homes: list[Worker]  # aggregators that could also be its home
 
 
 def eligible_workers(job: Job, workers: Collection[Worker], now: float) -> Eligible | Plan | Refusal:
@@ -52,7 +52,7 @@ def eligible_workers(job: Job, workers: Collection[Worker], now: float) -> Eligi
         home = min(homes, key=lambda worker: (worker.id != job.session.home, worker.active))
         return Plan(home, None, job.reason_for(home))
     if not aggregators or homes[0].aggregator or job.attempts.failed_on:
-        return Eligible(homes, aggregators=[], spare_homes=[])
+        return Eligible(homes, aggregators=[], aggregator_homes=[])
     return _with_aggregators(job, homes, aggregators, now)
 
 
@@ -133,12 +133,12 @@ def _with_aggregators(job: Job, homes: list[Worker], aggregators: list[Worker], 
     """Return these homes, with the aggregators that could prefill the job and those that could be its home."""
     available = [worker for worker in aggregators if not worker.draining and worker.avoided_until <= now]
     wanted_context = _wanted_context(job.request)
-    spare_homes = [worker for worker in available if wanted_context <= worker.context]
+    aggregator_homes = [worker for worker in available if wanted_context <= worker.context]
     if not job.may_hand_off:
-        return Eligible(homes, [], spare_homes)
+        return Eligible(homes, [], aggregator_homes)
     # A prefill leg needs no room for the reply. If the prompt fits its home, it fits an aggregator of that context.
     prefill_context = min(_max_prompt_tokens(job.request), *(home.context for home in homes))
-    return Eligible(homes, [worker for worker in available if prefill_context <= worker.context], spare_homes)
+    return Eligible(homes, [worker for worker in available if prefill_context <= worker.context], aggregator_homes)
 
 
 # Context lengths
@@ -212,7 +212,7 @@ def spare_workers(job: Job, workers: Eligible, awaited_models: Set[str], tuning:
     if not homes and job.statistics.cost.prefill_s(job.request.tokens, 0) < tuning.brief_s:
         homes = [home for home in unused if not home.active]  # one small job at a time delays nobody
     aggregators = [] if people_use_the_fleet else workers.aggregators
-    return Eligible(homes, aggregators, spare_homes=[])
+    return Eligible(homes, aggregators, aggregator_homes=[])
 
 
 def _has_room_for_batch(job: Job, worker: Worker, tuning: Tuning, now: float) -> bool:
@@ -239,11 +239,11 @@ def usable_now(job: Job, workers: Eligible, now: float) -> Eligible | Wait:
         def with_room(homes: list[Worker]) -> list[Worker]:
             return [home for home in homes if home.id == own_home_id or is_under_max_active(job, home)]
 
-        workers = Eligible(with_room(workers.homes), workers.aggregators, with_room(workers.spare_homes))
+        workers = Eligible(with_room(workers.homes), workers.aggregators, with_room(workers.aggregator_homes))
     if prefilled_by:
         reachable = [home for home in workers.homes if prefilled_by.id not in home.open_circuits]
         loaders = [home for home in reachable if home.can_load_from(prefilled_by)]
-        workers = Eligible(loaders or workers.homes, aggregators=[], spare_homes=[])
+        workers = Eligible(loaders or workers.homes, aggregators=[], aggregator_homes=[])
     return workers if workers.homes else Wait.MAX_ACTIVE
 
 

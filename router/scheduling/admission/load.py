@@ -121,7 +121,7 @@ def _had_slow_reply(job: Job, usage: Usage, now: float) -> bool:
     if steps < 1 or not reply:
         return False
     cost = job.statistics.cost
-    explained_step_s = cost.step_s(reply.batch, reply.batch_tokens) + job.stalled_s(now) / steps
+    explained_step_s = cost.step_s(reply.batch_size, reply.engine_tokens) + job.stalled_s(now) / steps
     measured_step_s = (now - reply.at) / steps
     allowed_step_s = max(job.settings.tpot_target_s, MIN_LATE_SLOWDOWN * cost.step_s(1, job.request.tokens))
     return min(explained_step_s, measured_step_s) > allowed_step_s

@@ -52,10 +52,10 @@ class CostModel:
         linear_s = token_s + pair_s * cached_tokens
         return 2 * seconds / (linear_s + math.sqrt(linear_s**2 + 2 * pair_s * seconds))
 
-    def step_s(self, batch: float, tokens: float) -> float:
-        """Return the time of one decode step for `batch` requests that hold `tokens` in all."""
+    def step_s(self, batch_size: float, tokens: float) -> float:
+        """Return the time of one decode step for `batch_size` requests that hold `tokens` in all."""
         base_s, experts_s, token_s, request_s = self.decode.rates
-        return base_s + experts_s * self._experts_touched(batch) + token_s * tokens + request_s * batch
+        return base_s + experts_s * self._experts_touched(batch_size) + token_s * tokens + request_s * batch_size
 
     def reply_s(self, tokens: float) -> float:
         """Return the time of a usual reply to a prompt of this length, with the worker to itself."""
@@ -78,9 +78,9 @@ class CostModel:
         """Return a prefill as the `prefill` curve's terms: tokens, pairs of tokens in attention, and one overhead."""
         return new_tokens, new_tokens * (cached_tokens + new_tokens / 2), 1
 
-    def decode_amounts(self, steps: int, batch: float, tokens: float) -> Amounts:
+    def decode_amounts(self, steps: int, batch_size: float, tokens: float) -> Amounts:
         """Return a reply as the `decode` curve's terms: steps, and the experts, KV and requests of those steps."""
-        return steps, steps * self._experts_touched(batch), steps * tokens, steps * batch
+        return steps, steps * self._experts_touched(batch_size), steps * tokens, steps * batch_size
 
     @staticmethod
     def transfer_amounts(tokens: float, cross_node: bool) -> Amounts:
@@ -129,6 +129,6 @@ class CostModel:
             "later_pause": self.think_times.after_later_turns,
         }
 
-    def _experts_touched(self, batch: float) -> float:
+    def _experts_touched(self, batch_size: float) -> float:
         """Return the share of the experts whose weights a step must read."""
-        return 1 - math.pow(1 - self.profile.step_expert_share, batch)
+        return 1 - math.pow(1 - self.profile.step_expert_share, batch_size)

@@ -40,11 +40,11 @@ class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, coerc
         mean_context = cached + new / 2
         return new * (self.prefill_token_s + self.prefill_pair_s * mean_context)
 
-    def step_s(self, batch: int, tokens: float) -> float:
-        """Return the time of one decode step for `batch` requests that hold `tokens` in all."""
-        experts_touched = 1 - (1 - self.step_expert_share) ** batch
+    def step_s(self, batch_size: int, tokens: float) -> float:
+        """Return the time of one decode step for `batch_size` requests that hold `tokens` in all."""
+        experts_touched = 1 - (1 - self.step_expert_share) ** batch_size
         shared_s = self.step_base_s + self.step_experts_s * experts_touched
-        return shared_s + self.step_request_s * batch + self.step_token_s * tokens
+        return shared_s + self.step_request_s * batch_size + self.step_token_s * tokens
 
     def transfer_s(self, tokens: float, cross_node: bool = False) -> float:
         """Return the time to move this many tokens' KV from one worker to another."""

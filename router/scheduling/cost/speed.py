@@ -96,9 +96,8 @@ class Speed:
             self.forget()
 
         copies = 1
-        if (
-            ratio > SLOW_LAG * slowness
-        ):  # a slow timing counts once more for each second that its work should have taken
+        if ratio > SLOW_LAG * slowness:
+            # A slow timing counts once more for each second that its work should have taken.
             copies = min(MIN_TIMINGS, 1 + int(timing.seconds / ratio))
         timings = self._timings.setdefault(kind, deque(maxlen=TIMING_WINDOW))
         timings.extend([timing] * copies)

@@ -51,7 +51,7 @@ class Wait(StrEnum):
     NO_SPARE = auto()  # a worker that is spare for batch work
     MAX_ACTIVE = auto()  # a worker under `max_active`
     POLICY = auto()  # a policy that gave no reason
-    TURN = auto()  # its turn to prefill. This is the only wait of a job that has a plan
+    PREFILL_QUEUE = auto()  # the prefills ahead of it on its worker. This is the only wait of a job that has a plan
 
 
 class Refusal(StrEnum):
@@ -148,8 +148,8 @@ class ReplyStart(msgspec.Struct, frozen=True):
 
     at: float
     is_seen: bool  # False where `at` is only when the first token was due
-    batch: int  # requests that were decoding
-    batch_tokens: int
+    batch_size: int  # requests that were decoding
+    engine_tokens: int  # that those held
     prefill_clock_s: float  # see `SentPrefills.clock_s`
     timing: PrefillTiming  # of the prefill that led to the reply
 
@@ -292,7 +292,7 @@ class Job:
         """Return how many tokens its reply has had time for. This stands in where an engine reports no usage."""
         if not self.reply:
             return 0
-        step_s = self.statistics.cost.step_s(self.reply.batch, self.reply.batch_tokens)
+        step_s = self.statistics.cost.step_s(self.reply.batch_size, self.reply.engine_tokens)
         return round((now - self.reply.at) / step_s)
 
     def stalled_s(self, now: float) -> float:

@@ -37,7 +37,7 @@ def _warm_home(job: Job, view: View) -> Worker | None:
     request = job.request
     if job.first_turn or not job.session.served.number:
         return None
-    home = view.home_of(job) or view.home_of(job, view.spare_homes)
+    home = view.home_of(job) or view.home_of(job, view.aggregator_homes)
     if not home or max(home.speed.slowness) > 1:
         return None
     if not request.blocks:

@@ -52,9 +52,9 @@ def candidate_plans(job: Job, view: View) -> list[Candidate]:
 def _possible_homes(job: Job, view: View) -> list[Worker]:
     """Return the combined workers. An aggregator joins them once none is idle, or if it already has the session."""
     homes = view.rotated()
-    if view.spare_homes and not any(home.is_idle(view.now) for home in homes):
-        return [*homes, *view.spare_homes]
-    if own_home := view.home_of(job, view.spare_homes):
+    if view.aggregator_homes and not any(home.is_idle(view.now) for home in homes):
+        return [*homes, *view.aggregator_homes]
+    if own_home := view.home_of(job, view.aggregator_homes):
         return [*homes, own_home]
     return homes
 

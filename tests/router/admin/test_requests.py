@@ -137,7 +137,7 @@ async def test_a_request_of_an_earlier_day_is_shown_with_its_date():
         ("ok", {"time_s": {"prefill": 0.2, "decode": 4}}, "Spent 4.0 s generating its reply."),
         (
             "ok",
-            {"on_time": False, "held_for": "turn", "time_s": {"hold": 9.1, "prefill": 2, "decode": 30}},
+            {"on_time": False, "held_for": "prefill_queue", "time_s": {"hold": 9.1, "prefill": 2, "decode": 30}},
             "Late first token: 9.1 s waiting for its turn to prefill.",
         ),
         (

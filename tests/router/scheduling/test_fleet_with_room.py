@@ -224,6 +224,6 @@ def test_wrapping_the_default_policy_keeps_admission_and_turns():
     join(driver, "a", kv_tokens=100_000)
     start_reply(driver, session_prompt(1, 10))
     driver.arrive(session_prompt(2, 12), 0)
-    assert driver.arrive(session_prompt(3, 12), 0).waits.reason == "turn"
+    assert driver.arrive(session_prompt(3, 12), 0).waits.reason == "prefill_queue"
     driver.arrive(session_prompt(4, 200, pinned_to="a"), 0)
     assert driver.arrive(session_prompt(5, 2), 0).waits.reason == "admission"

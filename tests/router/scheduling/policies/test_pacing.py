@@ -200,12 +200,12 @@ def test_jobs_that_wait_for_their_turn_leave_a_dead_worker_at_once(slice_ends):
     driver = shared_worker("a")
     running = first_slice_sent(driver, 1)
     waiting = driver.arrive(session_prompt(2, 12), 0.5)
-    assert waiting.waits.reason is Wait.TURN
+    assert waiting.waits.reason is Wait.PREFILL_QUEUE
     driver.set_healthy(running.plan.home, False)
     if slice_ends:
         fail(driver, running, 1, Cause.BROKEN)
     driver.run_until(5)
-    assert waiting.waits.reason is not Wait.TURN
+    assert waiting.waits.reason is not Wait.PREFILL_QUEUE
 
 
 def test_a_client_that_leaves_stops_its_slices_and_the_next_prefill_goes():
@@ -234,7 +234,7 @@ def test_a_person_passes_batch_work_that_has_less_left():
     person = driver.arrive(session_prompt(3, 12), 0.2)
     driver.finish(first, 0.3)
     wait_for_turn(driver, person, 0.3)
-    assert batch.waits.reason is Wait.TURN
+    assert batch.waits.reason is Wait.PREFILL_QUEUE
 
 
 def test_a_brief_prefill_never_waits_for_a_quieter_worker():
