@@ -112,8 +112,8 @@ def capacity(
     )
     layouts = candidates.layouts()
     present = None if source.too_short_reason else present_load(traffic, load, agents)
-    caveats = _caveats(traffic, hardware)
-    for line in filter(None, [*obstacles(traffic, candidates, bool(present)), with_caveats("", caveats).strip()]):
+    doubts = with_caveats("", _caveats(traffic, hardware)).strip()
+    for line in filter(None, [*obstacles(traffic, candidates, bool(present)), doubts]):
         stderr.print(line, soft_wrap=True)
 
     checkpoint = _open_checkpoint(out, traffic, candidates)
@@ -156,7 +156,7 @@ def capacity(
             rdma=hardware.rdma,
             load_name=present.name if present else "",
         )
-        result.verdict = with_caveats(verdict.text(), caveats)
+        result.verdict = f"{verdict.text()}\n{doubts}".strip()
         result.need = findings.fit.size if findings.fit else None
         if is_servable(best.policy):
             node_lines = hardware.node_lines(best.tp)
