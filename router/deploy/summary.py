@@ -76,7 +76,7 @@ def warnings(deployment: NodeDeployment) -> Iterator[str]:
     if 2 * deployment.aggregator_count >= node.worker_count:
         yield (
             f"{deployment.aggregator_count} of {node.worker_count} workers only prefill, which leaves sessions "
-            "half of the GPUs or less; `loadgen capacity` compares that with AGGREGATORS=0"
+            "half of the GPUs or less; `loadgen capacity --full` compares layouts with fewer"
         )
     if deployment.is_simulated:
         return
