@@ -34,6 +34,7 @@ _HANDOFF_HELP = "How KV leaves an aggregator. Default: nixl, or store with a poo
 _HEAVY_HELP = "New tokens that make a prefill heavy. Default: 20000."
 _KV_POOL_HELP = "The workers share a KV pool: its size, or the URL of its metrics."
 _KEY_HELP = "The router's metrics_key or admin_key, to see each API key's usage."
+_CONFIG_ONLY_HELP = "Only load the config and the files that it names, and send nothing to the workers."
 _STACK_HELP = "vllm-nixl, vllm-mooncake, sglang-store, or simulated, which needs no GPU."
 _SETTINGS_HELP = "Lines that override the default node.env; repeat it, and later files win."
 _OUT_HELP = "Where the stack's files and keys are kept. Default: ~/.local/state/prefill-router/stack."
@@ -89,11 +90,16 @@ def serve(read_config: ReadConfig) -> None:
 
 @cli.command()
 @with_options(_config_options)
-def check(read_config: ReadConfig, json: JsonFlag = False) -> None:
+def check(
+    read_config: ReadConfig,
+    config_only: Annotated[bool, Option("--config-only", help=_CONFIG_ONLY_HELP)] = False,
+    json: JsonFlag = False,
+) -> None:
     """Try the config and the fleet with a few prompts, real handoffs and pool loads, and say what to change."""
-    from router.check import check_fleet, show
+    from router.check import check_config, check_fleet, show
 
-    report = run_async(check_fleet(read_config()))
+    config = read_config()
+    report = check_config(config) if config_only else run_async(check_fleet(config))
     if json:
         print_json(report)
     else:

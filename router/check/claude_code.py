@@ -1,114 +1,88 @@
-"""Checks that a worker accepts requests as Claude Code sends them, and caches its turns."""
+"""Decides whether Claude Code would work through the router, from the config and the checks of messages.py.
 
-import secrets
+A name that starts with `claude`, as an alias or as a served model, says that the fleet is meant for Claude Code.
+Whatever would then give it an error is a failure. With no such name the fleet may be meant for other clients, so those
+are only warnings. Either way, Claude Code is "ok" only if its model names resolve and their workers serve its turns.
+"""
+
 from fnmatch import fnmatchcase
-from typing import Any
 
-from router.check.cache import judge_second_turn
-from router.check.errors import CheckError
-from router.check.findings import CheckResult, Finding
-from router.check.prompts import HELLO, SYSTEM_PROMPT, Message, first_turn, fresh_text, next_turn
-from router.check.target import SPARE_TOKENS, CheckTarget
+from router.check.findings import CheckResult, CheckVerdict, Finding
+from router.check.messages import MESSAGES_CHECKS, TURN_CHECK
+from router.check.target import CheckTarget
 from router.config import Config
-from router.protocols import MESSAGES_PATH
 
-_TURN_CHECK = "Claude Code turn"
-_MODEL_NAMES = ("claude-opus-4-5", "claude-sonnet-4-5", "claude-haiku-4-5")  # one of each family that it asks for
-_LEAST_THINKING_BUDGET = 1024  # that Anthropic's API allows
-_THINKING_FORMS = ({"type": "adaptive"}, {"type": "enabled", "budget_tokens": _LEAST_THINKING_BUDGET})
-_TOOL = {"name": "read", "description": "Reads a file.", "input_schema": {"type": "object", "properties": {}}}
-_LATE_SYSTEM_ADVICE = (
-    "Claude Code adds system messages in mid-conversation. Give the engine a --chat-template that leaves them in "
-    "place: if they move to the front, each turn is prefilled again. An old vLLM must be upgraded too."
-)
+CHECK = "Claude Code"
+_FAMILIES = ("opus", "sonnet", "haiku")  # it asks for a model of each
+_NAME_FORMS = ("claude-{}-4-5", "claude-{}-4-5-20251001", "claude-{}-5")  # the names change with its releases
+
+Models = dict[str, str]
+"""For each name or pattern that the router takes, the model that it means."""
 
 
-async def check_claude_code(target: CheckTarget) -> list[Finding]:
-    """Send two turns as Claude Code would, and then try its `thinking` field."""
-    check = _TURN_CHECK
-    findings = []
-    first_messages = [*first_turn(target.prompt_words), _system_reminder()]
-    second_messages = [*next_turn(first_messages), _system_reminder()]
-    with_tools = True
-    try:
-        try:
-            first = await target.generate(MESSAGES_PATH, _request(first_messages, with_tools))
-        except CheckError as error:
-            refused_tools = error.status == 400 and "tool" in error.detail
-            if not refused_tools:
-                raise
-            advice = target.adapter.advice.enable_tool_calls or error.advice
-            findings.append(target.finding("tool calls", CheckResult.WARNING, error.detail, advice))
-            with_tools = False
-            first = await target.generate(MESSAGES_PATH, _request(first_messages, with_tools))
-        second = await target.measure(MESSAGES_PATH, _request(second_messages, with_tools))
-    except CheckError as error:
-        return [*findings, _failed_turn(target, check, error)]
-    findings.append(judge_second_turn(target, first.usage, second, _LATE_SYSTEM_ADVICE).about(check, target.id))
-    findings.append(await _check_thinking(target))
-    return findings
+def is_meant_for_claude_code(target: CheckTarget) -> bool:
+    """Return whether a name that starts with `claude` leads to this worker."""
+    models = _models_by_name(target.config, [target])
+    return any(_is_claudes(name) and model in target.identity.models for name, model in models.items())
 
 
-def check_model_names(config: Config, targets: list[CheckTarget], findings: list[Finding]) -> list[Finding]:
-    """Check that the router would resolve the names of Claude Code's models, if a worker has served its turns.
-
-    With no alias for any, the fleet may be meant for other clients, so that is only a warning.
-    """
-    if not any(finding.check == _TURN_CHECK and finding.result is CheckResult.OK for finding in findings):
+def check_claude_code(config: Config, targets: list[CheckTarget], findings: list[Finding]) -> list[Finding]:
+    """Return one finding about Claude Code, or none for a fleet that is not meant for it and has no Messages API."""
+    models = _models_by_name(config, targets)
+    is_meant = any(map(_is_claudes, models))
+    has_messages = any(
+        finding.check == TURN_CHECK and finding.result is not CheckResult.SKIPPED for finding in findings
+    )
+    if not targets or not (is_meant or has_messages):
         return []
-    check = "Claude Code models"
-    names = [*config.model_aliases, *(model for target in targets for model in target.identity.models)]
-    unresolved = [model for model in _MODEL_NAMES if not any(fnmatchcase(model, name) for name in names)]
+    advice = f'To serve Claude Code, add to the config: model_aliases: {{"claude-*": {targets[-1].model}}}'
+    verdict = _judge_names(models, is_meant, advice) or _judge_workers(models, targets, findings)
+    return [verdict.about(CHECK, "model_aliases")]
+
+
+def _judge_names(models: Models, is_meant: bool, advice: str) -> CheckVerdict | None:
+    """Return what is wrong with the names that the router takes, or None if all of Claude Code's resolve."""
+    unresolved = [name for name in _asked_names() if not _resolve(name, models)]
     if not unresolved:
-        return [Finding(check, "model_aliases", CheckResult.OK, "its models' names resolve")]
-
-    has_pattern_for_some = any("*" in name and name.startswith("claude") for name in names)
-    result = CheckResult.FAILED if has_pattern_for_some else CheckResult.WARNING
-    detail = f"Claude Code gets 404 for models such as {unresolved[-1]}"
-    advice = f'Add to the config: model_aliases: {{"claude-*": {targets[-1].model}}}'
-    return [Finding(check, "model_aliases", result, detail, advice)]
-
-
-def _failed_turn(target: CheckTarget, check: str, error: CheckError) -> Finding:
-    if error.status in (404, 405):
-        return target.finding(check, CheckResult.SKIPPED, f"it has no {MESSAGES_PATH}, so Claude Code cannot use it")
-    advice = _LATE_SYSTEM_ADVICE if error.status == 400 else error.advice
-    return target.finding(check, CheckResult.FAILED, error.detail, advice)
+        return None
+    if not is_meant:
+        return CheckVerdict(CheckResult.WARNING, f"it would get 404 for models such as {unresolved[0]}", advice)
+    for family in _FAMILIES:
+        has_own_name = any(_is_claudes(name) and family in name for name in models)
+        if not has_own_name and not _resolve(_NAME_FORMS[0].format(family), models):
+            return CheckVerdict(CheckResult.FAILED, f"it would get 404 for every claude-{family} model", advice)
+    detail = f"a release of it that asks for another name would get 404, as for {unresolved[0]}"
+    return CheckVerdict(CheckResult.WARNING, detail, advice)
 
 
-async def _check_thinking(target: CheckTarget) -> Finding:
-    """Check both forms of `thinking`. Claude Code sends one with every request, and chooses by its model's name."""
-    check = "Claude Code thinking"
-    context = target.identity.context
-    if context and context < _LEAST_THINKING_BUDGET + SPARE_TOKENS:
-        return target.finding(check, CheckResult.SKIPPED, "its context is too short to try")
-    try:
-        flags = await target.read_flags()
-        if flags.cannot_think:
-            detail = "it has no reasoning parser, so the router leaves that field out"
-            return target.finding(check, CheckResult.OK, detail)
-        for thinking in _THINKING_FORMS:
-            request = {"messages": HELLO, "max_tokens": _LEAST_THINKING_BUDGET + 1, "thinking": thinking}
-            await target.require_accepted(MESSAGES_PATH, request)
-    except CheckError as error:
-        advice = target.adapter.advice.enable_thinking or error.advice
-        return target.finding(check, CheckResult.WARNING, error.detail, advice)
-    return target.finding(check, CheckResult.OK, "it takes both forms of the field")
+def _judge_workers(models: Models, targets: list[CheckTarget], findings: list[Finding]) -> CheckVerdict:
+    """Return whether every worker that Claude Code's requests can reach has served its turns."""
+    not_shown = CheckVerdict(CheckResult.SKIPPED, "its model names resolve, but not every worker served its turns")
+    for model in {_resolve(name, models) for name in _asked_names()}:
+        workers = {target.id for target in targets if model in target.identity.models}
+        own = [finding for finding in findings if finding.subject in workers and finding.check in MESSAGES_CHECKS]
+        tried = {finding.subject for finding in own}
+        if not workers or tried != workers or any(finding.result is not CheckResult.OK for finding in own):
+            return not_shown
+    return CheckVerdict(CheckResult.OK, "its model names resolve, and their workers serve its turns")
 
 
-def _request(messages: list[Message], with_tools: bool) -> dict[str, Any]:
-    """Return a request as Claude Code sends it, with a billing block that differs every time."""
-    checksum = secrets.token_hex(3)[:5]
-    billing = f"x-anthropic-billing-header: cc_version=2; cc_entrypoint=cli; cch={checksum};"
-    request: dict[str, Any] = {
-        "system": [{"type": "text", "text": billing}, {"type": "text", "text": SYSTEM_PROMPT}],
-        "messages": messages,
-    }
-    if with_tools:
-        request["tools"] = [_TOOL]
-    return request
+def _models_by_name(config: Config, targets: list[CheckTarget]) -> Models:
+    served = {model: model for target in targets for model in target.identity.models}
+    return served | config.model_aliases
 
 
-def _system_reminder() -> Message:
-    """Return a system message such as Claude Code adds in the middle of a conversation."""
-    return {"role": "system", "content": f"Remember {fresh_text(words=4)}."}
+def _is_claudes(name: str) -> bool:
+    return name.startswith("claude")
+
+
+def _asked_names() -> list[str]:
+    return [form.format(family) for form in _NAME_FORMS for family in _FAMILIES]
+
+
+def _resolve(asked: str, models: Models) -> str | None:
+    """Return the model that a name means. As in the router, the name itself comes first, then the longest pattern."""
+    if asked in models:
+        return models[asked]
+    patterns = [name for name in models if "*" in name and fnmatchcase(asked, name)]
+    return models[max(patterns, key=len)] if patterns else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from router.app import require_extras, worker_client
 from router.check.alike import check_alike
-from router.check.claude_code import check_model_names
+from router.check.claude_code import check_claude_code
 from router.check.errors import CheckError
 from router.check.findings import CheckReport, CheckResult, CheckVerdict, Finding
 from router.check.handoff import WorkerPair
@@ -53,7 +53,7 @@ class _FleetCheck:
         stderr.print("Trying their caches...")
         await asyncio.gather(*map(self._check_worker, targets))
         working = [target for target in targets if target.id in self.hello_tokens]
-        self.findings += check_model_names(config, working, self.findings)
+        self.findings += check_claude_code(config, working, self.findings)
         self.findings += check_alike(working, self.hello_tokens)
         self.findings += await check_pools(config, self.profile, working)
 

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from router.check.cache import check_key_isolation, check_second_turn
-from router.check.claude_code import check_claude_code
+from router.check.claude_code import is_meant_for_claude_code
 from router.check.errors import expect_answer
 from router.check.findings import CheckResult, Finding
+from router.check.messages import check_messages
 from router.check.old_vllm import check_old_vllm
 from router.check.slices import check_slices
 from router.check.target import CheckTarget
@@ -36,7 +37,7 @@ async def check_worker(target: CheckTarget) -> list[Finding]:
     if prefix_cache.result is CheckResult.OK:
         if usage_details.result is CheckResult.OK:  # slices are judged by the hits that replies report
             findings += await check_slices(target)
-        findings += await check_claude_code(target)
+        findings += await check_messages(target, is_needed=is_meant_for_claude_code(target))
     return findings
 
 

@@ -12,7 +12,9 @@ def simulated_fleet(workers=3, **settings):
 async def run_check(fleet, aggregators=1, **config):
     """Return the report on a fleet whose first workers are the aggregators."""
     endpoints = [{"url": worker.url, "bootstrap_url": worker.bootstrap_url} for worker in fleet.workers]
-    config.setdefault("model_aliases", {"claude-*": fleet.workers[-1].settings.model})
+    last = fleet.workers[-1].settings
+    if last.engine != "plain":  # which has no Messages API
+        config.setdefault("model_aliases", {"claude-*": last.model})
     return await check_fleet(Config(aggregators=endpoints[:aggregators], workers=endpoints[aggregators:], **config))
 
 

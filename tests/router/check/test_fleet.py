@@ -27,7 +27,7 @@ async def test_a_fleet_with_no_aggregator_passes(settings):
     [
         ({}, {"prefix_caching": False}, "nixl", "prefix cache", "--enable-prefix-caching"),
         ({}, {"usage_details": False}, "nixl", "usage details", "--enable-prompt-tokens-details"),
-        ({}, {"hoist_system": True}, "nixl", "Claude Code turn", "--chat-template"),
+        ({}, {"hoist_system": True}, "nixl", "Messages turn", "--chat-template"),
         ({}, {"version": "0.18.1"}, "nixl", "workers alike", "one version"),
         ({}, {"engine": "sglang"}, "nixl", "workers alike", "one engine"),
         ({}, {"context": 32_768}, "nixl", "workers alike", "--max-model-len"),
@@ -36,7 +36,7 @@ async def test_a_fleet_with_no_aggregator_passes(settings):
         ({"handoff": "mooncake"}, {"handoff": "nixl"}, "mooncake", "handoff", "MooncakeConnector"),
         ({"engine": "sglang"}, {"handoff": "none"}, "store", "handoff", "--hicache-storage-backend"),
         ({"engine": "sglang"}, {"usage_details": False}, "store", "usage details", "--enable-cache-report"),
-        ({"engine": "sglang"}, {"hoist_system": True}, "store", "Claude Code turn", "--chat-template"),
+        ({"engine": "sglang"}, {"hoist_system": True}, "store", "Messages turn", "--chat-template"),
     ],
 )
 async def test_one_wrong_worker_is_named_with_what_to_change(
@@ -70,12 +70,12 @@ async def test_a_worker_that_does_not_answer_fails_and_the_others_are_still_chec
 
 
 @pytest.mark.parametrize(
-    ("engine", "result", "text"), [("vllm", "warning", "--reasoning-config"), ("sglang", "ok", "leaves that field out")]
+    ("engine", "result", "text"), [("vllm", "failed", "--reasoning-config"), ("sglang", "ok", "leaves that field out")]
 )
 async def test_claude_codes_thinking_is_tried_on_an_engine_with_no_reasoning_parser(engine, result, text):
     async with simulated_fleet(1, engine=engine, reasoning_parser=False) as fleet:
         report = await run_check(fleet, aggregators=0)
-    (finding,) = of_check(report, "Claude Code thinking")
+    (finding,) = of_check(report, "Messages thinking")
     assert finding.result == result
     assert text in f"{finding.detail} {finding.advice}"
 
@@ -135,13 +135,49 @@ async def test_a_setting_that_does_not_suit_the_fleet_is_named(config, result, s
 
 
 @pytest.mark.parametrize(
-    ("aliases", "result"), [([], "warning"), (["claude-sonnet-*"], "failed"), (["claude-*"], "ok"), (["*"], "ok")]
+    ("aliases", "result"),
+    [
+        ([], "warning"),
+        (["gpt-*"], "warning"),
+        (["claude-sonnet-*"], "failed"),
+        (["claude-sonnet-4-5"], "failed"),
+        (["claude-opus-4-5", "claude-sonnet-4-5", "claude-haiku-4-5"], "warning"),
+        (["claude-opus-*", "claude-sonnet-*", "claude-haiku-*"], "ok"),
+        (["claude-*"], "ok"),
+        (["*"], "ok"),
+    ],
 )
-async def test_claude_code_is_not_called_ready_where_its_models_get_404(aliases, result):
+async def test_claude_code_is_not_called_ok_where_its_models_get_404(aliases, result):
     async with simulated_fleet(1) as fleet:
         report = await run_check(fleet, aggregators=0, model_aliases=dict.fromkeys(aliases, DEFAULT_MODEL))
-    (finding,) = of_check(report, "Claude Code models")
+    (finding,) = (finding for finding in report.findings if "Claude Code" in finding.check)
     assert finding.result == result
+    assert report.passed == (result != "failed")
+
+
+@pytest.mark.parametrize("fault", [{"hoist_system": True}, {"reasoning_parser": False}])
+@pytest.mark.parametrize(("aliases", "passes"), [([], True), (["*"], True), (["claude-*"], False)])
+async def test_what_trips_claude_code_fails_only_a_fleet_that_is_meant_for_it(fault, aliases, passes):
+    async with simulated_fleet(1, **fault) as fleet:
+        report = await run_check(fleet, aggregators=0, model_aliases=dict.fromkeys(aliases, DEFAULT_MODEL))
+    (finding,) = of_check(report, "Claude Code")
+    assert finding.result != "ok"
+    assert report.passed == passes
+
+
+async def test_an_alias_for_claude_code_fails_on_a_server_with_no_messages_api():
+    async with simulated_fleet(1, engine="plain") as fleet:
+        report = await run_check(fleet, aggregators=0, model_aliases={"claude-*": DEFAULT_MODEL})
+    (failure,) = with_result(report, "failed")
+    assert "no /v1/messages" in failure.detail
+
+
+async def test_a_worker_of_another_model_need_not_serve_claude_code():
+    async with simulated_fleet(2, overrides={0: {"model": "other", "hoist_system": True}}) as fleet:
+        report = await run_check(fleet, aggregators=0)
+    (finding,) = of_check(report, "Claude Code")
+    assert finding.result == "ok"
+    assert report.passed
 
 
 @pytest.mark.parametrize(("version", "warnings"), [("0.32.0", {"ranks", "host tier"}), ("0.35.0", set())])
@@ -180,3 +216,15 @@ async def test_the_command_exits_with_1_on_a_failure():
         status, output = await run_command("--worker", f"127.0.0.1:{port}")
     assert status == 1
     assert "Not ready: 1 to fix" in output
+
+
+async def test_config_only_loads_the_files_and_calls_no_worker(tmp_path):
+    keys_file = tmp_path / "keys.yaml"
+    arguments = "--config-only", "--worker", "http://127.0.0.1:1", "--keys-file", str(keys_file)
+    status, _ = await run_command(*arguments)
+    assert status == 2
+
+    keys_file.write_text("version: 1\nkeys: []\n")
+    status, output = await run_command(*arguments)
+    assert status == 0
+    assert "no worker was tried" in output

@@ -145,7 +145,7 @@ async def ask_directly(rig, url, dialect, document):
 async def test_check_passes_the_pair(pooled):
     status, findings = await check(pooled.pair, "store", "--kv-pool", mooncake.METRICS, "--profile", pooled.profile)
     assert status == 0
-    for name in "metrics", "prefix cache", "usage details", "Claude Code turn", "pool load":
+    for name in "metrics", "prefix cache", "usage details", "Messages turn", "pool load":
         assert findings[name]["result"] == "ok"
 
 

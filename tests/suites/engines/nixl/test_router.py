@@ -108,7 +108,7 @@ async def test_in_a_replay_predicted_hits_are_within_a_block_of_the_engines(vllm
 async def test_check_passes_a_pair_that_hands_off(vllm):
     status, findings = await check(vllm, "nixl")
     assert status == 0
-    for name in "prefix cache", "usage details", "Claude Code turn", "handoff":
+    for name in "prefix cache", "usage details", "Messages turn", "handoff":
         assert findings[name]["result"] == "ok"
     assert "--enable-auto-tool-choice" in findings["tool calls"]["advice"]
 
@@ -133,7 +133,7 @@ async def test_check_names_what_a_wrongly_started_engine_lacks(vllm, tmp_path):
     assert status == 1
     assert advice.keys() == {"usage details", "handoff"}
     assert "--enable-prompt-tokens-details" in advice["usage details"]
-    assert findings["Claude Code turn"]["result"] == "ok"  # the router keeps late system messages in place
+    assert findings["Messages turn"]["result"] == "ok"  # the router keeps late system messages in place
     assert "NixlConnector" in advice["handoff"]
 
 
