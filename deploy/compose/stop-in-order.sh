@@ -5,16 +5,22 @@
 # but at a reboot Docker sends SIGTERM to every container at once. So the router's container locks this file, which
 # all have mounted, from its SIGTERM until it ends. The others wait for that lock before they pass SIGTERM on.
 
+# $! is the command's process. It is empty if the signal came before the command was started.
+pass_on_term() {
+  [ -n "$!" ] || exit 0
+  kill -TERM "$!"
+}
+
 stop_router() {
   exec 9<"$0"
   flock 9
-  kill -TERM "$child"
+  pass_on_term
 }
 
 stop_after_router() {
   sleep 1  # for the router to take the lock
   flock --shared "$0" true
-  kill -TERM "$child"
+  pass_on_term
 }
 
 main() {
@@ -23,16 +29,15 @@ main() {
   ulimit -Sn hard  # Docker's soft limit can be 1,024 files
   if [ "$role" = router ]; then
     trap stop_router TERM
-    trap 'kill -HUP "$child"' HUP
+    trap 'kill -HUP "$!"' HUP
   else
     trap stop_after_router TERM
   fi
   "$@" &
-  child=$!
-  while kill -0 "$child" 2>/dev/null; do
-    wait "$child"  # a signal ends this too
+  while kill -0 "$!" 2>/dev/null; do
+    wait "$!"  # a signal ends this too
   done
-  wait "$child"
+  wait "$!"
   exit
 }
 
