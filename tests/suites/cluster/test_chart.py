@@ -258,6 +258,12 @@ def test_a_pod_and_a_node_start_the_same_engine(kube, tmp_path, monkeypatch, mod
     assert objects["ConfigMap", "router"]["data"][config.profile.removeprefix("/etc/router/")] == profile
 
 
+@pytest.mark.parametrize("args", [["--served-model-name", "mine", "--seed", 1], ["--served_model_name=mine"]])
+def test_claude_codes_models_mean_the_name_that_the_engines_serve(kube, tmp_path, monkeypatch, args):
+    objects = render(kube, {"engines": ENGINES | {"args": args}})
+    assert config_of(objects, tmp_path, monkeypatch).model_aliases == {"claude-*": "mine"}
+
+
 def test_mooncake_is_told_how_to_use_the_chosen_transport(kube):
     over_tcp = render(kube, {"engines": ENGINES | {"kvPool": "mooncake", "transport": "tcp"}})
     for name in "router-combined", "router-pool":

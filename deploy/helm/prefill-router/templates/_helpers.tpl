@@ -122,9 +122,10 @@ seccompProfile: {type: RuntimeDefault}
 {{- end }}
 {{- /* Claude Code asks for claude-* models. */}}
 {{- $aliases := $config.model_aliases | default dict }}
-{{- $hasOwnName := regexMatch "--served.model.name" (toJson .Values.engines.args) }}
-{{- if and .Values.engines.enabled (not $hasOwnName) (not (hasKey $aliases "*")) (not (hasKey $aliases "claude*")) }}
-{{- $_ := set $config "model_aliases" (merge $aliases (dict "claude-*" .Values.engines.model)) }}
+{{- $nameFlag := regexFind "--served.model.name[= ][^ ]+" (join " " .Values.engines.args) }}
+{{- $servedName := regexReplaceAll "^[^= ]+." $nameFlag "" | default .Values.engines.model }}
+{{- if and .Values.engines.enabled (not (hasKey $aliases "*")) (not (hasKey $aliases "claude*")) }}
+{{- $_ := set $config "model_aliases" (merge $aliases (dict "claude-*" $servedName)) }}
 {{- end }}
 {{- toYaml $config }}
 {{- end }}
