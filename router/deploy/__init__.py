@@ -10,7 +10,9 @@ changes. The files that an operator reads are in the project's deploy/ folder, w
     engines.py, router_config.py    each process's command and settings, with monitoring.py and firewall.py
     compose_plan.py, systemd_plan.py
     checks.py                       whether this node can run the plan
+    trial.py                        whether the router's own user can use its config
     startup.py                      waits for the services, and shows why one fails
+    last_good.py                    the settings to go back to after a failed start
     summary.py, hints.py            what the user is told before and after
     join.py                         further nodes
     export.py                       files for people who run their own engines

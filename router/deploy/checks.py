@@ -1,7 +1,6 @@
 """Checks that this node can run a deployment, before anything is changed. A dry run makes the same checks."""
 
 import re
-import stat
 from pathlib import Path
 
 from router.deploy.deployment import NodeDeployment
@@ -35,13 +34,12 @@ def check_node(deployment: NodeDeployment, plan: InstallPlan) -> None:
         )
     if deployment.needs_firewall and (problem := _problem_with_firewall(deployment)):
         raise InputError(f"the engines' ports cannot be closed without a firewall, but {problem}")
-    _check_keys_file(deployment)
     _check_addresses(deployment)
     _check_ports(deployment, plan.running_files)
 
 
 def _check_users(deployment: NodeDeployment) -> None:
-    """Check that units can be installed, and that their users can read their Python and the model."""
+    """Check that units can be installed, and that their users can read their Python and the engines' inputs."""
     machine = deployment.machine
     node = deployment.node
     if not machine.is_root_user:
@@ -51,24 +49,9 @@ def _check_users(deployment: NodeDeployment) -> None:
             f"the services cannot enter a home folder, where this Python is ({machine.python_folder}); install the "
             "router in a venv of another Python, such as /usr/bin/python3"
         )
-    reads_local_model = node.has_local_model and not deployment.is_simulated
-    if reads_local_model and not machine.can_read_as(WORKER_USER, Path(node.model)):
-        raise InputError(f"the engines' user, {WORKER_USER}, cannot read {node.model}; move it, or open its folders")
-
-
-def _check_keys_file(deployment: NodeDeployment) -> None:
-    file = deployment.node.keys_file
-    if not file:
-        return
-    if deployment.systemd:
-        is_readable = deployment.machine.can_read_as("nobody", file)
-    else:  # its folder is mounted, so those above it do not count
-        is_readable = bool(file.stat().st_mode & stat.S_IROTH and file.parent.stat().st_mode & stat.S_IXOTH)
-    if not is_readable:
-        raise InputError(
-            f"the router's user cannot read {file}. It holds only hashes, so give it mode 644 and a folder of its own "
-            "that others can enter, such as /etc/router-keys"
-        )
+    for path in () if deployment.is_simulated else node.engine_inputs:
+        if not machine.can_read_as(WORKER_USER, Path(path)):
+            raise InputError(f"the engines' user, {WORKER_USER}, cannot read {path}; move it, or open its folders")
 
 
 def _check_gpus(deployment: NodeDeployment) -> None:

@@ -16,14 +16,23 @@ from router.deploy.monitoring import (
     monitoring_files,
     prometheus_env,
 )
-from router.deploy.plan import PRIVATE_FOLDER, InstallPlan, digest
+from router.deploy.plan import PRIVATE_FOLDER, InstallPlan, Trial, digest
 from router.deploy.project import DEPLOY, SOURCE_FOLDER, source_version
-from router.deploy.router_config import GENERATED_CONFIG, INSTALLED_CONFIG, MOUNTED_KEYS_FOLDER, RouterConfig
+from router.deploy.router_config import (
+    GENERATED_CONFIG,
+    INSTALLED_CONFIG,
+    MOUNTED_KEYS_FOLDER,
+    RouterConfig,
+    router_config,
+)
 from router.deploy.startup import Compose
 
 BASE_SERVICES = f"{SOURCE_FOLDER}/deploy/compose/services.yaml"
 MOUNTED_FOLDER = f"{PRIVATE_FOLDER}/mounted"
-"""The router reads a copy of its config from here, which is made only once its image has been built."""
+MOUNTED_CONFIG = f"{MOUNTED_FOLDER}/{Path(INSTALLED_CONFIG).name}"
+"""The router reads this copy of its config, which is made only once every image has been built or pulled."""
+TRIAL_NAME = f"{COMPOSE_PROJECT}-trial"
+"""The name of a trial's project and of its image, so that it touches neither of the stack's."""
 STOP_SCRIPT = f"{PRIVATE_FOLDER}/stop-in-order.sh"
 MOUNTED_STOP_SCRIPT = "/usr/local/bin/stop-in-order.sh"
 VOLUMES = ("models", "router", "prometheus", "grafana")
@@ -36,9 +45,7 @@ Mounts = dict[str, str]
 
 def plan_for_compose(deployment: NodeDeployment, router: RouterConfig | None, out: Path) -> InstallPlan:
     """Return the files and commands that start the stack with Compose. The files will be written to `out`."""
-    files = engine_files(deployment) | firewall_files(deployment)
-    files[BASE_SERVICES] = (DEPLOY / "compose/services.yaml").read_text()
-    files[STOP_SCRIPT] = (DEPLOY / "compose/stop-in-order.sh").read_text()
+    files = _shipped_files() | engine_files(deployment) | firewall_files(deployment)
     services = _engine_services(deployment, out)
     if router:
         files |= router.input_files | monitoring_files(deployment)
@@ -46,7 +53,9 @@ def plan_for_compose(deployment: NodeDeployment, router: RouterConfig | None, ou
         services["router"] = _router_service(deployment, router, list(services), out)
         services["grafana"] = _grafana_service(deployment, out)
         services["prometheus"] = _prometheus_service(deployment, out)
-    files["compose.yaml"] = _compose_file(deployment, services)
+    if deployment.on_host_network:
+        services = {name: service | {"network_mode": "host"} for name, service in services.items()}
+    files["compose.yaml"] = _compose_file(COMPOSE_PROJECT, services)
 
     compose = ["docker", "compose", "-f", str(out / "compose.yaml")]
     in_router = [*compose, "exec", "-T", "router"]
@@ -56,9 +65,9 @@ def plan_for_compose(deployment: NodeDeployment, router: RouterConfig | None, ou
     start = [[*compose, "up", "--detach", "--remove-orphans"]]
     finish = []
     if router:
-        mounted_config = out / MOUNTED_FOLDER / Path(INSTALLED_CONFIG).name
         prepare.append([*compose, "build"])
-        prepare.append(["install", "-D", "-m", "644", str(out / GENERATED_CONFIG), str(mounted_config)])
+        prepare.append(["install", "-d", str(out / MOUNTED_FOLDER)])
+        start.insert(0, ["install", "-D", "-m", "644", str(out / GENERATED_CONFIG), str(out / MOUNTED_CONFIG)])
         if deployment.machine.compose_file and not _keeps_a_worker(running_file, files["compose.yaml"]):
             prepare.append([*compose, "create", "--no-recreate"])  # pulls the images while the router still serves
             start.insert(0, [*compose, "stop", "router"])
@@ -77,6 +86,32 @@ def plan_for_compose(deployment: NodeDeployment, router: RouterConfig | None, ou
         logs=[*compose, "logs", "--tail", "50"],
         stop=[*compose, "down"],
     )
+
+
+def trial_for_compose(deployment: NodeDeployment, folder: Path) -> Trial:
+    """Return a trial in a container like the router's, but with no network."""
+    router = router_config(deployment)
+    service = _router_service(deployment, router, [], folder)
+    service |= {"image": TRIAL_NAME, "pull_policy": "never", "network_mode": "none", "ports": []}
+    files = _shipped_files() | router.input_files
+    files[MOUNTED_CONFIG] = router.file_text
+    files["compose.yaml"] = _compose_file(TRIAL_NAME, {"router": service})
+
+    compose = ["docker", "compose", "-f", str(folder / "compose.yaml")]
+    check = ["router", "check", "--config-only", "--config", INSTALLED_CONFIG]
+    return Trial(
+        files=files,
+        build=[[*compose, "build"]],
+        check=[*compose, "run", "--rm", "-T", "router", *check],
+        clean_up=[[*compose, "down", "--volumes", "--rmi", "all"]],
+    )
+
+
+def _shipped_files() -> dict[str, str]:
+    return {
+        BASE_SERVICES: (DEPLOY / "compose/services.yaml").read_text(),
+        STOP_SCRIPT: (DEPLOY / "compose/stop-in-order.sh").read_text(),
+    }
 
 
 def _running_file(deployment: NodeDeployment) -> str | None:
@@ -98,10 +133,8 @@ def _keeps_a_worker(running_file: str | None, new_file: str) -> bool:
     return any(name.startswith("worker") and service == running.get(name) for name, service in wanted.items())
 
 
-def _compose_file(deployment: NodeDeployment, services: dict[str, Service]) -> str:
-    if deployment.on_host_network:
-        services = {name: service | {"network_mode": "host"} for name, service in services.items()}
-    document = {"name": COMPOSE_PROJECT, "services": services, "volumes": {name: {} for name in VOLUMES}}
+def _compose_file(project: str, services: dict[str, Service]) -> str:
+    document = {"name": project, "services": services, "volumes": {name: {} for name in VOLUMES}}
     text = json.dumps(document, indent=2)  # JSON is YAML
     return text.replace("$", "$$") + "\n"  # Compose would expand a lone $
 
@@ -110,7 +143,7 @@ def _engine_services(deployment: NodeDeployment, out: Path) -> dict[str, Service
     """Return the services of the workers, and of Mooncake's store and pool."""
     node = deployment.node
     worker_files = engine_files(deployment)
-    worker_mounts = {node.model: node.model} if node.has_local_model else {}
+    worker_mounts = {path: path for path in node.engine_inputs}
     worker_mounts |= _mounts_in_etc(worker_files, out)
 
     processes = engine_processes(deployment)

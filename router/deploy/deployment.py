@@ -40,6 +40,11 @@ class NodeDeployment:
         return self.stack.engine == "simulated"
 
     @property
+    def takes_tools(self) -> bool:
+        """Whether the engines accept requests with tools. Claude Code cannot work without them."""
+        return self.is_simulated or bool(self.derived.tool_parser)
+
+    @property
     def memory(self) -> MemoryBudget:
         return MemoryBudget(self.node, self.stack.engine, self.machine, self.derived, self.aggregator_count)
 

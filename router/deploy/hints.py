@@ -71,11 +71,13 @@ def _commands(deployment: NodeDeployment, out: Path) -> dict[str, str]:
     chat = {"model": node.served_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     last_worker = {"url": deployment.endpoints()[-1]["url"]}
 
-    as_client = {"Try it": _post(f"{url}/v1/chat/completions", "OPENAI_API_KEY", chat), "Claude Code": "claude"}
+    as_client = {"Try it": _post(f"{url}/v1/chat/completions", "OPENAI_API_KEY", chat)}
+    if deployment.takes_tools:
+        as_client["Claude Code"] = "claude"
     if deployment.is_simulated:
-        as_client["Send traffic"] = f"{_program('loadgen')} replay agentic --url {url}"
+        as_client["Send traffic"] = shlex.join([program_path("loadgen"), "replay", "agentic", "--url", url])
     as_admin = {
-        "Status": f"{_program('router')} status --url {url}",
+        "Status": shlex.join([program_path("router"), "status", "--url", url]),
         "Drain": _post(f"{url}/admin/drain", "ROUTER_ADMIN_KEY", last_worker),
     }
     commands = {label: _with_variables(out / CLIENT_FILE, command) for label, command in as_client.items()}
@@ -97,9 +99,9 @@ def pasteable(command: Command) -> str:
     return shlex.join(["sudo", *command] if os.environ.get("SUDO_USER") else command)
 
 
-def _program(name: str) -> str:
+def program_path(name: str) -> str:
     """Return the path of one of this installation's programs, since the user's PATH may not lead to it."""
-    return shlex.quote(shutil.which(name, path=sysconfig.get_path("scripts")) or name)
+    return shutil.which(name, path=sysconfig.get_path("scripts")) or name
 
 
 def _url(listen: str, port: int) -> str:

@@ -54,6 +54,10 @@ class Machine:
     has_grafana_data: bool = False
     """Whether an earlier stack's Grafana has left its database."""
 
+    def path(self, absolute: str) -> Path:
+        """Return where one of this node's absolute paths lies under `root`."""
+        return Path(self.root, absolute.removeprefix("/"))
+
     def has_program(self, name: str) -> bool:
         # A user's own PATH often leaves out the folders of root's programs.
         return bool(shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin"))

@@ -1,5 +1,6 @@
 """The settings of one node, and what follows directly from them. read_settings.py reads and checks them."""
 
+import os
 import shlex
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
@@ -97,6 +98,13 @@ class NodeSettings:
         return self.model.startswith("/")
 
     @property
+    def engine_inputs(self) -> list[str]:
+        """The host's paths that the engines read: a local model, and files in ENGINE_ARGS, such as a chat template."""
+        # Path.is_file would raise for a path that only a container's root can enter.
+        files = [word for word in self._engine_words if word.startswith("/") and os.path.isfile(word)]  # noqa: PTH113
+        return [self.model, *files] if self.has_local_model else files
+
+    @property
     def first_node(self) -> IPv4Interface | None:
         """The address of the node with the router and the pool's master, or None if no node can join it."""
         address = self.join or self.node_address
@@ -120,9 +128,14 @@ class NodeSettings:
 
     def engine_flag(self, name: str) -> str | None:
         """Return the last value that ENGINE_ARGS gives a flag, or None. The engines read `_` in a flag as `-`."""
-        words = [part for word in shlex.split(self.engine_args) for part in word.split("=", 1)]
+        words = self._engine_words
         value = None
         for position, word in enumerate(words[:-1]):
             if word.replace("_", "-") == name:
                 value = words[position + 1]
         return value
+
+    @property
+    def _engine_words(self) -> list[str]:
+        """The flags and values of ENGINE_ARGS, whether a space or `=` stands between them."""
+        return [part for word in shlex.split(self.engine_args) for part in word.split("=", 1)]

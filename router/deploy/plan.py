@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import NamedTuple
 
+from router.deploy.stack_secrets import SECRET_FILES
 from router.deploy.startup import Supervisor
 
 PRIVATE_FOLDER = "private"
@@ -30,6 +32,28 @@ class InstallPlan(NamedTuple):
     """The command that runs `router check` beside the router, if this node has one."""
     logs: Command
     stop: Command
+
+
+class Trial(NamedTuple):
+    """How to try the router's config in a temporary folder, beside any stack that runs."""
+
+    files: dict[str, str]
+    build: list[Command]
+    check: Command
+    """The command that runs `router check --config-only` as the service would run."""
+    clean_up: list[Command]
+
+
+def write_files(files: dict[str, str], folder: Path) -> None:
+    """Write generated files into a folder. Only their owner can read those that hold keys."""
+    (folder / PRIVATE_FOLDER).mkdir(parents=True, exist_ok=True)
+    (folder / PRIVATE_FOLDER).chmod(0o700)
+    for name, text in files.items():
+        holds_keys = name in SECRET_FILES or name.endswith((".env", "compose.yaml"))
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600 if holds_keys else 0o644)
+        path.write_text(text, "utf-8")
 
 
 def digest(value: object) -> str:

@@ -4,8 +4,8 @@ A reload rereads only the file. So the keys that the router can reload go in the
 where a change makes Compose or systemd restart the router.
 
 The router runs as a user that owns nothing. So it is given a copy of each file that its settings tell it to read, and
-may write only in its own folder. What passes here therefore works as that user too. The keys file is the one that it
-reads in place, and checks.py sees that it can.
+may write only in its own folder. It reads the keys file and Valkey's certificates in place, and trial.py sees that it
+can.
 """
 
 import json
@@ -16,12 +16,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from router.check.files import check_files, profiles_in
 from router.config import VARIABLE_PREFIX, Config, load_config, misspelt_variables
 from router.deploy.deployment import ETC, NodeDeployment
 from router.deploy.plan import PRIVATE_FOLDER, digest
 from router.inputs import InputError
-from router.keys.file import read_keys
-from router.profiles import load_profile
 from router.reload import NEEDS_RESTART
 
 GENERATED_CONFIG = f"{PRIVATE_FOLDER}/router.yaml"
@@ -50,8 +49,11 @@ class RouterConfig(NamedTuple):
     """A key that the router accepts, or None if all its keys are in the keys file, which has only their hashes."""
 
 
-def router_config(deployment: NodeDeployment) -> RouterConfig:
-    """Return the router's config file, its variables and its other files. Raises InputError if it would refuse them."""
+def router_config(deployment: NodeDeployment, etc: str = ETC) -> RouterConfig:
+    """Return the router's config file, its variables and its other files, which it will find in the folder `etc`.
+
+    Raises InputError if the router would refuse them.
+    """
     variables = _all_variables(deployment)
     config = _checked_config(variables)
 
@@ -59,15 +61,16 @@ def router_config(deployment: NodeDeployment) -> RouterConfig:
     for path in _files_to_read(config):
         copy = f"inputs/{digest(path)[:8]}{Path(path).suffix}"
         input_files[copy] = Path(path).read_text("utf-8")
-        variables = {name: _with_path_replaced(text, path, f"{ETC}/{copy}") for name, text in variables.items()}
+        variables = {name: _with_path_replaced(text, path, f"{etc}/{copy}") for name, text in variables.items()}
     if estimate := deployment.derived.estimate:
         input_files[ESTIMATED_PROFILE] = json.dumps(estimate, indent=2) + "\n"
-        variables["ROUTER_PROFILE"] = f"{ETC}/{ESTIMATED_PROFILE}"
+        variables["ROUTER_PROFILE"] = f"{etc}/{ESTIMATED_PROFILE}"
     if config.keys_file and not deployment.systemd:
         variables["ROUTER_KEYS_FILE"] = f"{MOUNTED_KEYS_FOLDER}/{config.keys_file.name}"
 
     document, env = _split(variables)
-    if not any(fnmatchcase(CLAUDE_MODELS, pattern) for pattern in config.model_aliases):
+    has_claude_alias = any(fnmatchcase(CLAUDE_MODELS, pattern) for pattern in config.model_aliases)
+    if deployment.takes_tools and not has_claude_alias:
         document["model_aliases"] = {CLAUDE_MODELS: deployment.node.served_name} | config.model_aliases
     return RouterConfig(
         file_text=json.dumps(document, indent=2, ensure_ascii=False) + "\n",  # JSON is YAML
@@ -112,12 +115,7 @@ def _checked_config(variables: dict[str, str]) -> Config:
         for given, meant in misspelt_variables().items():
             raise InputError(f"{given} is not a setting; is it {meant}?")
         config = load_config()
-    for profile in _profiles(config):
-        load_profile(profile)
-    config.tls.for_clients()
-    config.tls.for_workers()
-    if config.keys_file:
-        read_keys(config.keys_file)
+    check_files(config)
     for key in WRITTEN_PATHS:
         path = getattr(config, key)
         if path and (STATE_FOLDER / path).parent != STATE_FOLDER:
@@ -140,13 +138,9 @@ def _only_router_variables(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(own)
 
 
-def _profiles(config: Config) -> list[str]:
-    return [config.profile, *(model.profile for model in config.models.values() if model.profile)]
-
-
 def _files_to_read(config: Config) -> list[str]:
     """Return the paths of the user's files that the router reads as it starts."""
-    paths = [profile for profile in _profiles(config) if Path(profile).is_file()]  # the others are shipped
+    paths = [profile for profile in profiles_in(config) if Path(profile).is_file()]  # the others are shipped
     if config.tls.worker_ca:
         paths.append(str(config.tls.worker_ca))
     for path in paths:

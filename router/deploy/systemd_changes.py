@@ -1,7 +1,6 @@
 """Finds what has changed since the last run under systemd, so that only that restarts. Compose does this itself."""
 
 import re
-from pathlib import Path
 
 from router.deploy.deployment import ETC, NodeDeployment
 from router.deploy.engines import MOONCAKE_FILE
@@ -29,7 +28,7 @@ _SHARED_FILES = {
 
 def installed_files(deployment: NodeDeployment) -> dict[str, str] | None:
     """Return the files that the last run installed, or None for a user other than root, who cannot read them."""
-    etc = Path(deployment.machine.root + ETC)
+    etc = deployment.machine.path(ETC)
     try:
         paths = [path for path in etc.rglob("*") if path.is_file()]
         return {str(path.relative_to(etc)): path.read_text("utf-8", "replace") for path in paths}

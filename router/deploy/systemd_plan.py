@@ -10,9 +10,9 @@ from router.deploy.engines import engine_files, engine_processes
 from router.deploy.firewall import UNITS_FOLDER, firewall_files, firewall_steps
 from router.deploy.monitoring import RESET_GRAFANA_PASSWORD, grafana_env, monitoring_files, prometheus_env
 from router.deploy.node import ENGINE_PREFIXES
-from router.deploy.plan import Command, InstallPlan
+from router.deploy.plan import Command, InstallPlan, Trial
 from router.deploy.project import DEPLOY, SOURCE_FOLDER, source_version
-from router.deploy.router_config import GENERATED_CONFIG, INSTALLED_CONFIG, RouterConfig
+from router.deploy.router_config import GENERATED_CONFIG, INSTALLED_CONFIG, RouterConfig, router_config
 from router.deploy.startup import Systemd
 from router.deploy.systemd_changes import (
     ENGINE_VERSION_FILE,
@@ -78,6 +78,26 @@ def plan_for_systemd(deployment: NodeDeployment, router: RouterConfig | None, ou
     )
 
 
+def trial_for_systemd(deployment: NodeDeployment, folder: Path) -> Trial:
+    """Return a trial in a temporary unit like the router's. It uses the installed venv, unless the code has changed."""
+    router = router_config(deployment, etc=str(folder))
+    installed = installed_files(deployment) or {}
+    venv = f"{OPT}/router"
+    build = []
+    if installed.get(SOURCE_VERSION_FILE) != source_version() or not deployment.machine.path(venv).is_dir():
+        venv = str(folder / "venv")
+        build = _venv_steps(venv, _router_packages(folder))
+
+    properties = ["DynamicUser=yes", f"EnvironmentFile={folder}/router.env"]
+    properties.append(f"LoadCredential=config:{folder / GENERATED_CONFIG}")
+    if TARGET_FILE in installed:  # the first run makes the group
+        properties.append(f"SupplementaryGroups={CONFIG_GROUP}")
+    check = [*RUN_AS_UNIT, *(f"--property={text}" for text in properties), "/usr/bin/env", f"{venv}/bin/router"]
+    check += ["check", "--config-only", "--config", "${CREDENTIALS_DIRECTORY}/config"]
+    files = router.input_files | {GENERATED_CONFIG: router.file_text, "router.env": _environment_file(router.env)}
+    return Trial(files=files, build=build, check=check, clean_up=[])
+
+
 def _addresses_in(installed: dict[str, str]) -> str:
     """Return the text of the installed files that say where the services listen."""
     return "\n".join(text for name, text in installed.items() if name.endswith((".env", "workers.json")))
@@ -87,7 +107,7 @@ def _install_steps(
     deployment: NodeDeployment, files: dict[str, str], installed: dict[str, str], out: Path
 ) -> list[Command]:
     """Return the commands that make the services' user and group, and fill each venv whose packages have changed."""
-    venvs = [("router", SOURCE_VERSION_FILE, [f"{out / SOURCE_FOLDER}[events,valkey,otel]"])]
+    venvs = [("router", SOURCE_VERSION_FILE, _router_packages(out))]
     if deployment.engine_packages:
         venvs.append((deployment.stack.engine, ENGINE_VERSION_FILE, deployment.engine_packages))
 
@@ -95,12 +115,20 @@ def _install_steps(
     for name, version_file, packages in venvs:
         venv = f"{OPT}/{name}"
         is_current = files[version_file] == installed.get(version_file)
-        if is_current and Path(deployment.machine.root + venv).is_dir():
+        if is_current and deployment.machine.path(venv).is_dir():
             continue
         steps.append(["rm", "-f", f"{ETC}/{version_file}"])  # so that an install that is cut short is made again
-        steps.append([sys.executable, "-m", "venv", venv])
-        steps.append([f"{venv}/bin/pip", "install", *packages])
+        steps += _venv_steps(venv, packages)
     return steps
+
+
+def _router_packages(folder: Path) -> list[str]:
+    """Return what pip installs for the router, from the copy of the source in this folder."""
+    return [f"{folder / SOURCE_FOLDER}[events,valkey,otel]"]
+
+
+def _venv_steps(venv: str, packages: list[str]) -> list[Command]:
+    return [[sys.executable, "-m", "venv", venv], [f"{venv}/bin/pip", "install", *packages]]
 
 
 def _finish_steps(deployment: NodeDeployment, runs_old_code: bool) -> list[Command]:

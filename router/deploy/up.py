@@ -14,17 +14,19 @@ from router.deploy.deployment import ETC, NodeDeployment
 from router.deploy.errors import DeployError
 from router.deploy.hints import first_node_hints, pasteable, shell_files
 from router.deploy.join import JOIN_FILE, FirstRouter, join_file, own_address
+from router.deploy.last_good import LAST_GOOD_FILE, command_to_go_back, last_good_file
 from router.deploy.machine import Machine
 from router.deploy.model import derive_settings
-from router.deploy.plan import PRIVATE_FOLDER, Command, InstallPlan
+from router.deploy.plan import Command, InstallPlan, write_files
 from router.deploy.project import SOURCE_FOLDER, copy_source
 from router.deploy.read_settings import read_settings
 from router.deploy.router_config import RouterConfig, router_config
-from router.deploy.stack_secrets import SECRET_FILES, holds_secrets, read_or_make_secrets
+from router.deploy.stack_secrets import holds_secrets, read_or_make_secrets
 from router.deploy.stacks import find_stack
 from router.deploy.startup import print_logs_of_failures, wait_until_up
 from router.deploy.summary import summary, warnings
 from router.deploy.systemd_plan import plan_for_systemd
+from router.deploy.trial import try_config
 from router.inputs import InputError
 
 DRY_RUN_FOLDER = "dry-run"
@@ -50,6 +52,7 @@ def up(options: Options, machine: Machine) -> None:
     files = plan.files | _files_for_user(deployment, router)
     first_router = FirstRouter(deployment) if deployment.node.join else None
     os.umask(0o022)  # the services run as other users
+    os.environ.setdefault("BUILDX_NO_DEFAULT_ATTESTATIONS", "1")  # they are dated, so each build would be a new image
 
     _print_summary(deployment)
     if options.dry_run:  # before the checks, so that any machine can show what a GPU node would run
@@ -57,18 +60,26 @@ def up(options: Options, machine: Machine) -> None:
     check_node(deployment, plan)
     if first_router:
         first_router.check()
+    else:
+        try_config(deployment)
     if options.dry_run:
         return
 
-    _write_files(files, out)
+    write_files(files, out)
     copy_source(out / SOURCE_FOLDER)
-    _start(plan)
+    try:
+        _start(plan)
+    except DeployError:
+        if command := command_to_go_back(deployment, out):
+            print(*_labelled({"Go back": command}), file=sys.stderr, flush=True)
+        raise
     if first_router:
         first_router.add_workers()
         hints = {"Joined": first_router.url}
     else:
         _run(plan.check, f"the stack runs, but failed its check. Logs: {pasteable(plan.logs)}")
         hints = first_node_hints(deployment, out)
+    write_files({LAST_GOOD_FILE: last_good_file(deployment)}, out)
     hints |= {"Logs": pasteable(plan.logs), "Stop": pasteable(plan.stop)}
     print("", *_labelled(hints), sep="\n")
 
@@ -100,7 +111,7 @@ def _secrets_folder(options: Options, machine: Machine, out: Path) -> Path | Non
     if out.exists() and any(path.name != DRY_RUN_FOLDER for path in out.iterdir()):
         raise InputError(f"{out} holds other files, or another user's stack; give --out a new or empty folder")
     if options.systemd:
-        running = Path(machine.root + ETC)
+        running = machine.path(ETC)
     elif machine.compose_file:
         running = machine.compose_file.parent
     else:
@@ -119,7 +130,7 @@ def _show_plan(plan: InstallPlan, files: dict[str, str], folder: Path) -> None:
     """Write the files of a real run to another folder, and print its commands."""
     if folder.exists():
         shutil.rmtree(folder)
-    _write_files(files, folder)
+    write_files(files, folder)
     print(*_labelled({"Files": str(folder)}), file=sys.stderr, flush=True)
     for command in *plan.prepare, *plan.start, *plan.finish, *plan.check:
         print(shlex.join(command), flush=True)
@@ -135,20 +146,8 @@ def _files_for_user(deployment: NodeDeployment, router: RouterConfig | None) -> 
     return files
 
 
-def _write_files(files: dict[str, str], folder: Path) -> None:
-    (folder / PRIVATE_FOLDER).mkdir(parents=True, exist_ok=True)
-    (folder / PRIVATE_FOLDER).chmod(0o700)
-    for name, text in files.items():
-        holds_keys = name in SECRET_FILES or name.endswith((".env", "compose.yaml"))
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600 if holds_keys else 0o644)
-        path.write_text(text, "utf-8")
-
-
 def _start(plan: InstallPlan) -> None:
     """Run the plan's commands, and wait for the services."""
-    os.environ.setdefault("BUILDX_NO_DEFAULT_ATTESTATIONS", "1")  # they are dated, so each build would be a new image
     failure = "the last step failed, and its output above says why"
     _run(plan.prepare, f"{failure}. No service was stopped")
     try:

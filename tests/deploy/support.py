@@ -63,7 +63,7 @@ class Result(NamedTuple):
     stderr: str
 
 
-def up(folder, *arguments, settings="", env=None, calls_first_node=False, **machine):
+def up(folder, *arguments, settings="", env=None, calls_first_node=False, tries_config=False, **machine):
     """Run `router deploy` as if on MACHINE, with these changes to it. It writes to `folder / "out"`.
 
     Its steps find no program but those in `env`'s PATH, and it never asks Hugging Face for a model.
@@ -83,6 +83,8 @@ def up(folder, *arguments, settings="", env=None, calls_first_node=False, **mach
         stack.enter_context(patch("router.deploy.startup.POLL_S", 0))
         if not calls_first_node:
             stack.enter_context(patch("router.deploy.join.FirstRouter.check"))
+        if not tries_config:
+            stack.enter_context(patch("router.deploy.up.try_config"))
         try:
             run_cli(cli)
         except SystemExit as exit:

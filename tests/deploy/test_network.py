@@ -185,7 +185,7 @@ def test_prometheus_gets_the_routers_metrics_key_and_no_other_user_or_node_does(
     assert key not in (out / "join.env").read_text()
 
 
-def test_a_keys_file_counts_as_keys_and_the_router_must_be_able_to_read_it(tmp_path):
+def test_a_keys_file_counts_as_keys_and_must_be_valid(tmp_path):
     file = tmp_path / "keys/keys.yaml"
     file.parent.mkdir(0o755)
     file.write_text("version: 1\nkeys: []\n")
@@ -197,8 +197,6 @@ def test_a_keys_file_counts_as_keys_and_the_router_must_be_able_to_read_it(tmp_p
     script = "API_KEY=mine; . ./client.env; printenv ANTHROPIC_AUTH_TOKEN"
     assert subprocess.check_output(["sh", "-c", script], cwd=tmp_path / "out") == b"mine\n"
 
-    file.chmod(0o600)
-    assert "cannot read" in up(tmp_path, "simulated", settings=settings).stderr
     file.write_text("keys: 5")
     assert f"error: {file}: " in up(tmp_path, "simulated", settings=settings).stderr
 

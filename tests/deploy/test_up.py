@@ -15,6 +15,7 @@ from tests.deploy.support import (
     connectors,
     dry_run,
     flag,
+    mounts,
     node_with,
     router_config,
     text_open_to_others,
@@ -227,6 +228,7 @@ def test_a_failed_build_shows_its_own_error_and_stops_nothing(tmp_path):
         ("simulated --systemd", "", {"listeners": {("127.0.0.1", 8107)}}, "change WORKER_PORT"),
         ("simulated --systemd", "", {"is_root_user": False}, "needs root"),
         ("simulated --systemd", "", {"python_folder": "/home/ann/conda"}, "cannot enter a home folder"),
+        ("vllm-nixl --systemd", "ENGINE_ARGS=--chat-template /bin/sh", {"lacks": ("/bin/sh",)}, "cannot read /bin/sh"),
         ("vllm-nixl --systemd", "MODEL=/usr\nTOOL_PARSER=", {"lacks": ("/usr",)}, "cannot read /usr"),
     ],
 )
@@ -265,3 +267,19 @@ def test_claude_codes_models_mean_the_stacks_unless_the_user_says_otherwise(tmp_
 def test_grafana_is_started_by_the_command_that_every_version_has(tmp_path):
     unit = dry_run(tmp_path, "simulated", "--systemd") / "units/prefill-grafana.service"
     assert "env grafana server " in unit.read_text()
+
+
+def test_engines_that_take_no_tools_are_not_offered_to_claude_code(tmp_path):
+    env = node_with(tmp_path, docker=HEALTHY_DOCKER)
+    result = up(tmp_path, "vllm-nixl", settings="GPUS=2\nTOOL_PARSER=", env=env)
+    assert result.returncode == 0, result.stderr
+    assert "Claude Code" not in result.stdout
+    assert "model_aliases" not in router_config(tmp_path)
+
+
+@pytest.mark.parametrize("separator", [" ", "="])
+def test_a_file_in_engine_args_is_there_in_the_container(tmp_path, separator):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ messages }}")
+    services = compose_services(tmp_path, "vllm-nixl", f"ENGINE_ARGS=--chat-template{separator}{template}")
+    assert mounts(services["worker-0"]) == {str(template): str(template)}

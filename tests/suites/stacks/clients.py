@@ -15,6 +15,7 @@ from tests.suites.stacks.machine import wait_until
 ROUTER_URL = "http://127.0.0.1:8000"
 MODEL = "Qwen/Qwen3-Coder-30B-A3B-Instruct"
 KEY = "the-team-key-0123456789"
+SHORT_TOKENS = 8
 LOAD_CLIENTS = 3
 LOAD_TOKENS = 300
 LONG_TOKENS = 1200
@@ -67,6 +68,11 @@ class Stream:
 
     def _events(self):
         return [line.removeprefix("data: ") for line in self._text().splitlines() if line.startswith("data: ")]
+
+
+def short_reply(stack, key=KEY):
+    """Return the outcome of a stream of a few tokens."""
+    return Stream(stack.machine, SHORT_TOKENS, key).outcome
 
 
 @contextmanager

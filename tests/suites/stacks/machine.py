@@ -11,7 +11,7 @@ import psutil
 SUITE = Path(__file__).resolve().parent
 PROJECT = SUITE.parents[2]
 TOOLS = (PROJECT / ".tools/stacks").resolve()
-PATIENCE_S = 300
+PATIENCE_S = 600
 REBOOT_STATUS = 133
 ENVIRONMENT = {"HOME": "/root", "LANG": "C.UTF-8", "PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 

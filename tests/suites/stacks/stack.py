@@ -15,6 +15,7 @@ WORKER_COUNT = 4
 PROMETHEUS_URL = "http://127.0.0.1:9091"
 GRAFANA_URL = "http://127.0.0.1:3000"
 VENV = "/opt/operator"
+FOLDER = "/root/.local/state/prefill-router/stack"
 TEAM = {"name": "team", "key": KEY}
 SETTINGS = {"GPUS": WORKER_COUNT, "ROUTER_API_KEYS": json.dumps([TEAM])}
 
@@ -27,12 +28,12 @@ class Process(NamedTuple):
 class Stack:
     """The stack under one manager, `systemd` or `compose`, on a machine of its own."""
 
-    def __init__(self, manager):
+    def __init__(self, manager, machine=None):
         self.uses_systemd = manager == "systemd"
         masked_units = ["prometheus.service"]  # the manual asks for the package's own service to be off
         if self.uses_systemd:
             masked_units += ["docker.service", "docker.socket", "containerd.service"]
-        self.machine = Machine(TOOLS / "disks" / manager, masked_units)
+        self.machine = machine or Machine(TOOLS / "disks" / manager, masked_units)
         self.printed = {}
         """The labelled lines that the last successful `router deploy` ended with."""
 
@@ -47,19 +48,29 @@ class Stack:
             machine.run(f"python3 -m venv {VENV}; ln -s {VENV}/bin/router /usr/local/bin/")
         machine.path(f"/root/{wheel.name}").write_bytes(wheel.read_bytes())
         # pip would keep a wheel of the same version.
-        machine.run(f"{VENV}/bin/pip uninstall --yes prefill-router; {VENV}/bin/pip install {wheel.name}")
+        machine.run(f"{VENV}/bin/pip uninstall --yes prefill-router; {VENV}/bin/pip install --quiet {wheel.name}")
 
-    def attempt_deploy(self, *flags, **settings):
+    def remove(self):
+        """Stop the stack if it runs, and delete its files and data. The `router` command and Docker's cache stay."""
+        if self.uses_systemd:
+            self.machine.attempt("systemctl disable --now prefill.target; systemctl stop 'prefill*'")
+            self.machine.run("rm -rf {/etc,/opt,/var/lib,/var/lib/private,/etc/systemd/system}/prefill*")
+            self.machine.run("systemctl daemon-reload")
+        else:
+            self.machine.run("docker compose --project-name prefill-router down --volumes")
+        self.machine.run(f"rm -rf {FOLDER}")
+
+    def attempt_deploy(self, *flags, program="router deploy", **settings):
         """Run `router deploy` with these settings on top of the usual ones, and return how it ended."""
         lines = [f"{name}={value}\n" for name, value in (SETTINGS | settings).items()]
         self.machine.path("/root/node.env").write_text("".join(lines))
-        command = ["router deploy simulated --settings node.env", *flags]
+        command = [program, "simulated --settings node.env", *flags]
         if self.uses_systemd:
             command.append("--systemd")
         return self.machine.attempt(" ".join(command))
 
-    def deploy(self, **settings):
-        result = self.attempt_deploy(**settings)
+    def deploy(self, *flags, **settings):
+        result = self.attempt_deploy(*flags, **settings)
         assert result.returncode == 0, result.stdout
         self.printed = dict(re.findall(r"(?m)^([A-Z][A-Za-z ]+): +(.+)$", result.stdout))
 

@@ -1,20 +1,24 @@
 """The simulated stack's life, under real systemd and under a real Docker engine. Only a crash may cut a stream."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
-from tests.suites.stacks.clients import CUT, KEY, REFUSED, ROUTER_URL, WHOLE, Stream, load
-from tests.suites.stacks.machine import wait_until
-from tests.suites.stacks.stack import ROUTER_PORT, TEAM, WORKER_PORT
+from tests.suites.stacks.clients import CUT, KEY, REFUSED, ROUTER_URL, WHOLE, Stream, load, short_reply
+from tests.suites.stacks.machine import PROJECT, wait_until
+from tests.suites.stacks.stack import FOLDER, ROUTER_PORT, TEAM, WORKER_PORT
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1800)
 
-SHORT_TOKENS = 8
-
-
-def short_reply(stack, key=KEY):
-    return Stream(stack.machine, SHORT_TOKENS, key).outcome
+EARLIER_RELEASE = "dcead4a"
+"""The last commit whose stacks were started by deploy/up.py."""
+DOCKER_THAT_SAYS_28 = """#!/bin/sh
+[ "$1" = info ] || exec /usr/bin/docker "$@"
+/usr/bin/docker "$@" | sed 's/^[0-9]*/28/'
+"""
+"""A stack uses Compose's own network only from Docker 28 on, and Debian has 26."""
 
 
 def test_first_start_serves_and_is_monitored(any_stack, wheel):
@@ -100,8 +104,35 @@ def test_engine_that_cannot_start_shows_its_reason(stack):
 
     assert result.returncode != 0
     assert "No such option" in result.stdout
-    stack.deploy()
+    stack.machine.run(re.search(r"(?m)^Go back: +(.+)$", result.stdout)[1])
     assert short_reply(stack) == WHOLE
+
+
+def test_keys_file_is_refused_until_the_routers_user_can_read_it_and_is_then_followed(stack):
+    keys_file = "/etc/router-keys/keys.yaml"
+    router = stack.listeners(ROUTER_PORT)
+    stack.machine.run("rm -rf /etc/router-keys; mkdir -m 700 /etc/router-keys")
+    ann = add_key(stack, keys_file, "ann")
+
+    for flags in ["--dry-run"], []:
+        result = stack.attempt_deploy(*flags, ROUTER_KEYS_FILE=keys_file)
+        assert result.returncode == 2, result.stdout
+        assert "keys.yaml: permission denied" in result.stdout
+    assert stack.listeners(ROUTER_PORT) == router
+
+    stack.machine.run("chmod 755 /etc/router-keys")
+    stack.deploy(ROUTER_KEYS_FILE=keys_file)
+    assert short_reply(stack, ann) == WHOLE
+
+    bob = add_key(stack, keys_file, "bob")
+    stack.machine.run(f"router keys revoke ann --keys-file {keys_file}")
+    wait_until(lambda: short_reply(stack, ann) == REFUSED, "the revoked key is refused")
+    assert short_reply(stack, bob) == WHOLE
+
+
+def add_key(stack, keys_file, name):
+    """Return a new key's secret."""
+    return stack.machine.run(f"router keys add {name} --keys-file {keys_file} 2>/dev/null")
 
 
 def test_crashed_router_comes_back(stack):
@@ -164,3 +195,55 @@ def test_upgrade_under_load_and_the_stop_after_it_cut_no_stream(stack, next_whee
     assert stream.is_open
     stack.paste("Stop")
     assert stream.outcome == WHOLE
+
+
+def test_on_composes_own_network_only_the_router_and_monitoring_are_published(any_stack, wheel):
+    stack = any_stack
+    if stack.uses_systemd:
+        pytest.skip("only Compose has a network of its own")
+    stack.install(wheel)
+    stack.machine.run("mkdir -p newer; cat > newer/docker; chmod +x newer/docker", stdin=DOCKER_THAT_SAYS_28)
+
+    stack.deploy(program="PATH=/root/newer:$PATH router deploy")
+
+    assert short_reply(stack) == WHOLE
+    assert not stack.listeners(WORKER_PORT)
+    stack.wait_until_monitored()
+    assert "draining" in stack.paste("Drain")
+
+    stream = Stream(stack.machine)
+    assert stream.is_open
+    stack.paste("Stop")
+    assert stream.outcome == WHOLE
+
+
+def test_stack_of_the_earlier_release_is_taken_over_under_load(any_stack, wheel):
+    stack = any_stack
+    stack.install(wheel)
+    stack.remove()
+    check_out_earlier_release(stack.machine, "/root/checkout")
+    settings = {"LISTEN": "0.0.0.0", "KV_POOL": "mooncake", "CONTEXT": 131_072, "ROUTER_HEAVY_THRESHOLD": 9000}
+    stack.deploy(program="checkout/deploy/up.py", **settings)
+    password = stack.machine.run("cat checkout/deploy/generated/grafana-password")
+
+    with load(stack.machine) as outcomes:
+        stack.deploy(**settings)
+
+    assert outcomes[CUT] == 0
+    assert stack.machine.run(f"cat {FOLDER}/grafana-password") == password
+    assert str(WORKER_PORT) in stack.paste("Status")
+
+    stack.machine.run("rm -r checkout")
+    stream = Stream(stack.machine)
+    stack.machine.reboot()
+    assert stream.outcome == WHOLE
+    wait_until(lambda: short_reply(stack) == WHOLE, "the stack serves without the checkout")
+    stack.wait_until_monitored()
+
+
+def check_out_earlier_release(machine, folder):
+    archive = machine.path("/root/checkout.tar")
+    subprocess.run(["git", "archive", "--output", archive, EARLIER_RELEASE], cwd=PROJECT, check=True)
+    machine.run(f"rm -rf {folder}; mkdir {folder}; tar --extract --file checkout.tar --directory {folder}")
+    # It asks for 65,536 open files, which can be over this host's limit.
+    machine.run(f"sed -i '/ulimits: {{nofile/d' {folder}/deploy/compose/services.yaml")
