@@ -55,7 +55,7 @@ async def test_one_wrong_worker_is_named_with_what_to_change(
 async def test_a_vllm_that_moves_late_system_messages_passes_since_the_router_keeps_them_in_place():
     async with simulated_fleet(system_first=True) as fleet:
         report = await run_check(fleet)
-    assert {finding.result for finding in of_check(report, "Claude Code turn")} == {"ok"}
+    assert {finding.result for finding in of_check(report, "Messages turn")} == {"ok"}
 
 
 @pytest.mark.parametrize(("fault", "detail"), [("kill", "no connection"), ("freeze", "no answer"), ("sleep", "asleep")])
