@@ -7,8 +7,6 @@ ENV PATH=/opt/venv/bin:$PATH ROUTER_HOST=0.0.0.0 MPLCONFIGDIR=/tmp
 ENV ROUTER_ALLOW_ANONYMOUS=false
 # Mount a volume on /var/lib/prefill-router to keep each key's usage.
 ENV XDG_STATE_HOME=/var/lib
-# Else glibc gives each long prompt's memory back to the kernel, and faults it in again for the next.
-ENV MALLOC_TRIM_THRESHOLD_=16777216 MALLOC_MMAP_THRESHOLD_=2097152
 
 FROM base AS build
 WORKDIR /src

@@ -30,7 +30,7 @@ async def serve_until_signalled(config: Config, read_config: Callable[[], Config
         process = _Process(router, signals)
         url = await process.start()
         memory.shorten_gc_pauses()
-        memory.release_large_buffers_when_freed()
+        memory.set_allocator_thresholds()
         log.info("serving on %s with the %s policy", url, config.policy)
         stack.callback(router.tasks.supervise("reload", process.reload_when_signalled).cancel)
         stack.callback(router.tasks.supervise("upgrade", process.upgrade_when_signalled).cancel)

@@ -1,7 +1,6 @@
 """Starts the routers under test. The other projects' routers are installed from PyPI, each in a venv of its own."""
 
 import asyncio
-import os
 import shlex
 import subprocess
 import sys
@@ -35,7 +34,6 @@ PEERS = {
     "vllm-router": PeerRouter("0.1.17", "--log-level error", "--policy consistent_hash"),
 }
 OURS = "prefill-router"
-MALLOC_ENV = {"MALLOC_TRIM_THRESHOLD_": "16777216", "MALLOC_MMAP_THRESHOLD_": "2097152"}  # as in our image and unit
 START_TIMEOUT_S = 90
 
 
@@ -61,17 +59,13 @@ def command(name: str, port: int, urls: Sequence[str], flags: str = "") -> list[
     return [install(name), *shlex.split(arguments), "--worker-urls", *urls]
 
 
-def environment(name: str) -> dict[str, str]:
-    return os.environ | (MALLOC_ENV if name == OURS else {})
-
-
 @asynccontextmanager
 async def start_router(name: str, urls: Sequence[str], client: aiohttp.ClientSession) -> AsyncIterator[RunningRouter]:
     """Start a router in front of these workers, and wait until it serves."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     discard = subprocess.DEVNULL
-    with running(command(name, port, urls), env=environment(name), stdout=discard, stderr=discard) as process:
+    with running(command(name, port, urls), stdout=discard, stderr=discard) as process:
         async with asyncio.timeout(START_TIMEOUT_S):
             while not await _serves(url, client):
                 await asyncio.sleep(0.3)

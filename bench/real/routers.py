@@ -148,7 +148,7 @@ def _session_scheduler(capacity_tokens: int, policy: str = "consistent_hash", bi
 @contextmanager
 def start_router(setting: RouterSetting, fleet: VllmFleet, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Start a router at `URL`, and wait until it can use every server."""
-    env = environment(fleet.scratch) if setting.program == DYNAMO else contenders.environment(setting.program)
+    env = environment(fleet.scratch) if setting.program == DYNAMO else None
     count_ready = _READY_SERVERS[setting.program]
     with (
         log.open("wb") as output,

@@ -4,7 +4,8 @@ import ctypes
 import gc
 import platform
 
-LARGE_BUFFER_BYTES = 2**20  # an agent's usual prompt is smaller
+LARGE_BUFFER_BYTES = 2 * 2**20  # even a long prompt is smaller
+KEPT_FREE_BYTES = 16 * 2**20
 
 # The parameters of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -17,14 +18,14 @@ def shorten_gc_pauses() -> None:
     gc.set_threshold(5_000, 1, 60)  # open streams are all young objects, and a large generation of them is slow to walk
 
 
-def release_large_buffers_when_freed() -> None:
-    """Make glibc give a large buffer back to the system as soon as it is freed.
+def set_allocator_thresholds() -> None:
+    """Make glibc reuse the memory of ordinary prompts, and give that of a large buffer back as soon as it is freed.
 
-    Left alone, it raises these two thresholds to fit the largest buffer so far. A few huge bodies would then leave each
-    thread holding tens of megabytes for good.
+    Left alone, it starts with low thresholds, and so faults each long prompt's memory in again. It then raises them to
+    fit the largest buffer so far, and a few huge bodies leave each thread holding tens of megabytes for good.
     """
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, LARGE_BUFFER_BYTES)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2 * LARGE_BUFFER_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)

@@ -1,6 +1,7 @@
 """Reloads and upgrades, through real processes and signals."""
 
 import asyncio
+import gzip
 import json
 import os
 import platform
@@ -13,7 +14,7 @@ import pytest
 import trustme
 
 from loadgen.fleet import SimulatedFleet
-from tests.rig import ADMIN_KEY, body, until, words
+from tests.rig import ADMIN_KEY, PATHS, body, until, words
 from tests.router.proxy.keys import as_key, key
 from tests.router_process import router_process
 
@@ -143,10 +144,13 @@ async def test_an_upgrade_refuses_and_cuts_nothing_and_sessions_keep_their_homes
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left as they are")
 async def test_the_memory_that_large_bodies_took_is_given_back(tmp_path):
     mib = 2**20
+    headers = {"Content-Encoding": "gzip"}
     async with SimulatedFleet(1, speed=100) as fleet, router_process(tmp_path, workers=[fleet.workers[0].url]) as r:
         process = psutil.Process(r.pid)
         before = process.memory_info().rss
         for size_mib in 24, 20, 20:
-            answer = await r.ask("chat", body("chat", "x" * size_mib * mib, model="unknown"))
-            assert answer.status == 404
+            document = json.dumps(body("chat", "x" * size_mib * mib, model="unknown"))
+            compressed = gzip.compress(document.encode(), compresslevel=1)
+            async with r.client.post(r.url + PATHS["chat"], data=compressed, headers=headers) as reply:
+                assert reply.status == 404
         await until(lambda: process.memory_info().rss < before + 12 * mib)
