@@ -127,10 +127,10 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
         None, description="A file of more keys, managed by `router keys`. If set, every request to a worker needs a key"
     )
     trusted_gateways: Listed[IPvAnyNetwork] = Field(
-        [], description="Networks whose `x-router-priority` header is trusted"
+        [], description="IP ranges (CIDR) whose `x-router-priority` header is trusted"
     )
     trusted_trainers: Listed[IPvAnyNetwork] = Field(
-        [], description="Networks that may add and remove workers through `/workers` without a key"
+        [], description="IP ranges (CIDR) of RL trainers, which may add and remove workers without a key"
     )
     cors_origins: Listed[Origin] = Field([], description="Origins whose web pages may call the router, or `*` for all")
     worker_api_key: Secret | None = Field(None, description="The engines' `--api-key`")
@@ -148,13 +148,15 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     state_file: Path | None = Field(
         None, description="File that keeps sessions' home workers and learned timings across a restart"
     )
-    usage_dir: Path | None = Field(None, description="Folder for each key's usage totals, instead of the default one")
+    usage_dir: Path | None = Field(
+        None, description="Folder for API keys' usage totals. Default: beside `state_file`, or under `~/.local/state`"
+    )
     otlp_endpoint: AnyHttpUrl | None = Field(
         None, description="Send OpenTelemetry spans to this OTLP/HTTP URL; needs the `otel` extra"
     )
     kv_events: bool = Field(False, description="Follow the engines' KV events; needs the `events` extra")
     kv_events_nudge: bool = Field(
-        False, description="Send an idle vLLM tiny requests, so that it reports a cache reset promptly"
+        False, description="Send an idle vLLM tiny requests, since it reports a cache reset only with its next request"
     )
     valkey: ValkeySettings | None = None
     kubernetes: KubernetesSettings | None = None

@@ -53,7 +53,7 @@ def anchors_of(page):
 
 
 def test_the_config_reference_has_every_key_with_its_default_and_meaning():
-    reference = (ROOT / "docs/configuration.md").read_text().partition("\n## Keys")[2]
+    reference = (ROOT / "docs/configuration.md").read_text().partition("\n## Settings")[2]
     listed = [line for line in reference.splitlines() if line.startswith("| `")]
     assert sorted(listed) == sorted(reference_row(key, field) for key, field in config_fields())
 

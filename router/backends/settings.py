@@ -19,13 +19,16 @@ class FailureSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     probe_timeout_s: PositiveFloat = Field(5, description="Time for a worker to answer a probe or accept a connection")
     heartbeat_s: PositiveFloat = Field(15, description="Time without output after which a stream gets a heartbeat")
     hang_s: PositiveFloat = Field(
-        150, description="Time that a busy worker may make no progress, plus three times its longest prefill"
+        150,
+        description="A busy worker is ejected after no progress for this long, plus three times its longest prefill",
     )
-    max_silence_s: PositiveFloat = Field(1800, description="Time that one request may receive nothing from its worker")
+    max_silence_s: PositiveFloat = Field(1800, description="Longest wait for a worker to send anything for a request")
     handoff_grace_s: PositiveFloat = Field(
-        20, description="Time that a handoff's prefill may take, beyond three times its predicted time"
+        20, description="A handoff is given up if its prefill takes this long, plus three times its predicted time"
     )
-    bar_s: PositiveFloat = Field(60, description="Pause in handoffs between two workers whose transfers keep failing")
+    bar_s: PositiveFloat = Field(
+        60, description="How long handoffs stop between two workers whose transfers keep failing"
+    )
     shutdown_delay_s: float = Field(0, ge=0, description="Time after SIGTERM in which new requests are still served")
     shutdown_grace_s: float = Field(120, ge=0, description="Time after that for open requests to finish")
 

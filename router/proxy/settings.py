@@ -36,14 +36,15 @@ class ApiKey(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
     name: str = Field(min_length=1, description="Identifies the key in logs and metrics")
     priority: Priority = Field(
-        "interactive", description="`interactive`, or `batch` to get only idle workers and `batch_share`"
+        "interactive",
+        description="`interactive` or `batch`. Batch work gets idle workers, and at least `batch_share` of GPU time",
     )
     weight: float = Field(
         1, ge=1e-6, le=1e6, description="The key's share of the GPUs under overload, relative to other keys"
     )
     on_overload: Literal["refuse", "wait"] = Field(
         "refuse",
-        description="When the fleet is full: `refuse` new sessions after 45 s, or `wait` for `batch_max_wait_s`",
+        description="On a full fleet, `refuse` new sessions after 45 s, or let them `wait` up to `batch_max_wait_s`",
     )
     max_concurrency: PositiveInt | None = Field(None, description="Maximum open requests with this key")
     models: list[str] = Field(

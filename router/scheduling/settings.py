@@ -25,7 +25,10 @@ class TunerSettings(BaseModel, extra="forbid"):
     )
     table: list[tuple[PositiveInt, PositiveInt]] = Field(
         list(DEFAULT_TABLE),
-        description="Rising `[limit, batch size]` rows. The first limit above the requests that fit in KV applies",
+        description=(
+            "Rows of `[limit, batch size]`, by rising limit. "
+            "The tuner uses the first row whose limit exceeds the number of requests that fit in a worker's KV"
+        ),
     )
 
     @model_validator(mode="after")
@@ -47,7 +50,8 @@ class KvPoolSettings(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_s
         None, description="The pool's size in tokens. An entry can also be just this number"
     )
     metrics_url: AnyHttpUrl | None = Field(
-        None, description="Mooncake's `/metrics` or LMCache's `/status`, for size and health. An entry can be just this"
+        None,
+        description="Mooncake's `/metrics` or LMCache's `/status`, for size and health. An entry can be just this URL",
     )
     nodes: list[str] = Field(
         [], description="The `node` names of the workers that share this pool. Default: all that have no other pool"
@@ -131,12 +135,12 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
         1.2, ge=0, description="Target duration of one slice of a long prefill, under `aggregate`; 0 turns slices off"
     )
     heavy_threshold: PositiveInt = Field(
-        20_000, description="Uncached tokens from which a request is heavy, and may be handed off"
+        20_000, description="A request with at least this many uncached tokens is heavy, and may be handed off"
     )
     handoff: str = Field(
         UNSET,
         validate_default=False,
-        description="How a handoff moves KV: `nixl` (default), `mooncake` or `store` (default with a pool)",
+        description="How a handoff moves KV: `nixl`, `mooncake` or `store`. Default: `store` with a pool, else `nixl`",
     )
     kv_pool: KvPools = Field([], description="The KV pool that workers share, or a list of them")
     block_size: PositiveInt = Field(512, description="Tokens in a block of the router's cache index")
@@ -160,7 +164,7 @@ class SchedulerSettings(BaseModel, extra="forbid", allow_inf_nan=False):
     session_ttl_s: float = Field(3600, gt=0, description="How long an idle session is remembered")
     drain_moves_per_s: float = Field(0.2, gt=0, description="Sessions moved off a draining worker each second")
     warmup_s: float = Field(
-        30, ge=0, description="Time over which a worker that comes back is given more and more requests"
+        30, ge=0, description="Time over which a recovered worker returns to its full share of requests"
     )
     tuner: TunerSettings = TunerSettings()
     models: dict[str, ModelSettings] = {}

@@ -20,7 +20,9 @@ class Profile(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, coerc
     step_expert_share: float = Field(gt=0, le=1, description="Share of the experts that one token touches")
     step_request_s: float = Field(0, ge=0, description="Time that each decoding request adds to a step")
     step_token_s: float = Field(ge=0, description="Time to read one token's KV in a step")
-    step_reread_share: float = Field(1, ge=0, le=1, description="Share of that for KV that another reply reads too")
+    step_reread_share: float = Field(
+        1, ge=0, le=1, description="Multiplies `step_token_s` for KV that another reply reads in the same step"
+    )
     transfer_base_s: float = Field(ge=0, description="Fixed time of a KV transfer")
     kv_token_bytes: int = Field(gt=0, description="Size of one token's KV")
     link_bytes_per_s: float = Field(gt=0, description="Speed of the link between workers on one node")
