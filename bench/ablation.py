@@ -46,7 +46,7 @@ class Variant(StrEnum):
 class AblationCase(NamedTuple):
     """Traffic on eight workers."""
 
-    setting: Scenario
+    scenario: Scenario
     load: float
     variant: Variant = Variant.STEADY
 
@@ -55,8 +55,8 @@ class AblationCase(NamedTuple):
         return self.variant in (Variant.OVERLOAD, Variant.OVERLOAD_KV_UNREPORTED)
 
     def __str__(self) -> str:
-        setting = self.setting
-        return f"{setting.workload}/{setting.worker}/{setting.memory} at {self.load:g}, {self.variant}"
+        scenario = self.scenario
+        return f"{scenario.workload}/{scenario.worker}/{scenario.memory} at {self.load:g}, {self.variant}"
 
 
 AGENTIC = AblationCase(Scenario("agentic", "h20", "private"), 0.62)
@@ -98,11 +98,11 @@ ABLATIONS = {
 
 def records_of(case: AblationCase, tuning: Tuning, seed: int, traces: Path) -> list[Record]:
     """Simulate a case, and return the records of its interactive requests."""
-    traffic = TRAFFIC[case.setting.workload]
+    traffic = TRAFFIC[case.scenario.workload]
     workload = traffic.draw(traces, case.load, seed, traffic.span_s)
     if case.variant is Variant.ONE_SYSTEM_PROMPT:
         workload = team_traffic(case.load, seed, caches=1)
-    simulation = Simulation(workload, dataclasses.replace(case.setting.ours(), tuning=tuning))
+    simulation = Simulation(workload, dataclasses.replace(case.scenario.ours(), tuning=tuning))
     if case.variant is Variant.OVERLOAD_KV_UNREPORTED:
         for worker in simulation.proxy.scheduler.fleet.workers.values():
             worker.reports_kv_size = False
@@ -122,7 +122,7 @@ def figures(traces: Path, run: tuple[AblationCase, Tuning]) -> dict[str, str]:
     runs = [records_of(case, tuning, seed, traces) for seed in SEEDS]
     cells = {}
     if case.is_overload:
-        span_s = TRAFFIC[case.setting.workload].span_s
+        span_s = TRAFFIC[case.scenario.workload].span_s
         windows = [count_window(records, span_s) for records in runs]
         goodput = sum(window.on_time for window in windows) / sum(window.length_s for window in windows)
         runs = [[record for record in records if not record.refused] for records in runs]

@@ -53,9 +53,9 @@ class TableTask(NamedTuple):
 
 def all_tasks() -> list[TableTask]:
     """Return every task, in the order of the tables."""
-    tasks = [TableTask(name, row.setting.workload, partial(matrix_lines, row=row)) for name, row in ROWS.items()]
+    tasks = [TableTask(name, row.scenario.workload, partial(matrix_lines, row=row)) for name, row in ROWS.items()]
     for name, choice in DEPLOYMENT_CHOICES.items():
-        tasks.append(TableTask(f"choice/{name}", ROWS[choice.row].setting.workload, partial(choice_lines, name=name)))
+        tasks.append(TableTask(f"choice/{name}", ROWS[choice.row].scenario.workload, partial(choice_lines, name=name)))
     for workload, sizes in CROWD_SIZES.items():
         tasks.append(TableTask(f"overload/{workload}", workload, partial(overload_lines, workload=workload)))
         for agents in sizes:

@@ -25,7 +25,7 @@ BEATEN_LATENESS = 1.2  # in the share of requests that are late
 class PooledRuns:
     """One policy's runs at one load, pooled request by request."""
 
-    setting: Scenario
+    scenario: Scenario
     runs: list[SteadyRun]
 
     @cached_property
@@ -43,7 +43,7 @@ class PooledRuns:
     @property
     def latency_s(self) -> float:
         """The mean latency of the requests that were served or, for a batch, the time to its last reply."""
-        if TRAFFIC[self.setting.workload].is_batch:
+        if TRAFFIC[self.scenario.workload].is_batch:
             return sum(run.last_reply_s for run in self.runs) / len(self.runs)
         return self.score.latency_s.mean if self.score.latency_s else math.inf
 
@@ -67,7 +67,7 @@ class PooledRuns:
     @property
     def carried(self) -> bool:
         """Whether the fleet carried this load, by the standard of its workload."""
-        traffic = TRAFFIC[self.setting.workload]
+        traffic = TRAFFIC[self.scenario.workload]
         if self.stopped:
             return False
         if traffic.is_batch:
@@ -75,27 +75,29 @@ class PooledRuns:
         return self.score.meets_slo if traffic.limits_slowdown else self.on_time >= MIN_ON_TIME_SHARE
 
 
-def measure(bench: Bench, setting: Scenario, deployment: Deployment, load: float, may_stop: bool = False) -> PooledRuns:
+def measure(
+    bench: Bench, scenario: Scenario, deployment: Deployment, load: float, may_stop: bool = False
+) -> PooledRuns:
     """Run every seed, or with `may_stop` only until one is hopeless."""
     runs = []
     for seed in bench.seeds:
-        runs.append(bench.run(setting, deployment, load, seed, may_stop))
+        runs.append(bench.run(scenario, deployment, load, seed, may_stop))
         if runs[-1].stopped:
             break
-    return PooledRuns(setting, runs)
+    return PooledRuns(scenario, runs)
 
 
-def race(bench: Bench, setting: Scenario, load: float) -> dict[str, PooledRuns]:
+def race(bench: Bench, scenario: Scenario, load: float) -> dict[str, PooledRuns]:
     """Run the rules a seed at a time, and return those that were never beaten."""
-    is_batch = TRAFFIC[setting.workload].is_batch
-    rules = setting.rules()
-    survivors = {name: PooledRuns(setting, []) for name in rules}
+    is_batch = TRAFFIC[scenario.workload].is_batch
+    rules = scenario.rules()
+    survivors = {name: PooledRuns(scenario, []) for name in rules}
     for seed in bench.seeds:
         finishers = {}
         for name, so_far in survivors.items():
-            run = bench.run(setting, rules[name], load, seed, may_stop=not is_batch)
+            run = bench.run(scenario, rules[name], load, seed, may_stop=not is_batch)
             if not run.stopped:
-                finishers[name] = PooledRuns(setting, [*so_far.runs, run])
+                finishers[name] = PooledRuns(scenario, [*so_far.runs, run])
         survivors = {
             name: outcome
             for name, outcome in finishers.items()
@@ -111,14 +113,14 @@ def _is_beaten(outcome: PooledRuns, survivors: list[PooledRuns], is_batch: bool)
     return slower and (later or is_batch)
 
 
-def capacity(bench: Bench, setting: Scenario, deployment: Deployment, first_load: float) -> float | None:
+def capacity(bench: Bench, scenario: Scenario, deployment: Deployment, first_load: float) -> float | None:
     """Return a load that meets the SLO while the next, 2% higher, does not. Return None if no load meets it.
 
     Every search uses the same grid of loads, so searches that start apart still share their saved runs.
     """
 
     def trial(deployment: Deployment, load: float, _: bool) -> Trial:
-        outcome = measure(bench, setting, deployment, load, may_stop=True)
+        outcome = measure(bench, scenario, deployment, load, may_stop=True)
         return Trial(outcome.score, stopped_early=outcome.stopped, late_causes=Counter())
 
     sweep = LoadSweep(deployment, RESOLUTION ** _sweep_step(first_load), first_stride=1)
@@ -127,7 +129,7 @@ def capacity(bench: Bench, setting: Scenario, deployment: Deployment, first_load
 
 
 def best_capacity(
-    bench: Bench, setting: Scenario, survivors: dict[str, PooledRuns], first_load: float
+    bench: Bench, scenario: Scenario, survivors: dict[str, PooledRuns], first_load: float
 ) -> tuple[str, float]:
     """Return the rule with the highest capacity, and that capacity, given the result of a race near it.
 
@@ -135,15 +137,15 @@ def best_capacity(
     capacity so far, and searched if it meets the SLO there. That includes the rules that were beaten in the race,
     since some of them lose less as the load grows.
     """
-    rules = setting.rules()
+    rules = scenario.rules()
     leader = min(survivors, key=lambda name: survivors[name].slo_ratio)
     challengers = [name for name in rules if name != leader]
-    best_load = capacity(bench, setting, rules[leader], first_load) or 0.0
+    best_load = capacity(bench, scenario, rules[leader], first_load) or 0.0
     for name in challengers:
         next_load = float(f"{RESOLUTION ** (_sweep_step(best_load or first_load) + 1):.3g}")
-        if measure(bench, setting, rules[name], next_load, may_stop=True).carried:
+        if measure(bench, scenario, rules[name], next_load, may_stop=True).carried:
             leader = name
-            best_load = capacity(bench, setting, rules[name], next_load) or next_load
+            best_load = capacity(bench, scenario, rules[name], next_load) or next_load
     return leader, best_load
 
 

@@ -47,14 +47,19 @@ class Matchup(NamedTuple):
 def matrix_lines(bench: Bench, row: MatrixRow) -> list[TableLine]:
     """Compare our policy with the rules at half the row's load and at all of it, and search if the row asks."""
     bench = row.fitted(bench)
-    setting = row.setting
-    cells = {"Workload": setting.workload, "Worker": setting.worker, "Memory": setting.memory, "Load": f"{row.load:g}"}
-    survivors = race(bench, setting, row.load)
+    scenario = row.scenario
+    cells = {
+        "Workload": scenario.workload,
+        "Worker": scenario.worker,
+        "Memory": scenario.memory,
+        "Load": f"{row.load:g}",
+    }
+    survivors = race(bench, scenario, row.load)
     if not survivors:
         return [TableLine(MATRIX, cells | {"Quickest rule": "**none is near this load**"})]
-    is_batch = TRAFFIC[setting.workload].is_batch
+    is_batch = TRAFFIC[scenario.workload].is_batch
     loads = [row.load] if is_batch else [row.load / 2, row.load]
-    matchups = [Matchup(measure(bench, setting, setting.ours(), load), race(bench, setting, load)) for load in loads]
+    matchups = [Matchup(measure(bench, scenario, scenario.ours(), load), race(bench, scenario, load)) for load in loads]
     lines = [TableLine(MATRIX, cells | _matchup_cells(matchups, is_batch))]
     if row.starts:
         lines.append(_capacity_line(bench, row, survivors))
@@ -64,7 +69,7 @@ def matrix_lines(bench: Bench, row: MatrixRow) -> list[TableLine]:
 def our_capacity(bench: Bench, row: MatrixRow) -> float | None:
     """Return the default policy's capacity on a row that has searches."""
     assert row.starts
-    return capacity(bench, row.setting, row.setting.ours(), row.starts.ours)
+    return capacity(bench, row.scenario, row.scenario.ours(), row.starts.ours)
 
 
 def _matchup_cells(matchups: list[Matchup], is_batch: bool) -> dict[str, str]:
@@ -91,24 +96,24 @@ def _matchup_cells(matchups: list[Matchup], is_batch: bool) -> dict[str, str]:
 def _capacity_line(bench: Bench, row: MatrixRow, survivors: dict[str, PooledRuns]) -> TableLine:
     """Search for our capacity and, if the row asks, for the best rule's."""
     assert row.starts
-    setting = row.setting
+    scenario = row.scenario
     load = our_capacity(bench, row)
-    columns = [_figures_at(bench, setting, setting.ours(), load)]
-    cells = {"Workload": setting.workload, "Memory": setting.memory, "Best rule": "not searched", "Ratio": MISSING}
+    columns = [_figures_at(bench, scenario, scenario.ours(), load)]
+    cells = {"Workload": scenario.workload, "Memory": scenario.memory, "Best rule": "not searched", "Ratio": MISSING}
     if row.starts.rules:
-        rule, rule_load = best_capacity(bench, setting, survivors, row.starts.rules)
+        rule, rule_load = best_capacity(bench, scenario, survivors, row.starts.rules)
         cells |= {"Best rule": f"`{rule}`", "Ratio": ratio(load, rule_load)}
-        columns.append(_figures_at(bench, setting, setting.rules()[rule], rule_load))
+        columns.append(_figures_at(bench, scenario, scenario.rules()[rule], rule_load))
     for name in columns[0]:
         cells[name] = " / ".join(column.get(name, MISSING) for column in columns)
     return TableLine(CAPACITY, cells)
 
 
-def _figures_at(bench: Bench, setting: Scenario, deployment: Deployment, load: float | None) -> dict[str, str]:
+def _figures_at(bench: Bench, scenario: Scenario, deployment: Deployment, load: float | None) -> dict[str, str]:
     """Return a capacity that has been found, with the tails and refusals there."""
     if not load:
         return {"Capacity": "none"}
-    outcome = measure(bench, setting, deployment, load, may_stop=True)
+    outcome = measure(bench, scenario, deployment, load, may_stop=True)
     return {
         "Capacity": f"{load:g}",
         "TTFT p99": FIGURES["TTFT p99"](outcome.score),
@@ -194,12 +199,12 @@ def choice_lines(bench: Bench, name: str) -> list[TableLine]:
     """Search for our capacity with one choice made, and compare it with that of the unchanged row."""
     choice = DEPLOYMENT_CHOICES[name]
     row = ROWS[choice.row]
-    deployment = choice.change(row.setting.ours())
-    load = capacity(bench, row.setting, deployment, choice.first_load)
+    deployment = choice.change(row.scenario.ours())
+    load = capacity(bench, row.scenario, deployment, choice.first_load)
     cells = {
-        "Workload": row.setting.workload,
-        "Memory": row.setting.memory,
+        "Workload": row.scenario.workload,
+        "Memory": row.scenario.memory,
         "Change": choice.description,
         "Over the unchanged row": ratio(load, our_capacity(bench, row)),
     }
-    return [TableLine(CHOICES, cells | _figures_at(bench, row.setting, deployment, load))]
+    return [TableLine(CHOICES, cells | _figures_at(bench, row.scenario, deployment, load))]

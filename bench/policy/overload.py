@@ -53,9 +53,9 @@ def overload_lines(bench: Bench, workload: str) -> list[TableLine]:
         return [TableLine(OVERLOAD, {"Workload": workload, "Load": "**no load is carried**"})]
 
     def window(multiple: float, keys: int) -> OverloadCounts:
-        deployment = row.setting.ours()
+        deployment = row.scenario.ours()
         seeds = bench.seeds if keys == 1 else bench.seeds[:MANY_KEYS_SEEDS]
-        return _summed([bench.overload(row.setting, deployment, multiple * load, seed, keys) for seed in seeds])
+        return _summed([bench.overload(row.scenario, deployment, multiple * load, seed, keys) for seed in seeds])
 
     at_capacity = window(1, keys=1)
     lines = []
@@ -85,17 +85,17 @@ def _overload_cells(window: OverloadCounts, at_capacity: OverloadCounts) -> dict
 
 def crowd_lines(bench: Bench, workload: str, agents: int) -> list[TableLine]:
     """Compare our throughput in a crowd with that of the rule that has the most on the first seed."""
-    setting = ROWS[f"{workload}/h20/private"].setting
-    rules = setting.rules()
+    scenario = ROWS[f"{workload}/h20/private"].scenario
+    rules = scenario.rules()
     bench = replace(bench, span_share=CROWD_SPAN_SHARE)
 
     def turns_per_s(deployment: Deployment, seeds: tuple[int, ...]) -> float:
-        window = _summed([bench.overload(setting, deployment, 0, seed, crowd=agents) for seed in seeds])
+        window = _summed([bench.overload(scenario, deployment, 0, seed, crowd=agents) for seed in seeds])
         return window.served / window.length_s
 
     best = max(rules, key=lambda name: turns_per_s(rules[name], bench.seeds[:1]))
     theirs = turns_per_s(rules[best], bench.seeds)
-    ours = turns_per_s(setting.ours(), bench.seeds)
+    ours = turns_per_s(scenario.ours(), bench.seeds)
     cells = {
         "Workload": workload,
         "Agents": str(agents),

@@ -20,18 +20,18 @@ class SearchStarts(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixRow:
-    """A setting and its load. Capacity is searched for only where there are `starts`."""
+    """A scenario and its load. Capacity is searched for only where there are `starts`."""
 
-    setting: Scenario
+    scenario: Scenario
     load: float
     starts: SearchStarts | None
 
     def fitted(self, bench: Bench) -> Bench:
         """Return the seeds and span for this row. Rows with the most requests to a seed get fewer of them."""
-        is_recorded_or_agentic = TRAFFIC[self.setting.workload].source is not None
-        if self.setting.worker == "roomy" and is_recorded_or_agentic:
+        is_recorded_or_agentic = TRAFFIC[self.scenario.workload].source is not None
+        if self.scenario.worker == "roomy" and is_recorded_or_agentic:
             return replace(bench, seeds=bench.seeds[:1], span_share=ROOMY_SPAN_SHARE)
-        if self.setting.worker == "roomy" or (self.setting.worker == "dense" and is_recorded_or_agentic):
+        if self.scenario.worker == "roomy" or (self.scenario.worker == "dense" and is_recorded_or_agentic):
             return replace(bench, seeds=bench.seeds[:1])
         return bench
 

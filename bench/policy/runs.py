@@ -62,14 +62,14 @@ class OverloadCounts(msgspec.Struct):
     big_sessions_admitted: int
 
 
-def run_to_the_end(order: RunSpec, traces: Path) -> SteadyRun:
+def run_to_the_end(spec: RunSpec, traces: Path) -> SteadyRun:
     """Simulate the workload at a steady load."""
-    workload = _draw(order.workload, traces, order.load, order.seed, order.span_s)
-    clients = Clients(retries=sys.maxsize if TRAFFIC[order.workload].is_batch else 0)
-    max_late = HOPELESS_SHARE * workload.requests if order.may_stop else math.inf
+    workload = _draw(spec.workload, traces, spec.load, spec.seed, spec.span_s)
+    clients = Clients(retries=sys.maxsize if TRAFFIC[spec.workload].is_batch else 0)
+    max_late = HOPELESS_SHARE * workload.requests if spec.may_stop else math.inf
     records: list[Record] = []
     late = 0
-    for record in Simulation(workload, order.deployment, clients).records():
+    for record in Simulation(workload, spec.deployment, clients).records():
         records.append(record)
         if not LIMITS.on_time(record):
             late += 1
@@ -85,26 +85,26 @@ def run_to_the_end(order: RunSpec, traces: Path) -> SteadyRun:
     )
 
 
-def run_overloaded(order: RunSpec, traces: Path) -> OverloadCounts:
+def run_overloaded(spec: RunSpec, traces: Path) -> OverloadCounts:
     """Simulate more traffic than the fleet carries. A crowd retries after a refusal; any other session leaves."""
-    open_source = TRAFFIC[order.workload].source
+    open_source = TRAFFIC[spec.workload].source
     assert open_source
     source = open_source(traces)
-    workload = source.workload(None if order.crowd else order.load, order.seed, order.span_s)
+    workload = source.workload(None if spec.crowd else spec.load, spec.seed, spec.span_s)
     no_sessions = msgspec.structs.replace(workload, sessions=())
-    simulation = Simulation(no_sessions, order.deployment, Clients(retries=sys.maxsize if order.crowd else 0))
+    simulation = Simulation(no_sessions, spec.deployment, Clients(retries=sys.maxsize if spec.crowd else 0))
     records: list[Record] = []
-    if order.crowd:
-        crowd = Crowd(order.crowd, order.span_s, source.endless_conversations(order.seed))
+    if spec.crowd:
+        crowd = Crowd(spec.crowd, spec.span_s, source.endless_conversations(spec.seed))
         simulation.start_crowd(workload, crowd, records.append)
     else:
-        rng = random.Random(order.seed)
+        rng = random.Random(spec.seed)
         for conversation in workload.conversations():
-            key = f"key-{rng.randrange(order.keys)}"
+            key = f"key-{rng.randrange(spec.keys)}"
             for session in conversation:
                 simulation.start(workload, session, records.append, key=key)
-    simulation.timeline.run(order.span_s + DRAIN_S)
-    return count_window([*records, *simulation.proxy.open_records()], order.span_s)
+    simulation.timeline.run(spec.span_s + DRAIN_S)
+    return count_window([*records, *simulation.proxy.open_records()], spec.span_s)
 
 
 def count_window(records: list[Record], span_s: float) -> OverloadCounts:

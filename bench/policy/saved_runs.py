@@ -1,6 +1,6 @@
 """The seeds and spans of one use of the benchmark, and its runs, which are saved as they end.
 
-OUT/rules/RUN.msgpack   the plain rules' runs, each named by a hash of its order
+OUT/rules/RUN.msgpack   the plain rules' runs, each named by a hash of its spec
 OUT/ours/RUN.msgpack    the default policy's
 OUT/*/code              a hash of the code that made them
 """
@@ -47,18 +47,18 @@ class Bench:
     span_share: float = 1  # of each workload's span
 
     def run(
-        self, setting: Scenario, deployment: Deployment, load: float, seed: int, may_stop: bool = False
+        self, scenario: Scenario, deployment: Deployment, load: float, seed: int, may_stop: bool = False
     ) -> SteadyRun:
         """Return a run at a steady load."""
-        order = RunSpec(setting.workload, deployment, load, seed, self._span_s(setting), may_stop)
-        return self._load_or_simulate(order, SteadyRun, run_to_the_end)
+        spec = RunSpec(scenario.workload, deployment, load, seed, self._span_s(scenario), may_stop)
+        return self._load_or_simulate(spec, SteadyRun, run_to_the_end)
 
     def overload(
-        self, setting: Scenario, deployment: Deployment, load: float, seed: int, keys: int = 1, crowd: int = 0
+        self, scenario: Scenario, deployment: Deployment, load: float, seed: int, keys: int = 1, crowd: int = 0
     ) -> OverloadCounts:
         """Return the counts of a run past capacity."""
-        order = RunSpec(setting.workload, deployment, load, seed, self._span_s(setting), keys=keys, crowd=crowd)
-        return self._load_or_simulate(order, OverloadCounts, run_overloaded)
+        spec = RunSpec(scenario.workload, deployment, load, seed, self._span_s(scenario), keys=keys, crowd=crowd)
+        return self._load_or_simulate(spec, OverloadCounts, run_overloaded)
 
     def discard_stale_runs(self, keep_baselines: bool = False) -> None:
         """Delete the saved runs that a change to the code may have made untrue."""
@@ -68,17 +68,17 @@ class Bench:
             only_ours = _files(OUR_CODE) - {ROOT / PLAIN_POLICIES}
             _discard_if_changed(self.out / "rules", all_files - only_ours)
 
-    def _span_s(self, setting: Scenario) -> float:
-        return TRAFFIC[setting.workload].span_s * self.span_share
+    def _span_s(self, scenario: Scenario) -> float:
+        return TRAFFIC[scenario.workload].span_s * self.span_share
 
     def _load_or_simulate(
-        self, order: RunSpec, kind: type[Result], simulate: Callable[[RunSpec, Path], Result]
+        self, spec: RunSpec, kind: type[Result], simulate: Callable[[RunSpec, Path], Result]
     ) -> Result:
-        folder = "ours" if order.deployment.policy == DEFAULT_POLICY else "rules"
-        path = self.out / folder / f"{digest(kind.__name__, order)}.msgpack"
+        folder = "ours" if spec.deployment.policy == DEFAULT_POLICY else "rules"
+        path = self.out / folder / f"{digest(kind.__name__, spec)}.msgpack"
         result = load_from_checkpoint(path, kind)
         if result is None:
-            result = simulate(order, self.traces)
+            result = simulate(spec, self.traces)
             save_to_checkpoint(path, result)
         return result
 

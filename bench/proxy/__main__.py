@@ -56,7 +56,8 @@ CPU_CASES = [
 async def measure_cpu(client: aiohttp.ClientSession, options: argparse.Namespace) -> None:
     """Print each router's CPU time for a request, and the first router's over each other's."""
     names = options.routers
-    ratio_columns = [f"ours ÷ {name}" for name in names[1:]]
+    first = "ours" if names[0] == OURS else names[0]
+    ratio_columns = [f"{first} ÷ {name}" for name in names[1:]]
     print_header("Router CPU for a request, µs", ["Request", *names, *ratio_columns])
     with start_workers(WORKERS, ROOMY_KV_TOKENS) as urls:
         async with AsyncExitStack() as stack:

@@ -33,9 +33,9 @@ def count_saved(bench, folder):
 
 def test_every_policy_of_a_row_has_the_same_fleet_and_only_ours_starts_from_the_default_profile():
     for row in ROWS.values():
-        ours = row.setting.ours()
+        ours = row.scenario.ours()
         assert ours.router_profile == load_profile()
-        for rule in row.setting.rules().values():
+        for rule in row.scenario.rules().values():
             assert rule.profile == ours.profile
             assert rule.workers == ours.workers
             assert rule.pool_tokens == ours.pool_tokens
@@ -52,10 +52,10 @@ def test_private_tiers_and_the_pool_are_the_same_memory():
 
 
 def test_a_race_drops_rules_but_finds_the_same_best_figures_as_running_them_all(bench):
-    setting = Scenario("agentic", "h20", "gpu")
-    survivors = race(bench, setting, 0.4)
+    scenario = Scenario("agentic", "h20", "gpu")
+    survivors = race(bench, scenario, 0.4)
     assert count_saved(bench, "rules") < len(RULES) * len(bench.seeds)
-    everyone = [measure(bench, setting, rule, 0.4) for rule in setting.rules().values()]
+    everyone = [measure(bench, scenario, rule, 0.4) for rule in scenario.rules().values()]
     assert min(rule.latency_s for rule in survivors.values()) == min(rule.latency_s for rule in everyone)
     assert max(rule.on_time for rule in survivors.values()) == max(rule.on_time for rule in everyone)
 
@@ -84,10 +84,10 @@ def test_a_reply_stalls_for_its_neighbours_prefill(bench):
 
 
 def test_a_batch_is_retried_until_it_is_served_and_scored_by_its_last_reply(bench):
-    setting = Scenario("rollouts", "h20", "gpu")
-    ours = setting.ours()
+    scenario = Scenario("rollouts", "h20", "gpu")
+    ours = scenario.ours()
     cramped = replace(ours, settings=ours.settings.model_copy(update={"max_active": 1, "max_queue": 0}))
-    outcome = measure(replace(bench, seeds=(4,)), setting, cramped, 16)
+    outcome = measure(replace(bench, seeds=(4,)), scenario, cramped, 16)
     assert outcome.score.failed == 0
     assert outcome.refused == 0.5
     assert outcome.latency_s == outcome.runs[0].sample.latency_s.max()
@@ -153,10 +153,10 @@ def test_a_window_counts_the_last_two_thirds_and_no_turn_that_was_never_sent():
 
 
 def test_admission_refuses_sessions_past_capacity_and_a_crowd_keeps_working(bench):
-    setting = Scenario("agentic", "h20", "private")
-    surge = bench.overload(setting, setting.ours(), 4, seed=4, keys=3)
+    scenario = Scenario("agentic", "h20", "private")
+    surge = bench.overload(scenario, scenario.ours(), 4, seed=4, keys=3)
     assert 0 < surge.sessions_admitted < surge.sessions
-    few, many = (bench.overload(setting, setting.rules()["sticky"], 0, seed=4, crowd=agents) for agents in (2, 16))
+    few, many = (bench.overload(scenario, scenario.rules()["sticky"], 0, seed=4, crowd=agents) for agents in (2, 16))
     assert 0 < 2 * few.served < many.served
 
 
