@@ -45,7 +45,10 @@ def present_load(traffic: SearchTraffic, load: float | None, agents: int | None)
     if load is not None:
         name = f"Your load of {rounded(load)} {source.load_unit}"
     elif source.has_clock:
-        load = max(1, _busiest_hour_load(source))
+        # If the conversations all start early, as in a batch of rollouts, their rate of starts did not last. Kept up,
+        # it would mean more agents at once than the trace has in all.
+        all_at_once = len(source.trace.conversations()) / traffic.agents
+        load = min(max(1, _busiest_hour_load(source)), all_at_once)
         name = "Your trace's busiest hour" if load > 1 else "Your trace's load"
     else:
         return None

@@ -65,6 +65,16 @@ def test_a_short_log_is_sized_for_its_recorded_rate(tmp_path):
     assert present_load(log_of(tmp_path, FIRST_HOUR_S), load=None, agents=None).load == 1
 
 
+@pytest.mark.parametrize("minutes", [30, 180])
+def test_agents_that_all_start_early_are_counted_once(tmp_path, minutes):
+    """120 agents start in the first minute, and each then sends a request a minute."""
+    path = tmp_path / "log.csv"
+    rows = [f"{60 * minute + agent / 2},a{agent},1000,10\n" for minute in range(minutes) for agent in range(120)]
+    path.write_text("timestamp,session_id,input_tokens,output_tokens\n" + "".join(rows))
+    traffic = measure_traffic(open_source(str(path), time_unit="s"), PROFILE, 8, LatencyLimits(), seeds=(1,))
+    assert present_load(traffic, load=None, agents=None).name == "Your trace's load (120 agents at once)"
+
+
 def test_a_given_load_replaces_the_logs_own(tmp_path):
     assert present_load(log_of(tmp_path, TEN_HOURS_S), load=2, agents=None).load == 2
 
