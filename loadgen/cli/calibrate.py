@@ -17,6 +17,10 @@ from router.inputs import InputError, suggest_name, validated
 from router.profiles import DEFAULT_PROFILE, load_profile
 
 _MIN_TIMEOUT_S = 300  # for one probe
+_ASSUMED_KV_SIZE = (
+    f"kv_token_bytes cannot be measured, and is that of {DEFAULT_PROFILE}. `loadgen capacity` sizes host memory by it, "
+    "so for another model, give its estimate from `loadgen profile` as --profile."
+)
 
 
 def calibrate(
@@ -50,6 +54,8 @@ def calibrate(
         stderr.print(f"error: {error}", soft_wrap=True)
         raise typer.Exit(1) from None
 
+    if profile == DEFAULT_PROFILE:
+        calibration.warnings.append(_ASSUMED_KV_SIZE)
     save_profile(calibration.profile, path)
     if as_json:
         print_json(as_builtins({**vars(calibration), "file": str(path)}))

@@ -24,10 +24,10 @@ from loadgen.cli.scheduler_options import (
     scheduler_settings,
 )
 from loadgen.cli.simulate import POLICY_HELP
-from loadgen.cli.trace_options import cut_to_context, takes_trace
+from loadgen.cli.trace_options import compact_to_context, takes_trace
 from loadgen.formatting import duration
 from loadgen.report.show import EXIT_INTERRUPTED, show
-from loadgen.report.verdict import ESTIMATED_PROFILE, with_caveats
+from loadgen.report.verdict import ESTIMATED_PROFILE, describe_doubts
 from loadgen.runs.folder import RunSetup, SearchResult, save_search
 from loadgen.runs.progress import Progress
 from loadgen.search import advice
@@ -95,7 +95,7 @@ def capacity(
     splits, split_notes = hardware.splits_for(source.trace)
     if not hardware.host_memory_given:
         splits = with_default_host_memory(splits)
-    source, cut_notes = cut_to_context(source, min(split.profile.context for split in splits))
+    source, compaction_notes = compact_to_context(source, min(split.profile.context for split in splits))
 
     # Every TP size is scored against the ideal times of the smallest, or a faster worker would face a stricter SLO.
     smallest = splits[0]
@@ -112,7 +112,7 @@ def capacity(
     )
     layouts = candidates.layouts()
     present = None if source.too_short_reason else present_load(traffic, load, agents)
-    doubts = with_caveats("", _caveats(traffic, hardware)).strip()
+    doubts = describe_doubts(_caveats(traffic, hardware))
     for line in filter(None, [*obstacles(traffic, candidates, bool(present)), doubts]):
         stderr.print(line, soft_wrap=True)
 
@@ -140,7 +140,7 @@ def capacity(
                 **describe_settings(settings),
                 "trace notes": " ".join(source.notes) or "none",
             },
-            notes=[*split_notes, *cut_notes],
+            notes=[*split_notes, *compaction_notes],
         ),
         load_unit=source.load_unit,
         agents_per_load=traffic.agents,

@@ -19,7 +19,8 @@ from loadgen.cli.model_options import (
     open_model_on_gpu,
 )
 from loadgen.profiles.engines import SGLANG, VLLM, VLLM_WITH_NIXL
-from loadgen.simulate.hardware import GB, GpuSplit, host_kv_gb
+from loadgen.profiles.host_memory import host_kv_gb
+from loadgen.simulate.hardware import GB, GpuSplit
 from loadgen.traces.trace import Trace
 from router.console import stderr, with_options
 from router.env_file import format_setting
@@ -57,12 +58,12 @@ class Hardware:
         """Whether `router deploy` would run aggregators here. NIXL has CUDA IPC, but Mooncake needs RDMA."""
         return self.rdma or self.stack == NIXL_STACK
 
-    def one_split_for(self, trace: Trace) -> GpuSplit:
-        """Return the split with the smallest TP size that suits the trace, for a command that runs only one."""
+    def one_split_for(self, trace: Trace) -> tuple[GpuSplit, list[str]]:
+        """Return the split with the smallest TP size that suits the trace, and a note on each that does not."""
         if self.tp_given and len(self.splits) > 1:
             raise InputError("give --tp once; `loadgen capacity` compares TP sizes")
-        splits, _ = self.splits_for(trace)
-        return splits[0]
+        splits, notes = self.splits_for(trace)
+        return splits[0], notes
 
     def splits_for(self, trace: Trace) -> tuple[list[GpuSplit], list[str]]:
         """Return the splits whose context is long enough for the trace, and a note on each of the others.

@@ -29,6 +29,7 @@ from loadgen.cli.scheduler_options import (
     scheduler_settings,
 )
 from loadgen.cli.trace_options import LoadOption, SpanOption, print_new_notes, takes_trace
+from loadgen.formatting import counted
 from loadgen.report.show import show_and_exit
 from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.folder import RunSetup, new_folder, save_run
@@ -41,7 +42,7 @@ from loadgen.traces.workload import TraceSource
 from router.console import JsonFlag
 from router.inputs import InputError
 from router.profiles import load_profile
-from router.scheduling import DEFAULT_POLICY
+from router.scheduling import DEFAULT_POLICY, Profile
 
 POLICY_HELP = f"{', '.join(POLICY_NAMES)} or all; repeat to compare."
 _AGGREGATORS_HELP = "How many of the workers are aggregators, under the policies that hand off."
@@ -82,7 +83,7 @@ def simulate(
     as_json: JsonFlag = False,
 ) -> None:
     """Run the same workload under each policy, save the runs, and compare them."""
-    split = hardware.one_split_for(source.trace)
+    split, split_notes = hardware.one_split_for(source.trace)
     limits = latency_limits(ttft_limit, tpot_limit)
     settings = scheduler_settings(heavy_threshold, max_wait, limits).model_copy(update={"admission": admission})
     variants = _parse_mix(mix or [], split.workers)
@@ -104,7 +105,7 @@ def simulate(
     demand = Demand(source=compacted, load=load, span_s=span, seed=seed, retries=retries, crowd=crowd)
     demand = demand.with_surge_options(surge, surge_at, surge_for)
     workload = demand.workload()
-    notes = print_new_notes(workload.notes, source)
+    notes = [*split_notes, *print_new_notes(workload.notes, source), *_mix_notes(variants, split.profile)]
 
     folder = new_folder(out, "simulate")
     runs = []
@@ -163,10 +164,23 @@ def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
     return tuple(variants)
 
 
+def _mix_notes(variants: tuple[WorkerVariant, ...], profile: Profile) -> list[str]:
+    """Return a note if workers with a profile of their own lack the host memory that the others have."""
+    without = sum(variant.profile is not None and not variant.profile.host_kv_tokens for variant in variants)
+    if not without or not profile.host_kv_tokens:
+        return []
+    return [
+        f"Host memory is off on {counted(without, 'worker(s)')} of --mix: --ram and --host-kv do not reach a worker "
+        "with its own profile. Set host_kv_tokens in that profile."
+    ]
+
+
 def _describe_fleet(deployment: Deployment, mix: list[str]) -> dict[str, str]:
     description = {"workers": str(deployment.workers), "aggregators": str(deployment.aggregators)}
     if deployment.profile.host_kv_tokens:
         description["host memory"] = f"{deployment.profile.host_kv_tokens:,} tokens for each worker"
+        if any(variant.profile for variant in deployment.mixed):
+            description["host memory"] += " without a profile of its own"
     if deployment.pool_tokens:
         description["KV pool"] = f"{deployment.pool_tokens:,} tokens"
     if mix:

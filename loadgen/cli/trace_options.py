@@ -81,12 +81,12 @@ def print_new_notes(notes: Sequence[str], source: TraceSource) -> list[str]:
     return new_notes
 
 
-def cut_to_context(source: TraceSource, context: int) -> tuple[TraceSource, list[str]]:
+def compact_to_context(source: TraceSource, context: int) -> tuple[TraceSource, list[str]]:
     """Compact the conversations that outgrow the engines' context. Also print and return notes on what that changes."""
-    cut_source = source.within_context(context)
-    notes = [note for note in cut_source.trace.notes if note not in source.trace.notes]
+    compacted = source.within_context(context)
+    notes = [note for note in compacted.trace.notes if note not in source.trace.notes]
     _print_notes(notes)
-    return cut_source, notes
+    return compacted, notes
 
 
 def _print_notes(notes: Sequence[str]) -> None:

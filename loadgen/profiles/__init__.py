@@ -8,6 +8,7 @@ shape.py         works out the sizes of the weights, the attention and the state
 gpus.py          lists the GPUs' data sheets
 engines.py       says how much of a GPU's memory each engine takes
 estimate.py      turns a shape, a GPU and an engine into memory sizes and times
+host_memory.py   says how much of a node's RAM is left for KV
 """
 
 

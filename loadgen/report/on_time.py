@@ -31,7 +31,7 @@ def first_tokens_on_time(run: RecordedRun) -> float | None:
     for record in run.records:
         if record.ttft_s is None:
             continue
-        cached_tokens = record.ideal_cached_tokens if record.hit_tokens is None else record.hit_tokens
+        cached_tokens = record.likely_hit_tokens
         prefill_s = run.setup.profile.prefill_s(max(0, record.input_tokens - cached_tokens), cached_tokens)
         timed += 1
         if record.ttft_s <= run.setup.limits.allowed_ttft_s(prefill_s):

@@ -175,7 +175,7 @@ def _prefill_interval(record: Record, profile: Profile) -> Interval:
     """Return when the request's prefill ran or, if it was sliced, the piece after its last slice."""
     if record.first_token_s is None:
         return Interval(record.end_s, record.end_s)
-    hit_tokens = record.ideal_cached_tokens if record.hit_tokens is None else record.hit_tokens
+    hit_tokens = record.likely_hit_tokens
     new_tokens = record.input_tokens - hit_tokens
     transfer_s = profile.transfer_s(new_tokens) if record.prefill_worker else 0
     end_s = max(record.sent_s, record.first_token_s - transfer_s)

@@ -36,14 +36,14 @@ def verdict(runs: Sequence[RecordedRun], searches: Sequence[SearchResult] = ()) 
             return no_verdict(caveat)
     if any(run.setup.profile.estimated for run in runs):
         caveats.append(ESTIMATED_PROFILE)
-    return with_caveats(_outcome(runs), caveats)
+    return f"{_outcome(runs)} {describe_doubts(caveats)}".strip()
 
 
-def with_caveats(verdict: str, caveats: Sequence[str]) -> str:
-    """Append the reasons to doubt a verdict. They are part of it because people quote it without the notes."""
+def describe_doubts(caveats: Sequence[str]) -> str:
+    """Return the reasons to doubt a verdict, if any. They are part of it because people quote it without the notes."""
     if not caveats:
-        return verdict
-    return f"{verdict} This verdict is rough: {'; '.join(dict.fromkeys(caveats))}."
+        return ""
+    return f"This verdict is rough: {'; '.join(dict.fromkeys(caveats))}."
 
 
 def provenance(runs: Sequence[RecordedRun], searches: Sequence[SearchResult]) -> str:

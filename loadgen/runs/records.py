@@ -60,3 +60,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
             return self.cached_tokens
         # After a handoff some engines count the transferred tokens as cached.
         return min(self.cached_tokens, self.ideal_cached_tokens)
+
+    @property
+    def likely_hit_tokens(self) -> int:
+        """`hit_tokens`, or the ideal worker's hits if the server did not report its own."""
+        return self.ideal_cached_tokens if self.hit_tokens is None else self.hit_tokens

@@ -6,11 +6,6 @@ from router.scheduling import Profile
 
 GB = 10**9
 
-# What `router deploy` wants left free beside the KV.
-_SYSTEM_GB = 16
-_ENGINE_GB = 13  # for each GPU: its engine, and a pool's staging buffer
-_ENGINE_SHM_GB = 1  # for each GPU, in /dev/shm
-
 
 class GpuSplit(NamedTuple):
     """One way to divide the GPUs into workers."""
@@ -39,13 +34,3 @@ class GpuSplit(NamedTuple):
         """Return the same split, with this much host memory for KV."""
         tokens = int(bytes_per_gpu / self.token_bytes_per_gpu)
         return self._replace(profile=self.profile.model_copy(update={"host_kv_tokens": tokens}))
-
-
-def host_kv_gb(ram_gb: int, gpus: int) -> int:
-    """Return how much of a node's RAM holds KV, for each GPU.
-
-    That is at most half, since vLLM keeps KV in /dev/shm, and Linux gives that half of the RAM by default.
-    """
-    in_shm_gb = ram_gb // 2 // gpus - _ENGINE_SHM_GB
-    beside_engines_gb = (ram_gb - _SYSTEM_GB) // gpus - _ENGINE_GB
-    return max(0, min(in_shm_gb, beside_engines_gb))

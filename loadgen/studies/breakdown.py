@@ -124,9 +124,8 @@ def _group_by_nearest_cell(records: Iterable[Record]) -> dict[tuple[int, float],
     for record in records:
         if record.error is not None or record.tpot_s is None or not record.input_tokens:
             continue
-        hit_tokens = record.ideal_cached_tokens if record.hit_tokens is None else record.hit_tokens
         input_tokens = 2 ** round(math.log2(record.input_tokens))
-        hit_ratio = round(hit_tokens / record.input_tokens / _HIT_RATIO_STEP) * _HIT_RATIO_STEP
+        hit_ratio = round(record.likely_hit_tokens / record.input_tokens / _HIT_RATIO_STEP) * _HIT_RATIO_STEP
         if input_tokens in INPUT_TOKENS and hit_ratio in HIT_RATIOS:
             groups[input_tokens, hit_ratio].append(record)
     return groups

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from loadgen.profiles.host_memory import ENGINE_GB, ENGINE_SHM_GB, SYSTEM_GB, VLLM_STAGING_GB
 from router.deploy.machine import GB, Machine
 from router.deploy.model import DEFAULT_CONTEXT, DerivedSettings
 from router.deploy.node import NodeSettings
@@ -10,15 +11,8 @@ from router.deploy.node import NodeSettings
 KV_SHARE = 0.6
 """The default share of the node's memory. The rest lets the page cache keep the weights, for a quick restart."""
 
-# What is left free for the system, and for each GPU's engine. These are our estimates: on a CPU an engine takes 4 GB.
-SYSTEM_GB = 16
-ENGINE_GB = 8
 MIN_ENGINE_GB = 2
-
-ENGINE_SHM_GB = 1
-"""For vLLM's queues and NCCL's buffers, which share /dev/shm with the host tier."""
-VLLM_STAGING_GB = 5
-"""The `local_buffer_size` of vLLM's Mooncake client is 4 GiB."""
+"""Settings that leave less than this for each GPU's engine are refused."""
 SGLANG_STAGED_CONTEXTS = 1.5
 """SGLang recomputes a hit that is longer than its staging buffer, which also holds the writes in flight."""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from loadgen.cli.hardware_options import STACK_ENGINES, takes_hardware
-from loadgen.simulate.hardware import host_kv_gb
+from loadgen.profiles.host_memory import host_kv_gb
 from router.deploy.host_memory import MemoryBudget
 from router.deploy.machine import Machine
 from router.deploy.model import DerivedSettings, derive_settings

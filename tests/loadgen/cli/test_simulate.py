@@ -5,6 +5,7 @@ import json
 import pytest
 
 from router.inputs import InputError
+from router.profiles import DEFAULT_PROFILE
 from tests.loadgen.invoke import document
 from tests.loadgen.profiles.configs import DEFAULT_MODEL
 
@@ -22,6 +23,18 @@ def simulate(tmp_path):
 
 def test_host_memory_reaches_the_workers(simulate):
     assert simulate("--host-kv", 900_000)["setup"]["profile"]["host_kv_tokens"] == 900_000
+
+
+def test_the_run_says_which_workers_get_no_host_memory(simulate):
+    setup = simulate("--host-kv", 900_000, "--mix", f"3:{DEFAULT_PROFILE}", "--mix", "2:1.5")["setup"]
+    assert setup["settings"]["host memory"] == "900,000 tokens for each worker without a profile of its own"
+    assert setup["notes"][-1].startswith("Host memory is off on 3 workers")
+
+
+def test_the_run_says_why_a_smaller_tp_size_was_passed_over(simulate, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEFAULT_MODEL))
+    setup = simulate("--model", tmp_path, "--gpu", "A100-40GB")["setup"]
+    assert "is left out, since its context" in setup["notes"][0]
 
 
 def test_the_fleet_can_be_a_model_on_some_gpus(simulate, tmp_path):

@@ -67,6 +67,14 @@ def test_chromium_shows_the_verdict_first_and_every_chart_with_nothing_fetched(p
     assert found == {"first": "Use it.", "drawn": [True] * 4, "outside": 0, "overflows": False}
 
 
+def test_the_headline_ends_with_the_verdicts_first_paragraph(tmp_path):
+    result = search(RecordedRun(setup("run"), [record()]))
+    result.verdict = "About 9 agents can work.\nHost memory adds 5%. It is slow."
+    write_page(tmp_path / "report.html", [], [result])
+    html = (tmp_path / "report.html").read_text()
+    assert "<h1>About 9 agents can work.</h1><p>Host memory adds 5%. It is slow.</p>" in html
+
+
 def test_the_page_stays_small_for_a_long_run(tmp_path):
     records = []
     for number in range(30_000):

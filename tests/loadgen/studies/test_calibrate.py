@@ -134,6 +134,7 @@ async def test_a_failed_transfer_keeps_the_rest_of_the_profile(tmp_path):
     assert [point["tokens"] for point in found["fits"]["prefill"]["points"]] == [33, 65, 129]
     assert any("proves nothing" in warning for warning in found["warnings"])
     assert any("beyond 129 tokens is extrapolated" in warning for warning in found["warnings"])
+    assert any("kv_token_bytes cannot be measured" in warning for warning in found["warnings"])
     assert load_profile(found["file"]).model_dump() == found["profile"]
 
 
