@@ -8,9 +8,10 @@ from yarl import URL
 
 from router.admin.lookup import FoundRequests
 from router.admin.snapshot import Status
-from router.engines import Endpoint, EngineClient, TransportError
+from router.engines import TransportError
 from router.inputs import InputError
 from router.protocols import as_dict, try_loads
+from router.remote import client_with_key, router_url
 
 T = TypeVar("T")
 
@@ -29,11 +30,8 @@ class RouterClient:
     """A connection to one router. Each method raises InputError, with what to change, if it gets no answer."""
 
     def __init__(self, url: str, key: str | None) -> None:
-        try:
-            self._url = Endpoint(url=url).url.removesuffix("/metrics")
-        except ValueError:
-            raise InputError("--url must be the router's address, such as http://127.0.0.1:8000") from None
-        self._client = EngineClient(key)
+        self._url = router_url(url, "/metrics")
+        self._client = client_with_key(key)
 
     async def __aenter__(self) -> Self:
         return self

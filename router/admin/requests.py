@@ -27,7 +27,7 @@ async def show_requests(url: str, key: str | None, query: str, problems_only: bo
 
 
 def _why_none(query: str, problems_only: bool, searched: int) -> str:
-    kind = "late or failed request" if problems_only else "request"
+    kind = "late or failed request, or cache miss," if problems_only else "request"
     message = f"No {kind} was found among the open ones and the last {searched:,} that have ended."
     if query:
         message += " The search needs a whole request id, session id or key name."

@@ -57,7 +57,7 @@ async def _draw_recent(router: RouterClient) -> Group:
 
 
 def _problem_lines(status: Status) -> list[Text]:
-    return [Text(f"! {problem}", "bold red") for problem in status.problems]
+    return [Text(f"! {printable(problem)}", "bold red") for problem in status.problems]
 
 
 def _draw(status: Status, traffic_title: str) -> Group:
@@ -94,7 +94,7 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             str(worker.sessions),
         ]
         if has_several_models:
-            cells.append(worker.model)
+            cells.append(printable(worker.model or ""))
         table.add_row(*cells)
     return table
 
@@ -109,13 +109,12 @@ def _miss_lines(misses: CacheMisses) -> list[RenderableType]:
         table.add_column(heading, justify="right")
     for group in groups:
         key = "-" if group.key in UNNAMED_KEYS else group.key
-        table.add_row(Text(key), group.cause, f"{group.turns:,}", format_duration(group.lost_gpu_s))
+        table.add_row(printable(key), group.cause, f"{group.turns:,}", format_duration(group.lost_gpu_s))
     advice = {group.cause: Text(f"{group.cause}: {group.reason}. {group.advice}", "dim") for group in groups}
-    title = Text(
-        f"Cache misses in the last {misses.period_s / 60:,.0f} min" if misses.period_s >= 60 else "Cache misses"
-    )
-    title.stylize("bold")
-    return [title, table, *advice.values()]
+    title = "Cache misses"
+    if misses.period_s >= 60:
+        title += f" in the last {misses.period_s / 60:,.0f} min"
+    return [Text(title, "bold"), table, *advice.values()]
 
 
 def _pool_line(pool: PoolStatus) -> Text:
@@ -164,7 +163,7 @@ def _traffic_table(traffic: TrafficSummary) -> Table:
     _add_speed_rows(table, traffic.overall)
     if len(traffic.models) > 1:
         for model, speeds in traffic.models.items():
-            table.add_row(model, f"{speeds.requests:,} requests")
+            table.add_row(printable(model), f"{speeds.requests:,} requests")
             _add_speed_rows(table, speeds, indent="  ")
     _add_token_rows(table, traffic.tokens)
     if traffic.hit_ratio is not None:

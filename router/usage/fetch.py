@@ -8,8 +8,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from router.engines import Endpoint, EngineClient, TransportError
+from router.engines import TransportError
 from router.inputs import InputError, suggest_file
+from router.remote import client_with_key, router_url
 from router.usage.ledger import Ledger
 from router.usage.report import Query, Report, make_report
 from router.usage.route import USAGE_PATH
@@ -22,12 +23,9 @@ _FOLDER_HINT = "or read its usage folder with --dir. The router's log names that
 async def ask_router(url: str, key: str | None, parameters: Mapping[str, str]) -> Report:
     """Return the report of the router at `url`. Raises InputError, with what to change, if that fails."""
     Query.parse(parameters)
+    url = router_url(url, USAGE_PATH)
     try:
-        url = Endpoint(url=url).url.removesuffix(USAGE_PATH)
-    except ValueError:
-        raise InputError("--url must be the router's address, such as http://127.0.0.1:8000") from None
-    try:
-        async with asyncio.timeout(TIMEOUT_S), EngineClient(key) as client:
+        async with asyncio.timeout(TIMEOUT_S), client_with_key(key) as client:
             status, body = await client.call(f"{url}{USAGE_PATH}?{urlencode(parameters)}")
     except TransportError as error:
         cause = str(error) or "timed out"

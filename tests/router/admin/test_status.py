@@ -10,13 +10,14 @@ import pytest
 from prometheus_client.samples import Sample
 
 from router.admin.client import RouterClient
-from router.admin.misses import CacheMisses
+from router.admin.misses import CacheMisses, MissGroup
 from router.admin.readings import Reading
 from router.admin.snapshot import RECENT_S, build_status
 from router.admin.status import show_status, watch_status
 from router.inputs import InputError
 from tests.manual_clock import ManualClock
 from tests.rig import ADMIN_KEY, HEAVY, METRICS_KEY, body, rig, until, words
+from tests.router.commands import router
 from tests.router.proxy.keys import as_key, key
 
 
@@ -209,3 +210,36 @@ async def test_a_router_that_has_yet_to_be_upgraded_is_explained():
         del r.router.routes.pages["/status"]
         with pytest.raises(InputError, match="older release"):
             await status_of(r)
+
+
+@pytest.mark.parametrize("command", ["status", "usage"])
+async def test_a_key_is_read_as_the_router_reads_it(command):
+    async with rig(1, api_keys=[key("ann")], admin_key=ADMIN_KEY) as r:
+        from_a_file = await asyncio.to_thread(router, command, "--url", r.url, "--key", f"{ADMIN_KEY}\r\n")
+        two_lines = await asyncio.to_thread(router, command, "--url", r.url, "--key", "one\ntwo")
+    assert from_a_file.status == 0
+    assert two_lines.status == 2
+    assert "printable" in two_lines.err
+
+
+def test_names_stay_text_in_the_terminal(monkeypatch):
+    name = "a\x1b[2Jb"
+    worker = {"worker": "http://gpu", "role": "combined"}
+    other = worker | {"worker": "http://other"}
+    gauges = {
+        "worker_up": [Sample("", worker, 1), Sample("", other, 1)],
+        "worker_model": [Sample("", worker | {"model": name}, 1), Sample("", other | {"model": "m"}, 1)],
+    }
+    counters = {
+        "requests_total": [Sample("", {"model": model, "outcome": "ok"}, 20) for model in (name, "m")],
+        "first_tokens_total": [Sample("", {"model": name, "priority": "interactive", "timing": "late"}, 20)],
+    }
+    misses = CacheMisses(1, [MissGroup(name, "evicted", 1, 1.0, "reason", "advice")])
+
+    async def status(self):
+        return build_status(Reading(gauges), Reading(counters), 1, misses)
+
+    monkeypatch.setattr(RouterClient, "status", status)
+    shown = router("status").out
+    assert "\x1b[2J" not in shown
+    assert shown.count("a\\x1b[2Jb") == 4
