@@ -547,11 +547,11 @@ class Router:
             try:
                 wanted = self._read_and_check_config()
                 file_keys = read_file_keys(wanted)
+                changes = change_in_place(self.config, wanted)
             except (InputError, OSError) as error:
                 self._config_is_applied = False
                 log.error("the reload changed nothing: %s", describe_error(error))
                 raise InputError(describe_error(error)) from None
-            changes = change_in_place(self.config, wanted)
             self.callers.set_keys(file_keys)
             self._config_is_applied = not changes.need_restart
             if self._tls and wanted.tls.cert:

@@ -53,9 +53,18 @@ def _without_brackets(host: Any) -> Any:
     return host
 
 
+def _expand_home(path: Path) -> Path:
+    """Return a path with the home folder in place of a leading `~`, which no shell replaces in a file."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError("no home folder is known for its `~`; give the whole path") from None
+
+
 Host = Annotated[str, BeforeValidator(_without_brackets)]
 Listed = Annotated[list[T], NoDecode, BeforeValidator(_as_list)]
 Origin = Annotated[str, AfterValidator(browser_origin)]
+UserPath = Annotated[Path, AfterValidator(_expand_home)]
 
 
 def _known_name(name: str, known: Collection[str]) -> str:
@@ -123,7 +132,7 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
     api_keys: Listed[ConfiguredKey] = Field(
         [], description="Clients' API keys. If there are any, every request to a worker needs one"
     )
-    keys_file: Path | None = Field(
+    keys_file: UserPath | None = Field(
         None, description="A file of more keys, managed by `router keys`. If set, every request to a worker needs a key"
     )
     trusted_gateways: Listed[IPvAnyNetwork] = Field(
@@ -144,11 +153,11 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
         True, description="Whether the router may listen on a non-loopback address without API keys"
     )
     access_log: bool = Field(True, description="Write one JSON line for each request to stdout")
-    capture: Path | None = Field(None, description="Append live traffic to this file as a trace, without text")
-    state_file: Path | None = Field(
+    capture: UserPath | None = Field(None, description="Append live traffic to this file as a trace, without text")
+    state_file: UserPath | None = Field(
         None, description="File that keeps sessions' home workers and learned timings across a restart"
     )
-    usage_dir: Path | None = Field(
+    usage_dir: UserPath | None = Field(
         None, description="Folder for API keys' usage totals. Default: beside `state_file`, or under `~/.local/state`"
     )
     otlp_endpoint: AnyHttpUrl | None = Field(
@@ -193,13 +202,17 @@ class Config(SchedulerSettings, coerce_numbers_to_str=True, protected_namespaces
         secrets = [key.key for key in self.api_keys] + self.operator_keys
         if len(set(secrets)) < len(secrets):
             raise ValueError("api_keys, admin_key and metrics_key must all differ")
-        if not (self.api_keys or self.keys_file or self.allow_anonymous or is_loopback(self.host)):
+        if not self.may_listen_on(self.host):
             raise ValueError(
                 f"anyone who can reach {self.host or 'this machine'} could use the router, since it has no api_keys. "
                 """Set ROUTER_API_KEYS='[{"name": "team", "key": "A-LONG-SECRET"}]', or list api_keys in the config """
                 "file, or set keys_file. To serve with no key, set ROUTER_ALLOW_ANONYMOUS=true"
             )
         return self
+
+    def may_listen_on(self, host: str) -> bool:
+        """Return whether `allow_anonymous` lets a router with this config's keys listen on an address."""
+        return bool(self.api_keys or self.keys_file or self.allow_anonymous or is_loopback(host))
 
     @property
     def worker_key(self) -> str | None:
@@ -231,7 +244,7 @@ class KeySettings(BaseModel, extra="ignore"):
     """The part of the config that `router keys` reads. It needs no workers."""
 
     api_keys: Listed[ConfiguredKey] = []
-    keys_file: Path | None = None
+    keys_file: UserPath | None = None
 
 
 def _user_state_folder() -> Path | None:
@@ -299,7 +312,7 @@ def _read_config_file(file: Path) -> dict[str, Any]:
     """
     values = read_yaml(file)
     keys_file = values.get("keys_file")
-    if keys_file and isinstance(keys_file, str):
+    if keys_file and isinstance(keys_file, str) and not keys_file.startswith("~"):
         values["keys_file"] = file.parent / keys_file
     return values
 

@@ -117,6 +117,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML; save it as UTF-8 text ({error})") from None
+    except (ValueError, RecursionError):  # PyYAML lets these through, as for the date 2027-02-30
+        raise InputError(f"{path}: not valid YAML; check its dates and its nesting") from None
     if document is None:
         return {}
     if not isinstance(document, dict):

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from router.config import Config
+from router.inputs import InputError
 
 SECTIONS = ("limits", "failures", "tls")
 """The sections that are compared and changed key by key. Any other value is replaced whole."""
@@ -35,7 +36,15 @@ class Changes(NamedTuple):
 
 
 def change_in_place(running: Config, wanted: Config) -> Changes:
-    """Copy each changed key that needs no restart from `wanted` into `running`, and return what differed."""
+    """Copy each changed key that needs no restart from `wanted` into `running`, and return what differed.
+
+    Raises InputError, and changes nothing, if those keys alone would open the router against `allow_anonymous`.
+    """
+    if not wanted.may_listen_on(running.host):
+        raise InputError(
+            f"the router listens on {running.host or 'every address'} until it restarts, so with no api_keys anyone "
+            "could use it. Restart it to apply the new host"
+        )
     changes = _compare(running, wanted)
     running_profiles = _model_profiles(running)
     for key in changes.applied:

@@ -84,8 +84,6 @@ def read_keys(path: Path) -> list[HashedKey]:
         document = read_yaml(path)
     except FileNotFoundError:
         return []
-    except (ValueError, RecursionError):  # PyYAML lets these through, as for the date 2027-02-30
-        raise InputError(f"{path}: not valid YAML; check its dates and its nesting") from None
     if not document:
         raise _EmptyFile(f"{path} is empty. Restore it, or start it with `router keys add`")
     with validated(_KeysFile, partial(_place_of_mistake, path, document)):

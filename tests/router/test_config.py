@@ -8,6 +8,7 @@ import pytest
 from router import InputError, load_config
 from router.config import misspelt_variables
 from router.profiles import load_profile
+from router.reload import change_in_place
 from tests.rig import rig
 
 WORKER = "workers: [http://127.0.0.1:8101]\n"
@@ -80,6 +81,8 @@ def test_a_file_as_windows_saves_it_gives_the_same_config(load, encoding):
         (WORKER + "workers: ['127.0.0.1:8102']", "line 2"),
         (WORKER + "tuner: {table: [[9, 8], [4, 2]]}", "tuner"),
         ("workers: ['ftp://a']", "expected an address"),
+        (WORKER + "default_model: 2027-02-30", "check its dates"),
+        (WORKER + "state_file: ~nobody-at-all/state.json", "state_file: no home folder"),
         ("", "no combined worker"),
         ("- a", "expected `key: value` lines"),
         ("port: 1\n\tx: [", "line 2"),
@@ -176,3 +179,17 @@ async def test_a_bracketed_loopback_host_is_served_and_needs_no_key():
     async with rig(1, host="[::1]", allow_anonymous=False) as r:
         assert r.url.startswith("http://[::1]:")
         assert (await r.send("GET", "/ready")).status == 200
+
+
+@pytest.mark.parametrize("setting", ["keys_file", "state_file", "usage_dir", "capture"])
+def test_a_tilde_is_the_home_folder(load, monkeypatch, tmp_path, setting):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert getattr(load(f"{WORKER}{setting}: ~/mine"), setting) == tmp_path / "home" / "mine"
+
+
+def test_a_reload_keeps_the_keys_of_a_router_that_goes_on_listening_beyond_loopback(load):
+    running = load(WORKER + "allow_anonymous: false\nhost: 0.0.0.0\napi_keys: [{name: ann, key: secret}]")
+    wanted = load(WORKER + "allow_anonymous: false\nhost: 127.0.0.1")
+    with pytest.raises(InputError, match="until it restarts"):
+        change_in_place(running, wanted)
+    assert [key.name for key in running.api_keys] == ["ann"]
