@@ -19,7 +19,7 @@ from router.inputs import InputError, describe_error
 T = TypeVar("T")
 Command = Callable[..., None]
 
-FILE_LIMIT_IF_UNLIMITED = 10_240  # macOS reports no hard limit, but refuses a soft limit above this
+FILE_LIMIT_IF_UNLIMITED = 10_240  # macOS reports no hard limit, but may refuse a soft limit above this
 
 # Markup is off so that users' text stays text.
 stdout = Console(markup=False, highlight=False, emoji=False)
@@ -70,9 +70,10 @@ def _raise_file_limit() -> None:
     with suppress(ImportError, ValueError, OSError):
         import resource
 
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        soft_limit = FILE_LIMIT_IF_UNLIMITED if hard_limit == resource.RLIM_INFINITY else hard_limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
+        soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted_limit = FILE_LIMIT_IF_UNLIMITED if hard_limit == resource.RLIM_INFINITY else hard_limit
+        if wanted_limit > soft_limit:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted_limit, hard_limit))
 
 
 def new_cli(summary: str) -> typer.Typer:
