@@ -14,6 +14,9 @@ from router.engines.endpoint import Endpoint
 TransportError = (aiohttp.ClientError, TimeoutError, OSError)
 """The exceptions that mean that a call got no answer, or only part of one."""
 
+BUSY_STATUSES = (429, 502, 503, 504)
+"""The statuses with which an engine, or a proxy in front of it, says to ask again later."""
+
 
 class Unhealthy(Exception):
     """The worker answered, and the answer was bad."""

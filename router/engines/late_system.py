@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from router.engines.client import EngineClient, Unhealthy
+from router.engines.client import BUSY_STATUSES, EngineClient, Unhealthy
 from router.engines.endpoint import Endpoint
 from router.protocols import MESSAGES_PATH, Body, Edits, as_dict, dumps, is_billing_block, try_loads
 
 COUNT_PATH = f"{MESSAGES_PATH}/count_tokens"
 MAX_MESSAGES = 10_000  # a longer list is left alone, since editing it would hold up other requests
-_TEMPORARY_STATUSES = (401, 403, 429, 502, 503, 504)
+_TEMPORARY_STATUSES = (401, 403, *BUSY_STATUSES)
 
 # The two texts meet in the middle of a word, so they have fewer tokens joined than apart, under any template.
 _SYSTEM_PROMPT = "Read each quest"

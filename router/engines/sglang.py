@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from router.engines.base import NO_MARKS, CheckAdvice, EngineAdapter, EventConfig, Marks, ServerFlags
-from router.engines.client import EngineClient, Unhealthy
+from router.engines.client import BUSY_STATUSES, EngineClient, Unhealthy
 from router.engines.endpoint import Endpoint
 from router.engines.identity import Engine
 from router.engines.metrics import EngineMetrics, MetricsPage, as_size
@@ -105,7 +105,9 @@ class SglangAdapter(EngineAdapter):
         return await _add_loads(client, endpoint, EngineMetrics())
 
     async def read_flags(self, client: EngineClient, endpoint: Endpoint, model: str) -> ServerFlags:
-        _, page = await client.call(endpoint.url + SERVER_INFO_PATH)
+        status, page = await client.call(endpoint.url + SERVER_INFO_PATH)
+        if status in BUSY_STATUSES:
+            raise Unhealthy(f"{SERVER_INFO_PATH} answered {status}")
         try:
             info = msgspec.json.decode(page, type=_ServerInfo)
         except (msgspec.DecodeError, ValueError):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.engines import ADAPTERS, Endpoint, Engine, ServerFlags
+from router.engines import ADAPTERS, Endpoint, Engine, ServerFlags, Unhealthy
 from router.protocols import CHAT_PATH, DIALECTS, MESSAGES_PATH, REMOVE, Body
 from tests.router.engines.pages import serving
 
@@ -84,3 +84,12 @@ async def test_the_interactive_priority_on_sglang_is_ahead_of_its_default(server
     async with serving({"/server_info": json.dumps(server_info)}) as (client, endpoint):
         flags = await ADAPTERS[Engine.SGLANG].read_flags(client, endpoint, "m")
     assert flags.interactive_priority == priority
+
+
+async def test_a_busy_sglang_is_asked_for_its_flags_again_but_not_one_that_hides_them():
+    adapter = ADAPTERS[Engine.SGLANG]
+    async with serving({"/server_info": 503}) as (client, endpoint):
+        with pytest.raises(Unhealthy):
+            await adapter.read_flags(client, endpoint, "m")
+    async with serving({"/server_info": 403}) as (client, endpoint):
+        assert await adapter.read_flags(client, endpoint, "m") == ServerFlags(known=True)
