@@ -278,14 +278,20 @@ def _edits_removing_transfer_params(body: Body) -> dict[str, object]:
     """
     edits: dict[str, object] = {name: REMOVE for name in body.fields if name.startswith(_TRANSFER_PREFIXES)}
 
-    extras = body.get("vllm_xargs")
-    if isinstance(extras, dict) and "kv_transfer_params" in extras:
-        edits["vllm_xargs"] = {name: value for name, value in extras.items() if name != "kv_transfer_params"}
+    extra_args = body.get("vllm_xargs")
+    if extra_args and _drop_transfer_params(extra_args):
+        edits["vllm_xargs"] = extra_args
 
-    sampling_params = as_dict(body.get("sampling_params"))
-    extra_args = as_dict(sampling_params.get("extra_args"))
-    for name in list(extra_args):
-        if name.startswith(_TRANSFER_PREFIXES):
-            del extra_args[name]
-            edits["sampling_params"] = sampling_params
+    sampling_params = body.get("sampling_params")
+    if sampling_params and _drop_transfer_params(as_dict(sampling_params).get("extra_args")):
+        edits["sampling_params"] = sampling_params
     return edits
+
+
+def _drop_transfer_params(extra_args: object) -> bool:
+    """Delete the transfer params from an object of extra arguments, and return whether it had any."""
+    arguments = as_dict(extra_args)
+    names = [name for name in arguments if name.startswith(_TRANSFER_PREFIXES)]
+    for name in names:
+        del arguments[name]
+    return bool(names)

@@ -79,10 +79,12 @@ async def test_a_body_that_needs_no_edit_arrives_byte_for_byte(engine):
 
 async def test_a_clients_own_transfer_fields_are_removed():
     params = {"do_remote_prefill": True}
-    extra = {"kv_transfer_params": params, "bootstrap_host": "h", "vllm_xargs": {"kv_transfer_params": params, "a": 1}}
+    transfer = {"kv_transfer_params": params, "ec_transfer_params": params, "bootstrap_host": "h"}
+    extra = transfer | {"vllm_xargs": transfer | {"a": 1}, "sampling_params": {"extra_args": transfer | {"b": 2}}}
+    kept = {"vllm_xargs": {"a": 1}, "sampling_params": {"extra_args": {"b": 2}}}
     async with rig(1) as r:
         await r.ask("chat", body("chat", "hi", **extra))
-        assert json.loads(r.fleet.workers[0].requests[0].body) == body("chat", "hi", vllm_xargs={"a": 1})
+        assert json.loads(r.fleet.workers[0].requests[0].body) == body("chat", "hi", **kept)
 
 
 @pytest.mark.parametrize("asked", [False, True])
