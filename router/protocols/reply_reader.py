@@ -119,12 +119,15 @@ class ReplyReader:
 
     def flush(self) -> bytes:
         """End the stream, when the worker has no more bytes. A last event that lacks only its blank line counts."""
+        passed = b""
         if self._partial_event.strip(b"\r\n"):
+            self._has_finish_reason = False  # now only this event can show that the stream was not cut
             passed = self.feed(b"\n\n")
-            return passed if self.ended else b""
         if self._has_finish_reason:  # some small servers send no `[DONE]` after it
             self.ended = True
-        return self._delayed_chunk
+        passed += self._delayed_chunk
+        self._delayed_chunk = b""
+        return passed if self.ended else b""
 
     def _take_whole_events(self, data: bytes) -> bytes:
         """Return the events that `data` completes, and keep the unfinished one that follows them."""

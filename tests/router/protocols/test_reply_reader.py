@@ -99,6 +99,15 @@ def test_a_finish_reason_ends_a_stream_that_has_no_done_unless_half_an_event_fol
     assert reader.ended is ended
 
 
+@pytest.mark.parametrize("drop_usage", [False, True])
+@pytest.mark.parametrize("before", [b"", TOKEN])
+def test_a_finish_reason_without_its_blank_line_is_passed_on_once(before, drop_usage):
+    reader = ReplyReader(CHAT, drop_usage=drop_usage)
+    assert passed_on(reader, before + LAST_TOKEN.rstrip()) == before + LAST_TOKEN
+    assert reader.ended
+    assert reader.flush() == b""
+
+
 def test_a_finish_reason_ends_a_stream_even_if_comments_follow_it():
     reader = ReplyReader(CHAT)
     for event in TOKEN, b'data: {"choices":[{"finish_reason":"stop"}]}\n\n', b": a\n\n", b": b\n\n":
