@@ -83,9 +83,8 @@ def read_misses(period: Reading, period_s: float) -> CacheMisses:
         key = sample.labels["key"]
         cause = sample.labels["cause"]
         if sample.value:
-            groups.append(
-                MissGroup(key, cause, round(sample.value), round(lost_s[key, cause], 3), *EXPLANATIONS[cause])
-            )
+            reason, advice = EXPLANATIONS[cause]
+            groups.append(MissGroup(key, cause, round(sample.value), round(lost_s[key, cause], 3), reason, advice))
             lost_s_by_key[key] = lost_s_by_key.get(key, 0) + lost_s[key, cause]
     groups.sort(key=lambda group: (-lost_s_by_key[group.key], group.key, -group.lost_gpu_s))
     return CacheMisses(round(period_s, 1), groups)

@@ -50,7 +50,7 @@ class MalformedEvent(NamedTuple):
 
 Event = BlocksStored | BlocksRemoved | CacheCleared | MalformedEvent
 
-_PLACES: dict[str | None, BlockLocation] = {
+_LOCATIONS: dict[str | None, BlockLocation] = {
     None: Medium.GPU,
     "GPU": Medium.GPU,
     "CPU": Medium.HOST,  # LMCache's connector writes this for its pool too, so only the worker's set-up can tell
@@ -133,20 +133,20 @@ def _decode_event(raw: Any) -> Event | None:
         return None
 
     fields = msgspec.convert(raw, _Fields, builtin_types=(bytes,))
-    place = _PLACES.get(fields.medium)
+    location = _LOCATIONS.get(fields.medium)
     belongs_to_another = fields.ownership or fields.locality == "REMOTE"
-    if place is None or belongs_to_another:
+    if location is None or belongs_to_another:
         return None
     keys = list(map(fields.key, fields.block_hashes))
     if fields.type == "BlockRemoved":
-        return BlocksRemoved(keys, place)
+        return BlocksRemoved(keys, location)
     if fields.kv_cache_spec_kind not in _FULL_ATTENTION_KINDS:
         return None
     return BlocksStored(
         keys=keys,
         parent=None if fields.parent_block_hash is None else fields.key(fields.parent_block_hash),
         tokens=_tokens(fields),
-        medium=place,
+        medium=location,
         lora=_lora(fields),
         salt=_salt(fields),
         tag=fields.session_id,

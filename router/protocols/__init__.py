@@ -19,4 +19,4 @@ from router.protocols.json_text import TooDeep, as_dict, dumps, try_loads
 from router.protocols.prompt import Prompt, PromptReader
 from router.protocols.reply_reader import ReplyReader
 from router.protocols.session_names import SESSION_HEADERS, header_session_digest, session_digest, session_name
-from router.protocols.sse import KEEP_ALIVE_COMMENT, with_reply_id
+from router.protocols.sse import DONE_EVENT, KEEP_ALIVE_COMMENT, encode_event, with_reply_id

@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import web
 
-from router.protocols import KEEP_ALIVE_COMMENT, ApiError, Dialect, dumps, with_reply_id
+from router.protocols import DONE_EVENT, KEEP_ALIVE_COMMENT, ApiError, Dialect, dumps, encode_event, with_reply_id
 from router.proxy.chunks import frame
 from router.proxy.errors import ClientLeft
 from router.proxy.headers import id_headers
@@ -167,9 +168,9 @@ class ClientReply:
         except ConnectionError:
             raise ClientLeft from None
 
-    def end_with(self, document: object, as_stream: bool) -> None:
+    def end_with(self, document: dict[str, Any], as_stream: bool) -> None:
         """End with a document of the router's own, as a JSON body or as a stream's only event."""
-        events = b"data: %b\n\ndata: [DONE]\n\n" % dumps(document)
+        events = encode_event(document) + DONE_EVENT
         if self.response is not None:  # a heartbeat has begun the stream
             self._last_bytes = events
         elif as_stream:

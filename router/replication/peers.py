@@ -26,10 +26,10 @@ class Peers:
     """The other replicas, as this one's scheduler sees them."""
 
     def __init__(self, scheduler: Scheduler, max_delay_s: float) -> None:
-        """An update is at most `delay_s` old when it arrives, and a replica that is silent for longer is gone."""
+        """An update is at most `max_delay_s` old when it arrives, and a replica that is silent for longer is gone."""
         self._scheduler = scheduler
         self._fleet = scheduler.fleet
-        self._delay_s = max_delay_s
+        self._max_delay_s = max_delay_s
         self._peers: dict[str, _Peer] = {}
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Peers:
 
     def expire(self, now: float) -> list[str]:
         """Forget the replicas that have gone silent, and return their ids."""
-        silent = [replica for replica, peer in self._peers.items() if now - peer.heard_at > self._delay_s]
+        silent = [replica for replica, peer in self._peers.items() if now - peer.heard_at > self._max_delay_s]
         for replica in silent:
             peer = self._peers.pop(replica)
             self._close_turns(peer, peer.open_turns)
@@ -74,7 +74,7 @@ class Peers:
         own = self._fleet.sessions.get(remote.id)
         if own is None or own.served.number == 0:
             return True
-        if abs(remote.last_seen - own.last_seen) > self._delay_s:
+        if abs(remote.last_seen - own.last_seen) > self._max_delay_s:
             return remote.last_seen > own.last_seen
         if remote_turns == own.served.number:
             return wins_ties

@@ -89,9 +89,8 @@ class Replica(Observer):
         now = self._clock.now()
         events: list[ReplicaEvent] = []
         if within_s == math.inf:
-            events += [
-                ResponseOwner(response_id, worker_id) for response_id, worker_id in self._response_owners.items()
-            ]
+            for response_id, worker_id in self._response_owners.items():
+                events.append(ResponseOwner(response_id, worker_id))
         for session in self._fleet.sessions:
             if now - session.last_seen < within_s * self._clock.speed:
                 events.append(SessionChange(SessionRecord.of_served(session, self._fleet, now)))

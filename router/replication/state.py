@@ -85,9 +85,8 @@ class PersistentState:
         quotas: TokenQuotas,
         clock: Clock,
     ) -> None:
-        self.owns_state_file = (
-            False  # whether this process may write the state file: from when it listens until it hands over
-        )
+        # Whether this process may write the state file: from when it listens until it hands over.
+        self.owns_state_file = False
         self._scheduler = scheduler
         self._fleet = scheduler.fleet
         self._registry = registry

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from typing import Literal
 
 from router.scheduling import SLOW_LAG, Fleet, JobLike, Scheduler, Worker
 from router.telemetry.registry import NO_VALUE, MetricRegistry, ValuesByLabels
@@ -43,22 +44,16 @@ def _watch_workers(metrics: MetricRegistry, fleet: Fleet, now: Callable[[], floa
     gauge("worker_decode_slowness", "Step time divided by the usual worker's", lambda w: w.speed.slowness.decode)
     gauge("worker_slow", "Whether the worker is far slower than its peers", lambda w: w.speed.lag >= SLOW_LAG)
     gauge("worker_slices_paused", "Whether slices have failed on the worker", lambda w: w.slices.is_paused(now()))
-    gauge("tuner_batch_size", "Advised limit on requests in a batch", partial(_advised_batch_size, fleet))
-    gauge("tuner_token_budget", "Advised limit on tokens in a step", partial(_advised_token_budget, fleet))
+    gauge("tuner_batch_size", "Advised limit on requests in a batch", partial(_advised, fleet, "batch_size"))
+    gauge("tuner_token_budget", "Advised limit on tokens in a step", partial(_advised, fleet, "token_budget"))
 
 
-def _advised_batch_size(fleet: Fleet, worker: Worker) -> int | None:
+def _advised(fleet: Fleet, limit: Literal["batch_size", "token_budget"], worker: Worker) -> int | None:
+    """Return one of the limits that the tuner advises for a worker, or None if it has no advice."""
     if not worker.models:
         return None
     advice = fleet.statistics_of(worker).tuner.advise(worker.kv_tokens)
-    return advice.batch_size if advice else None
-
-
-def _advised_token_budget(fleet: Fleet, worker: Worker) -> int | None:
-    if not worker.models:
-        return None
-    advice = fleet.statistics_of(worker).tuner.advise(worker.kv_tokens)
-    return advice.token_budget if advice else None
+    return getattr(advice, limit) if advice else None
 
 
 def _queued_requests(scheduler: Scheduler) -> ValuesByLabels:

@@ -18,6 +18,8 @@ USAGE_PATH = "/usage"
 
 
 class UsageRoute:
+    """The handler of `/usage`."""
+
     def __init__(
         self, keeper: UsageKeeper, callers: Callers, operator_keys: Callable[[], Collection[SecretStr]]
     ) -> None:
