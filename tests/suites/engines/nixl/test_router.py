@@ -149,6 +149,15 @@ async def test_calibrate_writes_a_profile_of_this_engine(vllm, tmp_path):
     assert profile.prefill_s(256) > 10 * load_profile("h20-qwen3-coder-30b").prefill_s(256)
 
 
+@pytest.mark.parametrize("dialect", PATHS)
+async def test_a_keys_kv_is_handed_off_and_no_other_key_finds_it(vllm, dialect):
+    async def computed(url):
+        return (await tokens_by_source(url))["local_compute"]
+
+    async with routed(vllm, api_keys=KEYS) as rig:
+        await prove_isolation(rig, vllm, dialect, computed)
+
+
 async def test_a_killed_aggregator_fails_no_request_and_the_kv_lost_behind_a_warm_prefix_counts_as_lost(vllm):
     """Last, since the pair does not survive it. One request is between its legs, and one in its prefill leg."""
     if not vllm.aggregator_server.process:
@@ -186,12 +195,3 @@ async def until_prefilling(rig, vllm):
         while not await rig.metric("worker_active_requests", worker=vllm.aggregator):
             await asyncio.sleep(0.05)
     await asyncio.sleep(0.5)
-
-
-@pytest.mark.parametrize("dialect", PATHS)
-async def test_a_keys_kv_is_handed_off_and_no_other_key_finds_it(vllm, dialect):
-    async def computed(url):
-        return (await tokens_by_source(url))["local_compute"]
-
-    async with routed(vllm, api_keys=KEYS) as rig:
-        await prove_isolation(rig, vllm, dialect, computed)
