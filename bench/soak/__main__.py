@@ -106,9 +106,9 @@ async def _send_with_faults(requests: int, fleet: SimulatedFleet, router: Router
         clients = SoakClients(client, requests, result.seed, spared.url)
         for _ in range(CLIENT_COUNT):
             tasks.create_task(clients.run_one())
-        worker_faults = WorkerFaults(client, victims, result.seed, fault_counts)
-        tasks.create_task(worker_faults.strike_at_random(clients))
-        tasks.create_task(worker_faults.strike_slices(clients))
+        worker_faults = WorkerFaults(client, clients, victims, result.seed, fault_counts)
+        tasks.create_task(worker_faults.strike_at_random())
+        tasks.create_task(worker_faults.strike_slices())
         tasks.create_task(_change_policies(router, client, clients))
         tasks.create_task(strike_router(router, client, clients, fault_counts))
 

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from loadgen.fleet import UNREACHABLE_HOST, expected_reply
+from router.proxy.upstream.failures import MAX_CRASHES
 from tests.rig import PATHS, Answer, body, until, words
 
 CLIENT_COUNT = 48
@@ -45,6 +46,7 @@ class SoakClients:
         self.sent = 0
         self.outcomes: Counter[str] = Counter()
         self.violations: list[str] = []
+        self.worker_deaths = 0  # so far, as the faults count them
         self._client = client
         self._seed = seed
         self._spared_url = spared_url
@@ -80,6 +82,7 @@ class SoakClients:
     async def _send(self, dialect: str, document: dict[str, Any], headers: dict[str, str], timeout_s: float) -> str:
         """Send one request, and return its outcome. Anything that the router must not do is noted as a violation."""
         request_id = headers["x-request-id"]
+        deaths_before = self.worker_deaths
         try:
             async with (
                 asyncio.timeout(timeout_s),
@@ -87,6 +90,8 @@ class SoakClients:
             ):
                 answer = Answer(reply.status, reply.headers, await reply.read())
             assert answer.headers["x-request-id"] == request_id, "the reply has another request's id"
+            if b"request_kills_workers" in answer.data and self.worker_deaths - deaths_before >= MAX_CRASHES:
+                return "met two workers' deaths by chance"
             return self._check_answer(dialect, document, answer)
         except Exception as error:
             if isinstance(error, TimeoutError) and timeout_s < HANG_S:

@@ -29,16 +29,23 @@ class WorkerFaults:
     """Gives the victims a fault after every so many requests, and ends each fault again."""
 
     def __init__(
-        self, client: aiohttp.ClientSession, victims: list[SimulatedWorker], seed: int, counts: Counter[str]
+        self,
+        client: aiohttp.ClientSession,
+        clients: SoakClients,
+        victims: list[SimulatedWorker],
+        seed: int,
+        counts: Counter[str],
     ) -> None:
         self._client = client
+        self._clients = clients
         self._victims = victims
         self._rng = random.Random(seed)
         self._counts = counts
         self._locks = {worker: asyncio.Lock() for worker in victims}  # locked while the worker has a fault
         self._finished = False
 
-    async def strike_at_random(self, clients: SoakClients) -> None:
+    async def strike_at_random(self) -> None:
+        clients = self._clients
         async with asyncio.TaskGroup() as tasks:
             for due in range(REQUESTS_PER_FAULT, clients.total, REQUESTS_PER_FAULT):
                 await clients.wait_until_sent(due)
@@ -47,7 +54,8 @@ class WorkerFaults:
                 tasks.create_task(self._inflict(worker, fault, random.Random(self._rng.random()), count_as=fault))
             self._finished = True
 
-    async def strike_slices(self, clients: SoakClients) -> None:
+    async def strike_slices(self) -> None:
+        clients = self._clients
         due_counts = range(REQUESTS_PER_SLICE_FAULT, clients.total, REQUESTS_PER_SLICE_FAULT)
         for due, fault in zip(due_counts, cycle(SLICE_FAULTS)):
             await clients.wait_until_sent(due)
@@ -69,10 +77,12 @@ class WorkerFaults:
                 return
             self._counts[count_as] += 1
             max_s = LONG_FAULT_MAX_S if fault in LONG_FAULTS else SHORT_FAULT_MAX_S
+            if fault in ("kill", "restart"):
+                self._clients.worker_deaths += 1
             await self._begin(worker, fault, rng)
             await asyncio.sleep(rng.uniform(0.1, max_s))
             await self._end(worker, fault)
-            await asyncio.sleep(0.3)  # or a request that was stuck here could meet two deaths by chance
+            await asyncio.sleep(0.3)  # so that the requests that were stuck here can move on
 
     async def _begin(self, worker: SimulatedWorker, fault: str, rng: random.Random) -> None:
         match fault:
