@@ -55,9 +55,9 @@ class Comparison:
 
         rules = self._add(*self.candidates.other_policies(main))
         best_rule = self._best_of(rules, _below(main)) if rules else None
-        better = [rule for rule in rules if rule.confirmed and is_servable(rule.policy) and beats(rule, main)]
+        has_better_rule = best_rule and beats(best_rule, main)
         findings = Findings(
-            choice=max(better, key=_step, default=main),
+            choice=self._best_servable(main, rules) if has_better_rule else main,
             main=main,
             with_host_memory=layout if has_host_memory else None,
             gpu_only=gpu_only,
@@ -106,6 +106,14 @@ class Comparison:
             challengers.remove(leader)
             find_capacity(leader, self.runner.run, first_step)
         return leader
+
+    def _best_servable(self, main: LoadSweep, rules: list[LoadSweep]) -> LoadSweep:
+        """Return the best that `router serve` offers. It may have had no search yet, if another router's rule led."""
+        servable = [rule for rule in rules if is_servable(rule.policy)]
+        unsearched = [rule for rule in servable if not rule.confirmed]
+        for rule in self._those_that_beat(main, unsearched):
+            find_capacity(rule, self.runner.run, first_step=0)
+        return max((rule for rule in servable if rule.confirmed and beats(rule, main)), key=_step, default=main)
 
     def _those_that_beat(self, leader: LoadSweep, challengers: list[LoadSweep]) -> list[LoadSweep]:
         """Try the challengers just above the leader's capacity, and return those that meet the SLO there."""

@@ -97,3 +97,12 @@ def test_a_pool_that_pays_at_its_measured_speed_is_recommended():
     findings = comparison_of(pool_pays_from(5), profile=measured, rdma=True).run()
     assert findings.choice.host_memory is HostMemoryUse.POOLED
     assert findings.fast_pool is None
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_better_policy_of_our_own_is_recommended_even_if_another_routers_rule_leads(full):
+    capacities = {"aggregate": 1, "lmetric": 2, "sticky": 1.5}
+    runner = MadeUpRunner(lambda deployment: capacities[deployment.policy])
+    findings = comparison_of(runner, list(capacities), full=full).run()
+    assert findings.best_rule.policy == "lmetric"
+    assert findings.choice.policy == "sticky"
