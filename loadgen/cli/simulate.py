@@ -29,13 +29,13 @@ from loadgen.cli.scheduler_options import (
     scheduler_settings,
 )
 from loadgen.cli.trace_options import LoadOption, SpanOption, print_new_notes, takes_trace
-from loadgen.formatting import counted
 from loadgen.report.show import show_and_exit
 from loadgen.runs.clients import SDK_RETRIES, Clients
 from loadgen.runs.folder import RunSetup, new_folder, save_run
 from loadgen.runs.progress import Progress
 from loadgen.runs.records import Record
 from loadgen.simulate.deployment import Deployment, WorkerVariant
+from loadgen.simulate.hardware import GpuSplit
 from loadgen.simulate.rival_policies import POLICY_NAMES, aggregator_counts, parse_policy_names
 from loadgen.traces.trace import Trace
 from loadgen.traces.workload import TraceSource
@@ -86,7 +86,7 @@ def simulate(
     split, split_notes = hardware.one_split_for(source.trace)
     limits = latency_limits(ttft_limit, tpot_limit)
     settings = scheduler_settings(heavy_threshold, max_wait, limits).model_copy(update={"admission": admission})
-    variants = _parse_mix(mix or [], split.workers)
+    variants = _parse_mix(mix or [], split)
     deployments = [
         Deployment(
             policy=name,
@@ -105,7 +105,7 @@ def simulate(
     demand = Demand(source=compacted, load=load, span_s=span, seed=seed, retries=retries, crowd=crowd)
     demand = demand.with_surge_options(surge, surge_at, surge_for)
     workload = demand.workload()
-    notes = [*split_notes, *print_new_notes(workload.notes, source), *_mix_notes(variants, split.profile)]
+    notes = [*split_notes, *print_new_notes(workload.notes, source)]
 
     folder = new_folder(out, "simulate")
     runs = []
@@ -142,7 +142,7 @@ def _aggregator_counts(policy: str, workers: int, requested: int | None, hardwar
     return counts
 
 
-def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
+def _parse_mix(texts: list[str], split: GpuSplit) -> tuple[WorkerVariant, ...]:
     """Return one variant for each worker that the --mix options name."""
     variants: list[WorkerVariant] = []
     for text in texts:
@@ -152,10 +152,10 @@ def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
                 f"--mix {text!r}: expected a count and a profile or a slowdown, as in 4:h100.yaml or 4:2.5"
             )
         count = int(match["count"])
-        if len(variants) + count > workers:
-            raise InputError(f"--mix names more workers than the fleet's {workers}")
+        if len(variants) + count > split.workers:
+            raise InputError(f"--mix names more workers than the fleet's {split.workers}")
         if match["profile"]:
-            variant = WorkerVariant(profile=load_profile(match["profile"]))
+            variant = WorkerVariant(profile=_with_host_memory_of(split.profile, load_profile(match["profile"])))
         else:
             variant = WorkerVariant(slowdown=float(match["factor"]))
         if variant.slowdown == 0:
@@ -164,23 +164,18 @@ def _parse_mix(texts: list[str], workers: int) -> tuple[WorkerVariant, ...]:
     return tuple(variants)
 
 
-def _mix_notes(variants: tuple[WorkerVariant, ...], profile: Profile) -> list[str]:
-    """Return a note if workers with a profile of their own lack the host memory that the others have."""
-    without = sum(variant.profile is not None and not variant.profile.host_kv_tokens for variant in variants)
-    if not without or not profile.host_kv_tokens:
-        return []
-    return [
-        f"Host memory is off on {counted(without, 'worker(s)')} of --mix: --ram and --host-kv do not reach a worker "
-        "with its own profile. Set host_kv_tokens in that profile."
-    ]
+def _with_host_memory_of(others: Profile, own: Profile) -> Profile:
+    """Give a worker with a profile of its own the other workers' host memory, unless that profile sets its own."""
+    if own.host_kv_tokens:
+        return own
+    host_bytes = others.host_kv_tokens * others.kv_token_bytes
+    return own.model_copy(update={"host_kv_tokens": host_bytes // own.kv_token_bytes})
 
 
 def _describe_fleet(deployment: Deployment, mix: list[str]) -> dict[str, str]:
     description = {"workers": str(deployment.workers), "aggregators": str(deployment.aggregators)}
     if deployment.profile.host_kv_tokens:
         description["host memory"] = f"{deployment.profile.host_kv_tokens:,} tokens for each worker"
-        if any(variant.profile for variant in deployment.mixed):
-            description["host memory"] += " without a profile of its own"
     if deployment.pool_tokens:
         description["KV pool"] = f"{deployment.pool_tokens:,} tokens"
     if mix:

@@ -1,6 +1,7 @@
 """`loadgen simulate`: its hardware options and its exit status."""
 
 import json
+import tempfile
 
 import pytest
 
@@ -15,7 +16,8 @@ def simulate(tmp_path):
     """Return a function that simulates a short run with some options, and returns that run."""
 
     def simulate(*options):
-        (run,) = document("simulate", "agentic", "--span", 20, "--out", tmp_path / "out", *options)["runs"]
+        out = tempfile.mkdtemp(dir=tmp_path)
+        (run,) = document("simulate", "agentic", "--span", 20, "--out", out, *options)["runs"]
         return run
 
     return simulate
@@ -25,10 +27,12 @@ def test_host_memory_reaches_the_workers(simulate):
     assert simulate("--host-kv", 900_000)["setup"]["profile"]["host_kv_tokens"] == 900_000
 
 
-def test_the_run_says_which_workers_get_no_host_memory(simulate):
-    setup = simulate("--host-kv", 900_000, "--mix", f"3:{DEFAULT_PROFILE}", "--mix", "2:1.5")["setup"]
-    assert setup["settings"]["host memory"] == "900,000 tokens for each worker without a profile of its own"
-    assert setup["notes"][-1].startswith("Host memory is off on 3 workers")
+def test_host_memory_reaches_workers_with_a_profile_of_their_own(simulate):
+    options = "--workers", 2, "--policy", "sticky", "--load", 1, "--span", 150
+    uniform = simulate(*options, "--host-kv", 900_000)["score"]
+    mixed = simulate(*options, "--host-kv", 900_000, "--mix", f"2:{DEFAULT_PROFILE}")["score"]
+    assert mixed == uniform
+    assert mixed != simulate(*options)["score"]
 
 
 def test_the_run_says_why_a_smaller_tp_size_was_passed_over(simulate, tmp_path):
