@@ -144,6 +144,13 @@ def test_a_command_line_parses(words):
     parse(*words)
 
 
+def test_the_example_of_a_vllm_command_has_the_flags_that_our_stacks_use():
+    vllm = yaml.safe_load((ROOT / "deploy/engines.yaml").read_text())["vllm"]
+    flags = vllm["flags"] + vllm["flags_with_tool_parser"] + vllm["flags_without_reasoning_parser"]
+    (example,) = [example for example in code_blocks("sh") if "--enable-scale-out" in example.code]
+    assert set(flags) <= set(shlex.split(example.code))
+
+
 def test_commands_are_found_in_a_script():
     script = "A=1 router check && router serve \\\n --port 1 > log &\nvllm serve\n$ loadgen demo  # now"
     assert our_commands(script) == [["router", "check"], ["router", "serve", "--port", "1"], ["loadgen", "demo"]]

@@ -74,7 +74,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in anchors_of(target), link
 
 
-def test_the_readme_lists_every_page():
-    readme = README.read_text()
-    unlisted = [page.name for page in PAGES if page != README and f"(docs/{page.name})" not in readme]
-    assert unlisted == []
+@pytest.mark.parametrize("page", [page for page in PAGES if page != README], ids=lambda page: page.name)
+def test_the_readme_lists_a_page_by_its_title(page):
+    title = page.read_text().splitlines()[0].removeprefix("# ")
+    index = README.read_text().partition("\n## Manual")[2]
+    assert f"[{title}](docs/{page.name})" in index

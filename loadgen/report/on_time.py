@@ -16,15 +16,16 @@ def explain_on_time(runs: Sequence[RecordedRun]) -> list[str]:
         shares = [f"{share} for {run.setup.name}" for share, run in zip(shares, runs, strict=True)]
     return [
         f"On time means {limits}. A failed or refused request is late.",
-        "`router status` counts only first tokens, and allows a cache miss more time. "
-        f"By that measure, about {', '.join(shares)}.",
+        "`router status` counts only first tokens, and allows more time for a cache miss or for slower engines. "
+        f"At the profile's speed, it would show about {', '.join(shares)}.",
     ]
 
 
 def first_tokens_on_time(run: RecordedRun) -> float | None:
     """Return the share of first tokens that came on time, given the cache hits that their requests really had.
 
-    The router cannot know a request's ideal cache hits, so it judges by these.
+    The router cannot know a request's ideal cache hits, so it judges by these. It also uses the prefill times that it
+    has learned, where this uses the profile's.
     """
     timed = 0
     on_time = 0

@@ -47,6 +47,10 @@ _PARTS = {
 }
 _AFTER_FIRST_TOKEN = ("stalls", "decode")
 
+# A part is unexpectedly slow if it took this many times its prediction, and this much longer.
+_SLOW_FACTOR = 2
+_SLOW_EXCESS_S = 1.0
+
 
 def describe_open(job: Job | None) -> str:
     """Return what a request that has not ended is doing now."""
@@ -60,11 +64,13 @@ def describe_open(job: Job | None) -> str:
 
 
 def describe_ended(record: RequestRecord, reused_tokens: int | None) -> str:
-    """Return why a request failed, or else what took most of its time."""
+    """Return why a request failed, or else what took most of its time and whether the worker was unexpectedly slow."""
     if record.outcome is Outcome.OK:
         if record.on_time is False:
-            return f"Late first token: {_largest_part(record, reused_tokens, skip=_AFTER_FIRST_TOKEN)}."
-        return f"Spent {_largest_part(record, reused_tokens)}."
+            summary = f"Late first token: {_largest_part(record, reused_tokens, skip=_AFTER_FIRST_TOKEN)}."
+        else:
+            summary = f"Spent {_largest_part(record, reused_tokens)}."
+        return " ".join([summary, *_unexpectedly_slow(record)])
     if record.outcome is Outcome.CLIENT_LEFT:
         return f"The client left, after {_largest_part(record, reused_tokens)}."
     verb = "Refused" if record.outcome in (Outcome.OVERLOADED, Outcome.BAD_REQUEST) else "Failed"
@@ -98,12 +104,23 @@ def _largest_part(record: RequestRecord, reused_tokens: int | None, skip: tuple[
     if part == "hold":
         doing = f"waiting for {WAITS[record.held_for]}" if record.held_for else "queued in the router"
     elif part == "prefill":
-        doing = f"prefilling {record.prompt_length:,} tokens"
+        doing = f"prefilling a prompt of {record.prompt_length:,} tokens"
         if reused_tokens is not None:
-            doing += f", of which {reused_tokens:,} were cached"
+            doing += f", with {reused_tokens:,} cached"
     else:
         doing = _PARTS.get(part, part)
     return f"{format_duration(parts[part])} {doing}"
+
+
+def _unexpectedly_slow(record: RequestRecord) -> list[str]:
+    """Return a sentence for the prefill, and one for the decode, if it took far longer than predicted."""
+    sentences = []
+    for part in "prefill", "decode":
+        actual_s = (record.time_s or {}).get(part, 0)
+        predicted_s = (record.predicted_s or {}).get(part)
+        if predicted_s and actual_s >= max(_SLOW_FACTOR * predicted_s, predicted_s + _SLOW_EXCESS_S):
+            sentences.append(f"Its {part} took {actual_s / predicted_s:,.1f} times as long as predicted.")
+    return sentences
 
 
 def format_duration(seconds: float) -> str:

@@ -78,7 +78,7 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
     table.add_column("worker", overflow="fold")
     table.add_column("role")
     table.add_column("state")
-    for heading in "active", "backlog", "KV use", "cached", "sessions":
+    for heading in "active", "backlog", "KV use", "cache fill", "sessions":
         table.add_column(heading, justify="right")
     if has_several_models:
         table.add_column("model", overflow="fold")
@@ -167,7 +167,8 @@ def _traffic_table(traffic: TrafficSummary) -> Table:
             _add_speed_rows(table, speeds, indent="  ")
     _add_token_rows(table, traffic.tokens)
     if traffic.hit_ratio is not None:
-        hits = f"{traffic.hit_ratio:.0%} of the tokens not handed off; {traffic.predicted_hit_ratio:.0%} predicted"
+        counted = "prompt tokens that were not handed off" if traffic.handoffs else "prompt tokens"
+        hits = f"{traffic.hit_ratio:.0%} of the {counted}; {traffic.predicted_hit_ratio:.0%} predicted"
         table.add_row("cache hits", hits)
     return table
 

@@ -42,7 +42,7 @@ def _describe_workers(workers: list[WorkerFacts]) -> list[str]:
         if facts.context:
             traits.append(f"context {facts.context:,}")
         if facts.kv_tokens:
-            traits.append(f"KV {facts.kv_tokens:,}")
+            traits.append(f"KV for {facts.kv_tokens:,} tokens")
         roles_by_description[", ".join(traits)][facts.role] += 1
     lines = []
     for description, roles in roles_by_description.items():
@@ -92,5 +92,5 @@ def _summary(rows_by_result: Counter[CheckResult]) -> str:
     warnings = rows_by_result[CheckResult.WARNING]
     summary = f"Not ready: {failures} to fix" if failures else "Ready"
     if warnings:
-        summary += f", with {warnings} to look at"
+        summary += f", with {warnings} {'warning' if warnings == 1 else 'warnings'}"
     return summary

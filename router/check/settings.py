@@ -17,7 +17,8 @@ def check_settings(config: Config, targets: list[CheckTarget]) -> list[Finding]:
         advice = "Name the workers to check with --worker and --aggregator."
         faults.append(Finding(CHECK, "workers", CheckResult.FAILED, "it lists no combined worker", advice))
     faults += _idle_aggregators(config, targets)
-    return faults or [Finding(CHECK, "settings", CheckResult.OK, "valid, and they suit the fleet")]
+    detail = "valid, and they suit the fleet" if targets else "valid"
+    return faults or [Finding(CHECK, "settings", CheckResult.OK, detail)]
 
 
 def _unknown_models(config: Config, targets: list[CheckTarget]) -> Iterator[Finding]:

@@ -17,7 +17,8 @@ def check_node(deployment: NodeDeployment, plan: InstallPlan) -> None:
     machine = deployment.machine
     programs = plan.programs if deployment.is_simulated else [*plan.programs, "nvidia-smi"]
     if missing := [name for name in programs if not machine.has_program(name)]:
-        raise InputError(f"this node has no {', '.join(missing)}; docs/deployment.md lists what it needs")
+        advice = 'see "What the node needs" in the repository\'s docs/deployment.md'
+        raise InputError(f"this node has no {', '.join(missing)}; {advice}")
     if deployment.systemd:
         _check_users(deployment)
     elif machine.docker_version is None:

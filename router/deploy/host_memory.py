@@ -76,17 +76,13 @@ class MemoryBudget:
         """Return why a size that fits may still disappoint, or None."""
         requested_gb = self.node.host_cache_gb or 0
         if self._cache_is_in_shm and requested_gb > self.cache_gb:
-            total_shm_gb = self.node.gpus_in_use * (requested_gb + ENGINE_SHM_GB)
-            return (
-                f"vLLM's host tiers are cut to {self.cache_gb} GB, since /dev/shm has {self.machine.shm_gb}. For "
-                f"{requested_gb}, run `mount -o remount,size={total_shm_gb}G /dev/shm` and put that size in /etc/fstab"
-            )
+            return self._shm_warning(requested_gb)
         if self.lends_to_store and 0 < self.cache_gb < self.staging_gb:
             return f"long handoffs overflow the tier, and are computed again unless HOST_CACHE_GB is {self.staging_gb}"
         if self.node.host_cache_gb is None and not self.cache_gb:
             return (
-                f"this node's {self.machine.memory_gb} GB, with {self.machine.shm_gb} in /dev/shm, leave no room for "
-                "a host tier, so a session that leaves the GPU is prefilled again"
+                f"this node's {self.machine.memory_gb} GB of RAM, with {self.machine.shm_gb} GB in /dev/shm, leave no "
+                "room for KV, so a session that leaves the GPU is prefilled again"
             )
         if self.cache_gb and self._safe_cache_gb < self.cache_gb <= self._max_cache_gb:
             return f"KV leaves the engines under {ENGINE_GB} GB for each GPU; if one is killed, lower HOST_CACHE_GB"
@@ -97,8 +93,19 @@ class MemoryBudget:
         if self.node.kv_pool:
             return f"{total}, in the pool"
         if self.cache_gb:
-            return f"{total}, a private {self.cache_gb} for each GPU"
+            return f"{total}, {self.cache_gb} GB for each GPU"
         return "none"
+
+    def _shm_warning(self, requested_gb: int) -> str:
+        """Return that /dev/shm has cut the requested size, and how to enlarge it if the node has the memory."""
+        cut = f"host memory for KV is cut from {requested_gb} to {self.cache_gb} GB for each GPU"
+        if requested_gb > self._max_cache_gb:
+            return f"{cut}, since this node has only {self.machine.memory_gb} GB of RAM"
+        total_shm_gb = self.node.gpus_in_use * (requested_gb + ENGINE_SHM_GB)
+        return (
+            f"{cut}, since /dev/shm has {self.machine.shm_gb} GB. To get it all, run "
+            f"`mount -o remount,size={total_shm_gb}G /dev/shm` and put that size in /etc/fstab"
+        )
 
     @property
     def _default_cache_gb(self) -> int:

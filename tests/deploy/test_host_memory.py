@@ -153,6 +153,12 @@ def test_the_sizes_that_were_the_default_still_start_on_512_gib(tmp_path, stack,
     assert message in result.stderr
 
 
+def test_a_larger_shm_is_not_advised_where_the_node_lacks_the_memory(tmp_path):
+    result = up(tmp_path, "vllm-nixl", "--dry-run", settings="HOST_CACHE_GB=63", memory_gb=256, shm_gb=128)
+    assert "cut from 63 to 15 GB for each GPU, since this node has only 256 GB of RAM" in result.stderr
+    assert "remount" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("stack", "settings", "memory_gb", "message"),
     [

@@ -98,7 +98,7 @@ def test_an_aggregator_is_set_apart_only_among_four_workers_with_no_pool(tmp_pat
         ("", {"rdma": True}, ["set KV_POOL=mooncake"]),
         (RDMA_POOL, {"rdma": True}, []),
         (POOL, {"rdma": True}, ["over TCP, as TRANSPORT says"]),
-        ("", {"memory_gb": 64}, ["no room for a host tier"]),
+        ("", {"memory_gb": 64}, ["no room for KV"]),
         ("HOST_CACHE_GB=120", {"shm_gb": 1000}, ["under 8 GB for each GPU"]),
         ("ENGINE_ARGS=--kv_offloading_size=8", {}, ["replaces the handoff's connector"]),
     ],

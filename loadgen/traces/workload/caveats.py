@@ -45,4 +45,5 @@ def large_cuts_caveat(kept: TraceTotals, before_cuts: TraceTotals) -> str | None
 
 def no_verdict(short_caveat: str) -> str:
     """Return what stands in the place of a verdict for a trace that is too short."""
-    return f"No verdict: {short_caveat}. One takes {TRUSTED_SESSIONS} sessions and {TRUSTED_DURATION_S:g} s, or more."
+    needed = f"{TRUSTED_SESSIONS} sessions and {TRUSTED_DURATION_S:g} s"
+    return f"No verdict: {short_caveat}. Reliable figures need at least {needed}."

@@ -17,5 +17,6 @@ def test_the_routers_measure_is_given_beside_the_score():
     assert run.score.on_time_share == 0.2
     assert explain_on_time([run]) == [
         "On time means TTFT ≤ 2 s + 2 × ideal prefill, and TPOT ≤ 30 ms. A failed or refused request is late.",
-        "`router status` counts only first tokens, and allows a cache miss more time. By that measure, about 75.0%.",
+        "`router status` counts only first tokens, and allows more time for a cache miss or for slower engines. "
+        "At the profile's speed, it would show about 75.0%.",
     ]

@@ -143,8 +143,20 @@ async def test_a_request_of_an_earlier_day_is_shown_with_its_date():
         (
             "ok",
             {"on_time": False, "prompt_tokens": 90_000, "time_s": {"prefill": 16}},
-            "Late first token: 16.0 s prefilling 90,000 tokens, of which 512 were cached.",
+            "Late first token: 16.0 s prefilling a prompt of 90,000 tokens, with 512 cached.",
         ),
+        (
+            "ok",
+            {"on_time": False, "prompt_tokens": 9000, "time_s": {"prefill": 4.8}, "predicted_s": {"prefill": 0.4}},
+            "Late first token: 4.8 s prefilling a prompt of 9,000 tokens, with 512 cached. "
+            "Its prefill took 12.0 times as long as predicted.",
+        ),
+        (
+            "ok",
+            {"time_s": {"prefill": 0.5, "decode": 9}, "predicted_s": {"prefill": 0.1, "decode": 3}},
+            "Spent 9.0 s generating its reply. Its decode took 3.0 times as long as predicted.",
+        ),
+        ("ok", {"time_s": {"decode": 9}, "predicted_s": {"decode": 5}}, "Spent 9.0 s generating its reply."),
         (
             "client_left",
             {"time_s": {"admission": 30}},

@@ -47,6 +47,16 @@ async def test_status_shows_each_worker_and_the_traffic_since_the_start(capsys):
     assert 0.45 < tokens["cached"] / tokens["prompt"] < 0.55
 
 
+async def test_a_fleet_with_no_handoffs_shows_its_cache_without_a_word_of_them(capsys):
+    async with rig(1) as r:
+        await r.ask("chat", body("chat", "Hello"))
+        await r.settled()
+        await show_status(r.url, as_json=False)
+    shown = capsys.readouterr().out
+    assert "cache fill" in shown
+    assert "0% of the prompt tokens;" in shown
+
+
 async def test_recent_traffic_is_that_of_the_last_minute():
     clock = ManualClock()
     async with rig(1, clock=clock, failures={"probe_interval_s": 1e4}) as r:

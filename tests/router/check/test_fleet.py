@@ -216,6 +216,7 @@ async def test_the_command_exits_with_1_on_a_failure():
         status, output = await run_command("--worker", f"127.0.0.1:{port}")
     assert status == 1
     assert "Not ready: 1 to fix" in output
+    assert "suit the fleet" not in output
 
 
 async def test_config_only_loads_the_files_and_calls_no_worker(tmp_path):
