@@ -186,6 +186,15 @@ async def test_sglangs_quirks_do_no_harm(pooled):
             assert answer.error["message"].startswith(opening)
 
 
+@pytest.mark.parametrize("dialect", PATHS)
+async def test_a_keys_kv_moves_through_the_pool_and_no_other_key_finds_it(pooled, dialect):
+    async def computed(url):
+        return (await pooled.tokens(url))["computed"]
+
+    async with pooled.routed(api_keys=KEYS) as rig:
+        await prove_isolation(rig, pooled.pair, dialect, computed, WORDS)
+
+
 async def test_a_killed_pool_fails_no_request(pooled):
     """Last, since the store does not survive it. Its memory goes first, while its master still lists the blocks."""
     pair = pooled.pair
@@ -210,12 +219,3 @@ async def test_a_killed_pool_fails_no_request(pooled):
         await until(lambda: not rig.count("kv_pool_up", pool="default"), WAIT_S)
         for dialect in "responses", "messages":
             assert (await rig.ask(dialect, greedy(pair, dialect, prose(WORDS), stream=True))).text
-
-
-@pytest.mark.parametrize("dialect", PATHS)
-async def test_a_keys_kv_moves_through_the_pool_and_no_other_key_finds_it(pooled, dialect):
-    async def computed(url):
-        return (await pooled.tokens(url))["computed"]
-
-    async with pooled.routed(api_keys=KEYS) as rig:
-        await prove_isolation(rig, pooled.pair, dialect, computed, WORDS)
