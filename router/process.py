@@ -31,7 +31,7 @@ async def serve_until_signalled(config: Config, read_config: Callable[[], Config
         url = await process.start()
         memory.shorten_gc_pauses()
         memory.set_allocator_thresholds()
-        log.info("serving on %s with the %s policy", url, config.policy)
+        log.info("serving on %s with the %s policy; that address has the status page", url, config.policy)
         stack.callback(router.tasks.supervise("reload", process.reload_when_signalled).cancel)
         stack.callback(router.tasks.supervise("upgrade", process.upgrade_when_signalled).cancel)
         await signals.stop.wait()
