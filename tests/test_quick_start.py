@@ -1,4 +1,4 @@
-"""Runs the README's quick start as it is written, but on free ports."""
+"""Runs the manual's first steps with a simulated fleet as they are written, but on free ports and for less time."""
 
 import json
 import re
@@ -12,15 +12,15 @@ from urllib.request import urlopen
 
 import pytest
 
-from router import load_config
-from tests.manual import README, code_blocks
+from tests.manual import code_blocks
 from tests.ports import free_ports
 
 
 def quick_start():
-    """Return the lines of the README's example that starts a simulated fleet."""
-    (example,) = [block for block in code_blocks("sh") if block.page == README and "loadgen fleet" in block.code]
-    return example.code.splitlines()
+    """Return the lines of the example that starts a simulated fleet, and of the next one, which sends it traffic."""
+    examples = [block.code for block in code_blocks("sh") if block.page.name == "try.md"]
+    (first,) = [number for number, code in enumerate(examples) if code.startswith("loadgen fleet")]
+    return (examples[first] + examples[first + 1]).splitlines()
 
 
 def wait_for(url, process):
@@ -37,15 +37,16 @@ def test_the_quick_start(tmp_path):
     first = free_ports(4)
     ports = {"8100": first, "8101": first + 1, "8102": first + 2, "8000": first + 3}
     router_url = f"http://127.0.0.1:{ports['8000']}"
-    # These commands rely on a default port, so they are told of the new one.
     added_flags = {
         "fleet": ["--port", str(ports["8100"])],
         "serve": ["--port", str(ports["8000"])],
+        "replay": ["--span", "40", "--max-turns", "2"],
         "status": ["--url", router_url],
     }
     ready_urls = {"fleet": f"http://127.0.0.1:{ports['8102']}/health", "serve": f"{router_url}/ready"}
 
     servers = []
+    documents = {}
     with ExitStack() as stack:
         for line in quick_start():
             moved = re.sub(r"(?<=:)8\d\d\d\b", lambda port: str(ports[port[0]]), line)
@@ -59,10 +60,9 @@ def test_the_quick_start(tmp_path):
             else:
                 result = subprocess.run([*command, "--json"], cwd=tmp_path, capture_output=True, text=True)
                 assert result.returncode == 0, (line, result.stdout, result.stderr)
-                assert json.loads(result.stdout), line
+                documents[name] = json.loads(result.stdout)
 
     assert [server.returncode for server in servers] == [0, 0]
-    assert len((tmp_path / "mine.jsonl").read_text().splitlines()) > 40
-    (recommended,) = tmp_path.glob("runs/capacity-*/*.yaml")
-    config = load_config(recommended)
-    assert len(config.workers + config.aggregators) == 3
+    (run,) = documents["replay"]["runs"]
+    assert run["score"]["requests"] > 3
+    assert documents["status"]["traffic"]["requests"] == {"ok": run["score"]["requests"]}

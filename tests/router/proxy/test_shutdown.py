@@ -21,7 +21,7 @@ async def router_process(fleet, *options):
     command = sys.executable, "-m", "router.cli", "serve", "--port", "0", "--worker", fleet.urls[0], *options
     process = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)
     try:
-        log = await process.stderr.readuntil(b"policy\n")
+        log = await process.stderr.readuntil(b"status page")
         async with aiohttp.ClientSession() as client:
             url = re.search(r"serving on (\S+)", log.decode())[1]
             yield Rig(fleet, SimpleNamespace(url=url, _router=None), client), process
