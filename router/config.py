@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
-from pydantic import AfterValidator, AnyHttpUrl, BaseModel, BeforeValidator, Field, FilePath, IPvAnyNetwork, SecretStr
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, BeforeValidator, Field, IPvAnyNetwork, SecretStr
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsConfigDict, SettingsError
 
 from router.backends import FailureSettings, KubernetesSettings
@@ -24,6 +24,7 @@ from router.proxy import ConfiguredKey, Limits, Secret, browser_origin
 from router.replication.settings import ValkeySettings
 from router.scheduling import POLICIES, ModelSettings, SchedulerSettings
 from router.util.hosts import is_loopback
+from router.util.paths import ExistingFile, UserPath
 from router.util.versions import Version1
 
 T = TypeVar("T")
@@ -53,18 +54,9 @@ def _without_brackets(host: Any) -> Any:
     return host
 
 
-def _expand_home(path: Path) -> Path:
-    """Return a path with the home folder in place of a leading `~`, which no shell replaces in a file."""
-    try:
-        return path.expanduser()
-    except RuntimeError:
-        raise ValueError("no home folder is known for its `~`; give the whole path") from None
-
-
 Host = Annotated[str, BeforeValidator(_without_brackets)]
 Listed = Annotated[list[T], NoDecode, BeforeValidator(_as_list)]
 Origin = Annotated[str, AfterValidator(browser_origin)]
-UserPath = Annotated[Path, AfterValidator(_expand_home)]
 
 
 def _known_name(name: str, known: Collection[str]) -> str:
@@ -78,9 +70,9 @@ def _known_name(name: str, known: Collection[str]) -> str:
 class Tls(BaseModel, extra="forbid"):
     """The certificates for HTTPS, toward clients and toward workers."""
 
-    cert: FilePath | None = Field(None, description="Certificate chain (PEM) with which to serve HTTPS")
-    key: FilePath | None = Field(None, description="The certificate's private key, if it is in a separate file")
-    worker_ca: FilePath | None = Field(None, description="CA (PEM) to trust for `https://` workers")
+    cert: ExistingFile | None = Field(None, description="Certificate chain (PEM) with which to serve HTTPS")
+    key: ExistingFile | None = Field(None, description="The certificate's private key, if it is in a separate file")
+    worker_ca: ExistingFile | None = Field(None, description="CA (PEM) to trust for `https://` workers")
 
     def for_clients(self, context: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
         """Return the context for serving HTTPS, or None for plain HTTP.

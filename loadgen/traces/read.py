@@ -60,8 +60,8 @@ def read_trace(
         block_size=sharing.block_size.tokens,
         time_unit=times.unit.name,
         has_clock=times.has_clock,
-        sessions_inferred=sessions_inferred
-        and times.has_clock,  # with no times, a turn can only wait for the one before it
+        # With no times, a turn can only wait for the one before it.
+        sessions_inferred=sessions_inferred and times.has_clock,
         notes=(summary, *recording.notes),
         guesses=tuple(dict.fromkeys(recording.guesses)),
         local_ids=local_ids,

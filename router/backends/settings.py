@@ -2,7 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, FilePath, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+
+from router.util.paths import ExistingFile
 
 MIN_PROBE_INTERVAL_S = 0.25  # wall time; a sped-up clock does not make probes more frequent than this
 
@@ -43,6 +45,6 @@ class KubernetesSettings(BaseModel, extra="forbid"):
     role_label: str = Field(
         "prefill-router/role", description="A pod with this label set to `aggregator` is an aggregator"
     )
-    kubeconfig: FilePath | None = Field(
+    kubeconfig: ExistingFile | None = Field(
         None, description="A kubeconfig file, only for a router that runs outside the cluster"
     )

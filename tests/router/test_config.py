@@ -187,6 +187,18 @@ def test_a_tilde_is_the_home_folder(load, monkeypatch, tmp_path, setting):
     assert getattr(load(f"{WORKER}{setting}: ~/mine"), setting) == tmp_path / "home" / "mine"
 
 
+def test_a_file_to_read_is_found_in_the_home_folder(load, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    mine = tmp_path / "mine"
+    mine.write_text(load_profile().model_copy(update={"name": "mine"}).model_dump_json())
+
+    config = load("profile: ~/mine\ntls: {cert: ~/mine}\nkubernetes: {selector: app=vllm, kubeconfig: ~/mine}")
+
+    assert config.tls.cert == mine
+    assert config.kubernetes.kubeconfig == mine
+    assert load_profile(config.profile).name == "mine"
+
+
 def test_a_reload_keeps_the_keys_of_a_router_that_goes_on_listening_beyond_loopback(load):
     running = load(WORKER + "allow_anonymous: false\nhost: 0.0.0.0\napi_keys: [{name: ann, key: secret}]")
     wanted = load(WORKER + "allow_anonymous: false\nhost: 127.0.0.1")
