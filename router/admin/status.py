@@ -1,6 +1,7 @@
 """`router status`: shows a running router's fleet and traffic in the terminal."""
 
 import asyncio
+import sys
 from collections.abc import Collection
 
 from rich.console import Group, RenderableType
@@ -30,7 +31,7 @@ async def show_status(url: str, as_json: bool, key: str | None = None) -> bool:
     if as_json:
         print_json(status)
     else:
-        stdout.print(_draw(status, "Since the start"))
+        stdout.print(_draw(status, "Since the start"), crop=False)
         if status.problems:
             stdout.print(Group("", *_problem_lines(status)))
     return status.healthy
@@ -74,14 +75,14 @@ def _draw(status: Status, traffic_title: str) -> Group:
 
 def _worker_table(workers: list[WorkerStatus]) -> Table:
     has_several_models = len({worker.model for worker in workers if worker.model}) > 1
-    table = Table(box=None, padding=(0, 1, 0, 0))
-    table.add_column("worker", overflow="fold")
+    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
+    table.add_column("worker")
     table.add_column("role")
     table.add_column("state")
     for heading in "active", "backlog", "KV use", "cache fill", "sessions":
         table.add_column(heading, justify="right")
     if has_several_models:
-        table.add_column("model", overflow="fold")
+        table.add_column("model")
     for worker in workers:
         cells: list[RenderableType | None] = [
             worker.worker,
@@ -96,14 +97,20 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
         if has_several_models:
             cells.append(printable(worker.model or ""))
         table.add_row(*cells)
+    return _at_full_width(table)
+
+
+def _at_full_width(table: Table) -> Table:
+    """Return the table as wide as its cells need, so that no address or name is split to fit the terminal."""
+    table.width = stdout.measure(table, options=stdout.options.update_width(sys.maxsize)).maximum
     return table
 
 
 def _miss_lines(misses: CacheMisses) -> list[RenderableType]:
     """Return a table of the worst keys' cache misses, and below it the advice for each cause in the table."""
     groups = misses.groups[:MISS_GROUPS_SHOWN]
-    table = Table(box=None, padding=(0, 2, 0, 0))
-    table.add_column("key", overflow="fold")
+    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False)
+    table.add_column("key")
     table.add_column("cause")
     for heading in "turns", "GPU time lost":
         table.add_column(heading, justify="right")
@@ -114,7 +121,7 @@ def _miss_lines(misses: CacheMisses) -> list[RenderableType]:
     title = "Cache misses"
     if misses.period_s >= 60:
         title += f" in the last {misses.period_s / 60:,.0f} min"
-    return [Text(title, "bold"), table, *advice.values()]
+    return [Text(title, "bold"), _at_full_width(table), *advice.values()]
 
 
 def _pool_line(pool: PoolStatus) -> Text:

@@ -57,6 +57,17 @@ async def test_a_fleet_with_no_handoffs_shows_its_cache_without_a_word_of_them(c
     assert "0% of the prompt tokens;" in shown
 
 
+@pytest.mark.parametrize("columns", [40, 80])
+async def test_a_workers_row_stays_whole_in_a_narrow_terminal(capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    async with rig(workers=1, aggregators=1) as r:
+        await show_status(r.url, as_json=False)
+        aggregator = r.fleet.workers[0].url
+
+    first_row = capsys.readouterr().out.splitlines()[1]
+    assert first_row.split() == [aggregator, "aggregator", "up", "0", "0.0", "s", "0%", "0%", "0"]
+
+
 async def test_recent_traffic_is_that_of_the_last_minute():
     clock = ManualClock()
     async with rig(1, clock=clock, failures={"probe_interval_s": 1e4}) as r:
