@@ -17,6 +17,8 @@ HANG_S = 60
 """A reply that takes longer than this counts as a violation."""
 ADAPTER = "adapter"
 """A LoRA adapter that every worker serves."""
+BLAMED_FOR_CRASHES = b"Workers keep crashing on this request"
+"""The message of `request_kills_workers`. Anthropic's errors have no code."""
 UNKNOWN_MODEL = "nobody"
 
 FIRST_TURN_WORDS = {20: 59, 700: 30, 1600: 9, 7000: 2}
@@ -90,7 +92,7 @@ class SoakClients:
             ):
                 answer = Answer(reply.status, reply.headers, await reply.read())
             assert answer.headers["x-request-id"] == request_id, "the reply has another request's id"
-            if b"request_kills_workers" in answer.data and self.worker_deaths - deaths_before >= MAX_CRASHES:
+            if BLAMED_FOR_CRASHES in answer.data and self.worker_deaths - deaths_before >= MAX_CRASHES:
                 return "met two workers' deaths by chance"
             return self._check_answer(dialect, document, answer)
         except Exception as error:
