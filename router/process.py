@@ -31,6 +31,7 @@ async def serve_until_signalled(config: Config, read_config: Callable[[], Config
         url = await process.start()
         memory.shorten_gc_pauses()
         memory.set_allocator_thresholds()
+        router.tasks.supervise("garbage collection", memory.collect_garbage_regularly)
         log.info("serving on %s with the %s policy; that address has the status page", url, config.policy)
         stack.callback(router.tasks.supervise("reload", process.reload_when_signalled).cancel)
         stack.callback(router.tasks.supervise("upgrade", process.upgrade_when_signalled).cancel)

@@ -1,11 +1,13 @@
 """Tunes the garbage collector and the allocator for a process that relays many streams, for months."""
 
+import asyncio
 import ctypes
 import gc
 import platform
 
 LARGE_BUFFER_BYTES = 2 * 2**20  # even a long prompt is smaller
 KEPT_FREE_BYTES = 16 * 2**20
+FULL_COLLECTION_INTERVAL_S = 60
 
 # The parameters of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -16,6 +18,16 @@ def shorten_gc_pauses() -> None:
     """Keep the collector's pauses short, since each one stalls every stream. Call it once start-up is over."""
     gc.freeze()  # full collections need not walk what start-up made
     gc.set_threshold(5_000, 1, 60)  # open streams are all young objects, and a large generation of them is slow to walk
+
+
+async def collect_garbage_regularly() -> None:
+    """Free the reference cycles that failed requests, removed workers and reloads leave behind.
+
+    Python starts a full collection only as the number of objects grows. Under a steady load that can take days.
+    """
+    while True:
+        await asyncio.sleep(FULL_COLLECTION_INTERVAL_S)
+        gc.collect()
 
 
 def set_allocator_thresholds() -> None:
