@@ -30,7 +30,8 @@ POLICIES = ("aggregate", "aggregate", "threshold")
 REQUESTS_PER_POLICY = 1000
 
 READINGS = 10  # of memory and open files, while requests are sent
-WARM_READING = 3
+WARM_READING = 4
+"""The history of requests and the timeline fill in the first 21,000 or so, so a much shorter soak fails on memory."""
 MAX_MEMORY_GROWTH = 1.05  # from the warm reading to the last
 LONGEST_EJECTION_S = 310
 ZERO_AT_REST = (
@@ -156,7 +157,6 @@ def _claims_at_rest(fleet: SimulatedFleet, metrics: dict[str, float], result: So
         "faults struck in mid-slice": any(name.endswith(IN_MID_SLICE) for name in result.faults),
         "the engines are idle": not any(worker.active or worker.pinned for worker in fleet.workers),
         "open files are flat": last.open_files <= first.open_files + len(fleet.workers),
-        # The history of requests grows for the first 10,000 or so, so a much shorter soak fails this.
         "memory is flat": last.rss_mib <= warm.rss_mib * MAX_MEMORY_GROWTH,
     }
 
@@ -175,7 +175,7 @@ def print_result(result: SoakResult) -> None:
 
 @cli.command()
 def soak(
-    requests: Annotated[int, typer.Option(min=5000)] = 50_000,
+    requests: Annotated[int, typer.Option(min=5000)] = 60_000,
     seed: int = 1,
     handoff: Annotated[str, typer.Option(metavar="nixl|mooncake|store")] = "nixl",
     out: Annotated[Path | None, typer.Option(help="Keep the router's config and logs in this folder.")] = None,
