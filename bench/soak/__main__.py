@@ -31,7 +31,11 @@ REQUESTS_PER_POLICY = 1000
 
 READINGS = 10  # of memory and open files, while requests are sent
 WARM_READING = 4
-"""The history of requests and the timeline fill in the first 21,000 or so, so a much shorter soak fails on memory."""
+"""The reading that memory growth is measured from.
+
+It must come after the router's history and timeline have filled, which takes about 21,000 requests.
+A much shorter soak than the default therefore fails on memory.
+"""
 MAX_MEMORY_GROWTH = 1.05  # from the warm reading to the last
 LONGEST_EJECTION_S = 310
 ZERO_AT_REST = (

@@ -111,11 +111,16 @@ async def command(module, *arguments):
     return process.returncode, json.loads(out)
 
 
-async def check(pair, handoff, *options):
-    """Returns its exit status and the last finding of each check, which is about the home."""
-    fleet = "--aggregator", pair.aggregator, "--worker", pair.home, "--heavy-threshold", 128
-    status, report = await command("router", "check", *fleet, "--handoff", handoff, *options)
+async def router_check(*options):
+    """Run `router check`. Return its exit status, and the last finding of each check by the check's name."""
+    status, report = await command("router", "check", *options)
     return status, {finding["check"]: finding for finding in report["findings"]}
+
+
+async def check(pair, handoff, *options):
+    """Run `router check` on an aggregator and a home. The findings that it returns are about the home."""
+    fleet = "--aggregator", pair.aggregator, "--worker", pair.home, "--heavy-threshold", 128
+    return await router_check(*fleet, "--handoff", handoff, *options)
 
 
 async def prove_isolation(rig, pair, dialect, computed, words=HEAVY_WORDS):

@@ -7,7 +7,7 @@ import yaml
 
 from tests.manual import code_blocks
 from tests.suites.engines.processes import MODEL
-from tests.suites.engines.routed import command
+from tests.suites.engines.routed import router_check
 from tests.suites.engines.vllm import launched
 
 pytestmark = pytest.mark.timeout(3600)
@@ -23,9 +23,8 @@ async def test_the_recommended_flags_pass_the_check_for_claude_code(tmp_path):
     with launched(tmp_path, 8500, *recommended_flags()) as engine:
         config = {"workers": [engine.once_up("/health")], "model_aliases": {"claude-*": MODEL}}
         (tmp_path / "router.yaml").write_text(yaml.safe_dump(config))
-        status, report = await command("router", "check", "--config", tmp_path / "router.yaml")
+        status, findings = await router_check("--config", tmp_path / "router.yaml")
 
-    results = {finding["check"]: finding["result"] for finding in report["findings"]}
     assert status == 0
-    assert results["Claude Code"] == "ok"
-    assert results["slices"] == "ok"
+    assert findings["Claude Code"]["result"] == "ok"
+    assert findings["slices"]["result"] == "ok"
